@@ -1,0 +1,42 @@
+"""Tables and text to right-sized TFRecord shards, and back, without loss."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from shardmill.errors import DataError, SchemaError, ShardmillError, StorageError, UsageError
+
+if TYPE_CHECKING:
+    from shardmill.dataset.manifest import Manifest
+    from shardmill.job.api import convert, read, write
+    from shardmill.schema.model import Schema
+
+__all__ = [
+    "DataError",
+    "Manifest",
+    "Schema",
+    "SchemaError",
+    "ShardmillError",
+    "StorageError",
+    "UsageError",
+    "convert",
+    "read",
+    "write",
+]
+
+# Loaded on first use, so that `shardmill --help` imports neither pyarrow nor Numba.
+_EXPORTS = {
+    "Manifest": "dataset.manifest",
+    "Schema": "schema.model",
+    "convert": "job.api",
+    "read": "job.api",
+    "write": "job.api",
+}
+_SUBPACKAGES = ("beam", "codec", "spark", "tensorflow")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _EXPORTS:
+        return getattr(import_module(f"shardmill.{_EXPORTS[name]}"), name)
+    if name in _SUBPACKAGES:
+        return import_module(f"shardmill.{name}")
+    raise AttributeError(f"module 'shardmill' has no attribute {name!r}")

@@ -1,0 +1,92 @@
+"""The exceptions that Shardmill raises, and the phrases that their messages share."""
+
+import difflib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class ShardmillError(Exception):
+    """Something that the user can mend: where it is, its cause and its remedy."""
+
+    def __init__(
+        self,
+        cause: str,
+        remedy: str = "",
+        *,
+        path: str | None = None,
+        place: str | None = None,
+        column: str | None = None,
+        row: int | None = None,
+    ) -> None:
+        super().__init__(cause)
+        self.cause = cause
+        self.remedy = remedy
+        self.path = path
+        self.place = place
+        self.column = column
+        # An index into the batch at hand, until a reader turns it into a place in a file.
+        self.row = row
+
+    def __str__(self) -> str:
+        place = self.place or (None if self.row is None else f"row {self.row + 1}")
+        column = None if self.column is None else f"column {self.column!r}"
+        where = ", ".join(part for part in (self.path, place, column) if part)
+        message = f"{where}: {self.cause}" if where else self.cause
+        return f"{message}. {self.remedy}".rstrip()
+
+
+class UsageError(ShardmillError):
+    """The options are wrong, whatever the data."""
+
+
+class SchemaError(ShardmillError):
+    """A schema or pipeline is wrong, or does not fit its input."""
+
+
+class DataError(ShardmillError):
+    """The input holds something that cannot be converted without changing it."""
+
+
+class StorageError(ShardmillError):
+    """A file or folder is missing, is in the way, or cannot be reached."""
+
+
+@contextmanager
+def in_column(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ShardmillError as error:
+        error.column = name
+        raise
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Turn a failed import into the command that mends it."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise UsageError(
+            f"{error.name} is not installed",
+            f"Install the extra: pip install '.[{extra}]' in Shardmill's source folder.",
+        ) from error
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """The nearest valid word or, failing that, the first few."""
+    by_spelling = {name.casefold(): name for name in known}
+    if nearest := difflib.get_close_matches(word.casefold(), by_spelling, n=1):
+        return f"Did you mean {by_spelling[nearest[0]]!r}?"
+    return f"Choose from: {listing(by_spelling.values(), 24)}." if by_spelling else ""
+
+
+def listing(names: Iterable[str], most: int = 8) -> str:
+    every = list(names)
+    rest = f" and {len(every) - most} more" if len(every) > most else ""
+    return ", ".join(map(repr, every[:most])) + rest
+
+
+def excerpt(value: object) -> str:
+    """A value as it may appear in a message: short, with control characters escaped."""
+    text = repr(value[:61]) if isinstance(value, str | bytes) else str(value)
+    return text if len(text) <= 60 else text[:57] + "..."

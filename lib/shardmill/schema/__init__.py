@@ -1,0 +1,1 @@
+"""The schema model, its files, and the features that it lays out."""

@@ -1,0 +1,140 @@
+"""Fits a schema to the columns that an input really has."""
+
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from shardmill.errors import SchemaError, did_you_mean, listing
+from shardmill.schema import types
+from shardmill.schema.model import Feature, Member, Schema
+
+
+class Binding(NamedTuple):
+    schema: Schema  # complete: the way back needs nothing else
+    left_out: list[str]
+
+
+def needs_types(schema: Schema | None) -> bool:
+    """Whether binding depends on the input's types as well as on its column names."""
+    return (
+        schema is None
+        or schema.extra_columns == "include"
+        or any(member.type is None for feature in schema.features.values() for member in feature.members)
+    )
+
+
+def missing_column(name: str, known: list[str], path: str | None) -> SchemaError:
+    return SchemaError(
+        "the schema names this column, but no input has it",
+        f"{did_you_mean(name, known)} If it may be missing, give its feature `if_missing: absent`.".strip(),
+        path=path,
+        column=name,
+    )
+
+
+def bind(schema: Schema, found: Schema, path: str | None) -> Binding:
+    """`found` is the schema that the input would get by itself, and `path` names that input."""
+    columns = {name: field for name, (field, _) in found.givers().items()}
+    features = {}
+    for name, feature in schema.features.items():
+        if feature.pack:
+            feature = _bind_pack(name, feature, columns)
+        elif feature.derive == "field_count" and feature.source is None:
+            if len(columns) != 1:
+                raise SchemaError(
+                    f"feature {name!r} counts fields, but the input has several columns",
+                    "Read it as lines with --from text, or name the column with `from`.",
+                    path=path,
+                )
+            feature = feature.changed(**{"from": next(iter(columns))})
+        features[name] = feature
+    sources = Schema.of(features, record=schema.record).sources()
+    for column, name in sources.items():
+        if column not in columns and features[name].if_missing == "error":
+            raise missing_column(column, list(columns), path)
+    extra = [column for column in columns if column not in sources]
+    if schema.extra_columns == "include":
+        features |= _included(extra, schema, found)
+        extra = []
+    refuse_extra(schema, extra, path)
+    return Binding(Schema.of(features, record=schema.record), extra)
+
+
+def refuse_extra(schema: Schema, extra: list[str], path: str | None) -> None:
+    if extra and schema.extra_columns == "error":
+        raise SchemaError(
+            f"the schema does not name the columns {listing(extra)}",
+            "Add them to it, or set extra_columns to ignore or include.",
+            path=path,
+        )
+
+
+def _included(extra: list[str], schema: Schema, found: Schema) -> dict[str, Feature]:
+    included = {}
+    givers = found.givers()
+    for column in extra:
+        name = givers[column][1]
+        if name in schema.features:
+            raise SchemaError(
+                "it cannot be included, as another feature has its name", "Rename that feature.", column=column
+            )
+        feature = found.features[name]
+        flat = feature.sequence and schema.record != "sequence_example"
+        included[name] = feature.changed(sequence=False) if flat else feature
+    return included
+
+
+def _bind_pack(name: str, feature: Feature, columns: dict[str, pa.Field]) -> Feature:
+    """Spell out ranges, and note each member's own type so that unpacking restores it."""
+    names = list(columns)
+    members: list[Member] = []
+    for entry in feature.pack or ():
+        first, _, last = entry.column.partition("..")
+        if entry.column in columns:
+            members.append(entry)
+        elif len(numbered := entry.numbered()) > 1 or first not in columns or last not in columns:
+            members += numbered
+        elif names.index(first) > names.index(last):
+            raise SchemaError(f"the range {entry.column!r} runs backwards", "Swap its ends.", column=name)
+        else:
+            span = names[names.index(first) : names.index(last) + 1]
+            members += [entry.model_copy(update={"column": column}) for column in span]
+    bound = feature.changed(pack=[_typed(member, columns.get(member.column)) for member in members])
+    if feature.shape and all(member.column in columns for member in members):
+        if (width := bound.value_type.list_size) != feature.shape[0]:
+            raise SchemaError(
+                f"feature {name!r} has the shape [{feature.shape[0]}], but packs {width} values",
+                "Mend its shape or its pack. A list column needs {column: NAME, shape: [N]}.",
+            )
+    return bound
+
+
+def _typed(member: Member, field: pa.Field | None) -> Member:
+    if field is None:
+        return member
+    element, shape = types.axes(types.plain(field.type))
+    if shape and member.shape is None:
+        if len(shape) > 1 or shape[0] is None:
+            raise SchemaError(
+                "pack needs this list's length",
+                f"Write it as {{column: {member.column}, shape: [N]}}.",
+                column=member.column,
+            )
+        member = member.model_copy(update={"shape": shape})
+    if member.type is None and (pa.types.is_integer(element) or pa.types.is_boolean(element)):
+        member = member.model_copy(update={"type": types.spell(element)})
+    return member
+
+
+def with_float32(schema: Schema) -> Schema:
+    """The schema with doubles and decimals rounded, so that they need no companions."""
+
+    def rounded(type_: pa.DataType) -> pa.DataType:
+        return pa.float32() if type_ == pa.float64() or pa.types.is_decimal(type_) else type_
+
+    features = {}
+    for name, feature in schema.features.items():
+        exact = types.parse(feature.type)
+        type_ = types.map_scalars(exact, rounded)
+        features[name] = feature if type_ == exact else feature.changed(type=types.spell(type_), categories=None)
+    return Schema.of(features, record=schema.record)

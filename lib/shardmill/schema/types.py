@@ -1,0 +1,337 @@
+"""The type language of schema files: every Arrow type, to text and back."""
+
+import base64
+import json
+import re
+from collections.abc import Callable
+
+import pyarrow as pa
+
+from shardmill.errors import did_you_mean
+
+_SIMPLE = {
+    "null": pa.null(),
+    "bool": pa.bool_(),
+    **{f"{sign}int{bits}": pa.type_for_alias(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)},
+    "float16": pa.float16(),
+    "float32": pa.float32(),
+    "float64": pa.float64(),
+    "string": pa.string(),
+    "large_string": pa.large_string(),
+    "string_view": pa.string_view(),
+    "binary": pa.binary(),
+    "large_binary": pa.large_binary(),
+    "binary_view": pa.binary_view(),
+    "date": pa.date32(),
+    "date64": pa.date64(),
+    "interval": pa.month_day_nano_interval(),
+    "uuid": pa.uuid(),
+    "json": pa.json_(),
+    "bool8": pa.bool8(),
+}
+_SIMPLE_NAMES = {str(type_): name for name, type_ in _SIMPLE.items() if name != "json"}
+_ALIASES = {"float": "float32", "double": "float64", "bytes": "binary", "date32": "date"}
+_LISTS = {
+    "list": pa.list_,
+    "large_list": pa.large_list,
+    "list_view": pa.list_view,
+    "large_list_view": pa.large_list_view,
+}
+_DECIMALS = {"decimal32": pa.decimal32, "decimal64": pa.decimal64, "decimal256": pa.decimal256}
+_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*"|[<>()\[\],:]|[^\s<>()\[\],:"]+|"')
+_BARE = re.compile(r"[\w/+.-]+")
+_CLOSERS = {"<": ">", "(": ")", "[": "]"}
+
+
+def is_text(type_: pa.DataType) -> bool:
+    return type_.id in (pa.lib.Type_STRING, pa.lib.Type_LARGE_STRING)
+
+
+def is_bytes(type_: pa.DataType) -> bool:
+    return type_.id in (pa.lib.Type_BINARY, pa.lib.Type_LARGE_BINARY, pa.lib.Type_FIXED_SIZE_BINARY)
+
+
+def is_list(type_: pa.DataType) -> bool:
+    return isinstance(type_, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
+def list_size(type_: pa.DataType) -> int | None:
+    return int(type_.list_size) if isinstance(type_, pa.FixedSizeListType) else None
+
+
+def shaped(element: pa.DataType, shape: tuple[int | None, ...]) -> pa.DataType:
+    for size in reversed(shape):
+        element = pa.list_(element, -1 if size is None else size)
+    return element
+
+
+def axes(type_: pa.DataType) -> tuple[pa.DataType, tuple[int | None, ...]]:
+    """The inverse of `shaped`, for every kind of plain list."""
+    if not is_list(type_):
+        return type_, ()
+    element, shape = axes(type_.value_type)
+    return element, (list_size(type_), *shape)
+
+
+def list_like(type_: pa.DataType, item: pa.Field) -> pa.DataType:
+    """The same kind of list around another item."""
+    if isinstance(type_, pa.FixedSizeListType):
+        return pa.list_(item, type_.list_size)
+    return _LISTS[str(type_).partition("<")[0]](item)
+
+
+def plain(type_: pa.DataType) -> pa.DataType:
+    """The type that holds the same values with only scalars, lists and structs."""
+    if isinstance(type_, pa.Bool8Type):
+        return pa.bool_()
+    if isinstance(type_, pa.BaseExtensionType):
+        return plain(type_.storage_type)
+    if isinstance(type_, pa.DictionaryType | pa.RunEndEncodedType):
+        return plain(type_.value_type)
+    fields = [type_.field(index) for index in range(type_.num_fields)]
+    fields = [field.with_type(plain(field.type)) for field in fields]
+    if isinstance(type_, pa.MapType):
+        key, value = fields[0].type
+        return pa.list_(pa.field("item", pa.struct([key.with_name("key"), value.with_name("value")]), False))
+    if isinstance(type_, pa.ListViewType | pa.LargeListViewType):
+        return pa.large_list(fields[0])
+    if is_list(type_):
+        return list_like(type_, fields[0])
+    if isinstance(type_, pa.StructType):
+        return pa.struct(fields)
+    if isinstance(type_, pa.UnionType):
+        return pa.struct([pa.field("type_code", pa.int8()), *(field.with_nullable(True) for field in fields)])
+    if isinstance(type_, pa.Decimal32Type | pa.Decimal64Type):
+        return pa.decimal128(type_.precision, type_.scale)
+    return _PLAIN_SCALARS.get(type_.id, type_)
+
+
+_PLAIN_SCALARS = {
+    pa.lib.Type_STRING_VIEW: pa.large_string(),
+    pa.lib.Type_BINARY_VIEW: pa.large_binary(),
+    pa.lib.Type_INTERVAL_MONTH_DAY_NANO: pa.binary(16),
+}
+
+
+def map_scalars(type_: pa.DataType, change: Callable[[pa.DataType], pa.DataType]) -> pa.DataType:
+    """The type with each scalar changed. A type in which nothing changes stays as it is."""
+
+    def walk(inner: pa.DataType) -> pa.DataType:
+        if isinstance(inner, pa.StructType):
+            return pa.struct([field.with_type(map_scalars(field.type, change)) for field in inner])
+        if is_list(inner):
+            return list_like(inner, inner.value_field.with_type(map_scalars(inner.value_type, change)))
+        return change(inner)
+
+    if isinstance(type_, pa.MapType):
+        item = type_.item_field.with_type(map_scalars(type_.item_type, change))
+        return pa.map_(type_.key_field, item, type_.keys_sorted)
+    bare = type_ if is_list(type_) or isinstance(type_, pa.StructType) else plain(type_)
+    changed = walk(bare)
+    return type_ if changed == bare else changed
+
+
+def spell(type_: pa.DataType) -> str:
+    if isinstance(type_, pa.BaseExtensionType):
+        return _spell_extension(type_)
+    if isinstance(type_, pa.DictionaryType):
+        order = ", ordered" if type_.ordered else ""
+        return f"dictionary<{spell(type_.index_type)}, {spell(type_.value_type)}{order}>"
+    if isinstance(type_, pa.RunEndEncodedType):
+        return f"run_end_encoded<{spell(type_.run_end_type)}, {spell(type_.value_type)}>"
+    if isinstance(type_, pa.MapType):
+        order = ", sorted" if type_.keys_sorted else ""
+        return f"map<{spell(type_.key_type)}, {_spell_item(type_.item_field)}{order}>"
+    if isinstance(type_, pa.FixedSizeListType):
+        return f"fixed_list<{_spell_item(type_.value_field)}, {type_.list_size}>"
+    if isinstance(type_, pa.StructType):
+        return f"struct<{', '.join(f'{_quoted(field.name)}: {_spell_item(field)}' for field in type_)}>"
+    if isinstance(type_, pa.UnionType):
+        members = zip(type_.type_codes, type_, strict=True)
+        spelt = ", ".join(f"{code} {_quoted(field.name)}: {_spell_item(field)}" for code, field in members)
+        return f"{type_.mode}_union<{spelt}>"
+    if type_.num_fields:
+        return f"{str(type_).partition('<')[0]}<{_spell_item(type_.value_field)}>"
+    if pa.types.is_decimal(type_):
+        return f"decimal{'' if type_.bit_width == 128 else type_.bit_width}({type_.precision}, {type_.scale})"
+    if isinstance(type_, pa.FixedSizeBinaryType):
+        return f"fixed_binary({type_.byte_width})"
+    if isinstance(type_, pa.TimestampType):
+        return f"timestamp({type_.unit}{', ' + _quoted(type_.tz) if type_.tz else ''})"
+    if hasattr(type_, "unit"):
+        return f"{'time' if pa.types.is_time(type_) else 'duration'}({type_.unit})"
+    return _SIMPLE_NAMES[str(type_)]
+
+
+def _spell_item(field: pa.Field) -> str:
+    return spell(field.type) + ("" if field.nullable else " required")
+
+
+def _quoted(word: str) -> str:
+    return word if _BARE.fullmatch(word) else json.dumps(word, ensure_ascii=False)
+
+
+def _spell_extension(type_: pa.BaseExtensionType) -> str:
+    for name in ("uuid", "json", "bool8"):
+        if type_ == _SIMPLE[name]:
+            return name
+    if isinstance(type_, pa.FixedShapeTensorType) and not (type_.dim_names or type_.permutation):
+        return f"tensor<{', '.join([spell(type_.value_type), *map(str, type_.shape)])}>"
+    parameters = base64.b64encode(_extension_parameters(type_)).decode()
+    return f'extension<{_quoted(type_.extension_name)}, {spell(type_.storage_type)}, "{parameters}">'
+
+
+def _extension_parameters(type_: pa.BaseExtensionType) -> bytes:
+    """pyarrow shows the parameters of its built-in extension types only inside a serialised schema."""
+    if isinstance(type_, pa.ExtensionType):
+        return bytes(type_.__arrow_ext_serialize__())
+    name = type_.extension_name.encode()
+    unknown = name[:-1] + b"?"
+    message = pa.schema([("", type_)]).serialize().to_pybytes().replace(name, unknown)
+    metadata = pa.ipc.read_schema(pa.py_buffer(message)).field(0).metadata
+    return bytes(metadata[b"ARROW:extension:metadata"]).replace(unknown, name)
+
+
+def parse(text: str) -> pa.DataType:
+    """Raises ValueError with the cause and the remedy."""
+    parser = _Parser(text)
+    try:
+        type_ = parser.type()
+    except (pa.ArrowException, TypeError, OverflowError, RecursionError) as error:
+        raise ValueError(f"{text!r} is not a valid type: {error}") from error
+    if parser.tokens:
+        raise ValueError(f"{parser.tokens[-1]!r} is out of place in the type {text!r}")
+    return type_
+
+
+class _Parser:
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self.tokens: list[str] = _TOKEN.findall(text)[::-1]
+
+    def take(self) -> str:
+        if not self.tokens:
+            raise ValueError(
+                f"the type {self.text!r} is unfinished. Inside {{ }}, put a type with a comma in quotes"
+            )
+        return self.tokens.pop()
+
+    def accept(self, token: str) -> bool:
+        found = self.tokens[-1:] == [token]
+        if found:
+            self.tokens.pop()
+        return found
+
+    def expect(self, token: str) -> None:
+        if (found := self.take()) != token:
+            raise ValueError(f"the type {self.text!r} has {found!r} where {token!r} belongs")
+
+    def word(self) -> str:
+        token = self.take()
+        return str(json.loads(token)) if token.startswith('"') else token
+
+    def number(self) -> int:
+        if not re.fullmatch(r"-?[0-9]+", token := self.take()):
+            raise ValueError(f"the type {self.text!r} has {token!r} where a number belongs")
+        return int(token)
+
+    def item(self, name: str = "item") -> pa.Field:
+        return pa.field(name, self.type(), nullable=not self.accept("required"))
+
+    def member(self) -> pa.Field:
+        name = self.word()
+        self.expect(":")
+        return self.item(name)
+
+    def flag(self, word: str) -> bool:
+        found = self.accept(",")
+        if found:
+            self.expect(word)
+        return found
+
+    def type(self) -> pa.DataType:
+        name = self.take().lower()
+        name = _ALIASES.get(name, name)
+        if name in _SIMPLE:
+            return _SIMPLE[name]
+        if name not in _WITH_ARGUMENTS:
+            raise ValueError(f"{name!r} is not a type. {_nearest_type(name)}")
+        if not self.tokens or self.tokens[-1] not in _CLOSERS:
+            if name in ("time", "timestamp", "duration"):
+                return parse(f"{name}(us)")
+            raise ValueError(f"{name} needs arguments, as in {_WITH_ARGUMENTS[name]}")
+        closer = _CLOSERS[self.take()]
+        type_ = self.arguments(name, closer)
+        self.expect(closer)
+        return type_
+
+    def arguments(self, name: str, closer: str) -> pa.DataType:
+        if name in _LISTS:
+            return _LISTS[name](self.item())
+        if name in ("struct", "dense_union", "sparse_union"):
+            codes, fields = [], []
+            while self.tokens[-1:] != [closer]:
+                codes += [] if name == "struct" else [self.number()]
+                fields.append(self.member())
+                self.accept(",")
+            return pa.struct(fields) if name == "struct" else pa.union(fields, name.split("_")[0], codes)
+        if name == "timestamp":
+            return pa.timestamp(self.word(), self.word().removeprefix("tz=") if self.accept(",") else None)
+        if name == "time":
+            unit = self.word()
+            return pa.time32(unit) if unit in ("s", "ms") else pa.time64(unit)
+        if name == "duration":
+            return pa.duration(self.word())
+        if name == "fixed_binary":
+            return pa.binary(self.number())
+        if name.startswith("decimal"):
+            return _DECIMALS.get(name, pa.decimal128)(self.number(), self.number() if self.accept(",") else 0)
+        if name == "extension":
+            return self.extension()
+        first = self.item()
+        self.expect(",")
+        if name == "fixed_list":
+            return pa.list_(first, self.number())
+        if name == "map":
+            return pa.map_(first.type, self.item("value"), self.flag("sorted"))
+        if name == "dictionary":
+            return pa.dictionary(first.type, self.type(), self.flag("ordered"))
+        if name == "run_end_encoded":
+            return pa.run_end_encoded(first.type, self.type())
+        shape = [self.number()]
+        while self.accept(","):
+            shape.append(self.number())
+        return pa.fixed_shape_tensor(first.type, shape)
+
+    def extension(self) -> pa.DataType:
+        """The registered extension type of that name or, as in all of Arrow, its storage type."""
+        name = self.word()
+        self.expect(",")
+        storage = self.type()
+        self.expect(",")
+        metadata = {"ARROW:extension:name": name, "ARROW:extension:metadata": base64.b64decode(self.word())}
+        return pa.ipc.read_schema(pa.schema([pa.field("", storage, metadata=metadata)]).serialize()).types[0]
+
+
+_WITH_ARGUMENTS = {
+    "timestamp": "timestamp(us, UTC)",
+    "time": "time(us)",
+    "duration": "duration(ms)",
+    **{name: f"{name}(9, 2)" for name in ("decimal", "decimal128", *_DECIMALS)},
+    **{name: f"{name}<int64>" for name in _LISTS},
+    "fixed_binary": "fixed_binary(16)",
+    "fixed_list": "fixed_list<float32, 3>",
+    "tensor": "tensor<float32, 28, 28>",
+    "struct": "struct<id: int64, name: string>",
+    "map": "map<string, int64>",
+    "dictionary": "dictionary<int32, string>",
+    "run_end_encoded": "run_end_encoded<int32, string>",
+    "dense_union": "dense_union<0 id: int64, 1 name: string>",
+    "sparse_union": "sparse_union<0 id: int64, 1 name: string>",
+    "extension": 'extension<name, binary, "">',
+}
+_OTHER_TOOLS = {"int": "int64", "integer": "int64", "long": "int64", "text": "string", "datetime": "timestamp"}
+
+
+def _nearest_type(name: str) -> str:
+    return did_you_mean(_OTHER_TOOLS.get(name, name), [*_SIMPLE, *_WITH_ARGUMENTS])

@@ -1,0 +1,1 @@
+"""Paths and URIs: the only package that touches a file system."""
