@@ -1,0 +1,210 @@
+"""Arrow arrays taken apart into NumPy offsets and masks, and put together again."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import DTypeLike, NDArray
+
+from shardmill.errors import DataError, excerpt
+from shardmill.schema import types
+
+Ints = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+
+_WIDE_OFFSETS = (pa.lib.Type_LARGE_LIST, pa.lib.Type_LARGE_STRING, pa.lib.Type_LARGE_BINARY)
+
+
+def address(values: NDArray[Any]) -> int:
+    return int(values.__array_interface__["data"][0])
+
+
+def allocate(count: int, dtype: DTypeLike) -> NDArray[Any]:
+    """From Arrow's pool, which reuses pages: fresh ones cost more than filling them does."""
+    return np.frombuffer(pa.allocate_buffer(count * np.dtype(dtype).itemsize), dtype)
+
+
+def valid_mask(array: pa.Array) -> Mask | None:
+    """None where nothing is null."""
+    if not array.null_count:
+        return None
+    if array.type == pa.null():
+        return np.zeros(len(array), bool)
+    first, shift = divmod(array.offset, 8)
+    bits = np.unpackbits(np.frombuffer(array.buffers()[0], np.uint8)[first:], count=shift + len(array), bitorder="little")
+    return bits[shift:].view(bool)
+
+
+def bitmap(mask: Mask | None) -> pa.Buffer | None:
+    return None if mask is None or mask.all() else pa.py_buffer(np.packbits(mask, bitorder="little"))
+
+
+def numbers(array: pa.Array, dtype: DTypeLike, per_value: int = 1) -> NDArray[Any]:
+    """A view of a fixed-width array's slots, null ones included."""
+    if not len(array):
+        return np.empty(0, dtype)
+    skipped = array.offset * per_value * np.dtype(dtype).itemsize
+    return np.frombuffer(array.buffers()[1], dtype, len(array) * per_value, skipped)
+
+
+def from_numbers(values: NDArray[Any], valid: Mask | None = None, type_: pa.DataType = None) -> pa.Array:
+    type_ = pa.from_numpy_dtype(values.dtype) if type_ is None else type_
+    content = np.packbits(values, bitorder="little") if values.dtype == bool else np.ascontiguousarray(values)
+    return pa.Array.from_buffers(type_, len(values), [bitmap(valid), pa.py_buffer(content)])
+
+
+def offsets_of(array: pa.Array) -> Ints:
+    """Of a list, string or binary array, as they are stored."""
+    if not len(array):
+        return np.zeros(1, np.int64)
+    dtype = np.dtype(np.int64 if array.type.id in _WIDE_OFFSETS else np.int32)
+    stored = np.frombuffer(array.buffers()[1], dtype, len(array) + 1, array.offset * dtype.itemsize)
+    return stored.astype(np.int64, copy=False)
+
+
+def offsets_from(lengths: NDArray[Any]) -> Ints:
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def data_address(array: pa.Array) -> int:
+    """Where the offsets of a string or binary array count from."""
+    data = array.buffers()[2]
+    return 0 if data is None else int(data.address)
+
+
+def content(array: pa.Array) -> pa.Buffer:
+    """The bytes of a string or binary array's values, end to end."""
+    offsets = offsets_of(array)
+    size = int(offsets[-1] - offsets[0])
+    return array.buffers()[2].slice(int(offsets[0]), size) if size else pa.py_buffer(b"")
+
+
+def make_strings(type_: pa.DataType, offsets: Ints, data: Any, valid: Mask | None = None) -> pa.Array:
+    buffers = [bitmap(valid), _offset_buffer(type_, offsets), pa.py_buffer(data)]
+    return pa.Array.from_buffers(type_, len(offsets) - 1, buffers)
+
+
+def _offset_buffer(type_: pa.DataType, offsets: Ints) -> pa.Buffer:
+    if type_.id in _WIDE_OFFSETS:
+        return pa.py_buffer(np.ascontiguousarray(offsets))
+    if offsets[-1] >= 2**31:
+        raise DataError(f"one batch holds too much for {types.spell(type_)}", "Declare its large_ form.")
+    return pa.py_buffer(offsets.astype(np.int32))
+
+
+def list_parts(array: pa.Array) -> tuple[Ints, pa.Array]:
+    """Offsets from 0, and the values, of any kind of list. A null list has no values."""
+    if not array.null_count and isinstance(array.type, pa.ListType | pa.LargeListType):
+        offsets = offsets_of(array)
+        return offsets - offsets[0], array.values.slice(offsets[0], offsets[-1] - offsets[0])
+    lengths = numbers(pc.list_value_length(array).cast(pa.int64()), np.int64)
+    valid = valid_mask(array)
+    return offsets_from(lengths if valid is None else lengths * valid), array.flatten()
+
+
+def make_list(type_: pa.DataType, offsets: Ints, values: pa.Array, valid: Mask | None = None) -> pa.Array:
+    """The inverse of `list_parts`. For a fixed size, it checks each list's length."""
+    size = types.list_size(type_)
+    if size is None:
+        buffers = [bitmap(valid), _offset_buffer(type_, offsets)]
+        return pa.Array.from_buffers(type_, len(offsets) - 1, buffers, children=[values])
+    lengths = np.diff(offsets)
+    refuse(
+        lengths != (size if valid is None else size * valid),
+        lambda row: f"it has {lengths[row]} values where the shape takes {size}",
+        "Make that axis null in the shape if lengths vary.",
+    )
+    if valid is not None and not valid.all():
+        values = spread(values, np.repeat(valid, size))
+        values = values if type_.value_field.nullable else with_valid(values, None)
+    return pa.Array.from_buffers(type_, len(lengths), [bitmap(valid)], children=[values])
+
+
+def make_struct(type_: pa.DataType, children: list[pa.Array], length: int, valid: Mask | None) -> pa.Array:
+    # Under a null struct, a field that may not be null holds a placeholder.
+    for field, child in zip(type_, children, strict=True):
+        if not field.nullable and (known := valid_mask(child)) is not None:
+            cause = f"its field {field.name!r} is required, but is null"
+            refuse(~known if valid is None else valid & ~known, cause, "Remove `required` from its type.")
+    children = [child if field.nullable else with_valid(child, None) for field, child in zip(type_, children, strict=True)]
+    return pa.Array.from_buffers(type_, length, [bitmap(valid)], children=children)
+
+
+def with_valid(array: pa.Array, valid: Mask | None) -> pa.Array:
+    """The same slots of a plain array, with exactly these not null."""
+    type_ = array.type
+    if type_ == pa.null() or (valid is None and not array.null_count):
+        return array
+    if isinstance(type_, pa.StructType):
+        fields = [array.field(index) for index in range(type_.num_fields)]
+        return pa.Array.from_buffers(type_, len(array), [bitmap(valid)], children=fields)
+    if valid is not None and array.offset:
+        valid = np.concatenate([np.ones(array.offset, bool), valid])
+    buffers = [bitmap(valid), *array.buffers()[1 : type_.num_buffers]]
+    children = [array.values] if types.is_list(type_) else None
+    return pa.Array.from_buffers(type_, len(array), buffers, offset=array.offset, children=children)
+
+
+def spread(values: pa.Array, where: Mask) -> pa.Array:
+    """The values at the set places, and nulls at the others."""
+    return values.take(from_numbers(np.cumsum(where) - 1, where))
+
+
+def make_batch(columns: list[pa.Array], schema: pa.Schema, rows: int) -> pa.RecordBatch:
+    if columns:
+        return pa.RecordBatch.from_arrays(columns, schema=schema)
+    return pa.RecordBatch.from_struct_array(make_struct(pa.struct([]), [], rows, None))
+
+
+def one_array(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+    if not isinstance(column, pa.ChunkedArray):
+        return column
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
+def refuse(wrong: Mask, cause: str | Callable[[int], str], remedy: str) -> None:
+    """Raise for the first row that is wrong, if any is."""
+    if wrong.any():
+        row = int(wrong.argmax())
+        raise DataError(cause if isinstance(cause, str) else cause(row), remedy, row=row)
+
+
+def shown(array: pa.Array, row: int) -> str:
+    """A value for a message."""
+    value = array[row]
+    try:
+        return excerpt(value.as_py())
+    except (ValueError, OverflowError):  # beyond what Python's own types hold
+        return excerpt(value.value if pa.types.is_temporal(array.type) else value.as_buffer().to_pybytes())
+
+
+@contextmanager
+def inside_lists(offsets: Ints | None) -> Iterator[None]:
+    """Trace an error in a list's values to the list."""
+    try:
+        yield
+    except DataError as error:
+        if error.row is not None and offsets is not None:
+            error.row = int(np.searchsorted(offsets, error.row, "right")) - 1
+        raise
+
+
+def checked(convert: Callable[[pa.Array], pa.Array], array: pa.Array, target: pa.DataType, remedy: str) -> pa.Array:
+    """Convert an array. Where that raises ValueError, find the first value that it refuses."""
+    try:
+        return convert(array)
+    except ValueError:
+        low, high = 0, len(array)
+    while high - low > 1:
+        middle = (low + high) // 2
+        try:
+            convert(array.slice(low, middle - low))
+            low = middle
+        except ValueError:
+            high = middle
+    raise DataError(f"{shown(array, low)} is not a valid {types.spell(target)}", remedy, row=low)

@@ -1,0 +1,178 @@
+"""The inverse of `flatten`. The leaves come from untrusted records, so every length is checked."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardmill.codec import arrays
+from shardmill.codec.arrays import Ints, Mask
+from shardmill.codec.casting import cast
+from shardmill.codec.flatten import Rows
+from shardmill.codec.kernels.exact import xor_decimals, xor_doubles
+from shardmill.codec.kernels.utf8 import first_invalid_string
+from shardmill.errors import DataError
+from shardmill.schema import types
+from shardmill.schema.layout import Leaf, Node
+
+_MISFIT = "Check the feature's type and shape against the records."
+
+
+def _split(lists: pa.Array) -> tuple[Rows, pa.Array]:
+    """The decoder's lists start at 0, and its null lists are empty."""
+    return Rows(arrays.offsets_of(lists), arrays.valid_mask(lists)), lists.values
+
+
+class Assembler:
+    def __init__(self, leaves: Mapping[Leaf, pa.Array], marked: Mask) -> None:
+        self._leaves = leaves
+        self._marked = marked  # the rows that Shardmill wrote
+
+    def steps(self, node: Node, type_: pa.DataType) -> pa.Array:
+        parts = {leaf: _split(self._leaves[leaf]) for leaf in node.leaves()}
+        rows = next(iter(parts.values()))[0]
+        counts = np.diff(rows.offsets)
+        cells = {}
+        for leaf, (own, steps) in parts.items():
+            own_counts = np.diff(own.offsets)
+            omitted = (own_counts == 0) & leaf.is_companion
+            arrays.refuse((own_counts != counts) & ~omitted, f"{leaf.key!r} has another number of steps", _MISFIT)
+            cells[leaf] = steps if len(steps) == rows.offsets[-1] else arrays.spread(steps, np.repeat(~omitted, counts))
+        with arrays.inside_lists(rows.offsets):
+            steps = Assembler(cells, np.repeat(self._marked, counts)).feature(node)
+        if steps.type != type_.value_type:
+            steps = steps.values
+        return _outer_list(type_, rows, steps)
+
+    def feature(self, node: Node) -> pa.Array:
+        """For a node with one slot a row."""
+        if node.values:
+            return self._scalars(node, self._leaves[node.values], None)
+        if types.is_list(node.type):
+            return _outer_list(node.type, *self._repeated(node.children[0]))
+        fields = [self.feature(child) for child in node.children]
+        masks = [arrays.valid_mask(array) for array in (*fields, self._leaves[node.present])]  # type: ignore[index]
+        valid = None if any(mask is None for mask in masks) else np.logical_or.reduce(masks)  # type: ignore[arg-type]
+        return arrays.make_struct(node.type, fields, len(self._marked), valid)
+
+    def _repeated(self, node: Node) -> tuple[Rows, pa.Array]:
+        if node.values:
+            rows, values = _split(self._leaves[node.values])
+            array = self._scalars(node, values, rows)
+        elif types.is_list(node.type):
+            rows, array = self._inner_lists(node)
+        else:
+            parts = [self._repeated(child) for child in node.children]
+            rows = parts[0][0]
+            for other, _ in parts[1:]:
+                arrays.refuse((other.offsets != rows.offsets)[1:], "its fields differ in length", _MISFIT)
+            fields = [array for _, array in parts]
+            array = pa.Array.from_buffers(node.type, len(fields[0]), [None], children=fields)
+        nulls, _ = self._companion(node.nulls, rows)
+        if nulls is not None and node.nullable:
+            array = arrays.with_valid(array, nulls == 0)
+        return rows, array
+
+    def _inner_lists(self, node: Node) -> tuple[Rows, pa.Array]:
+        inner, values = self._repeated(node.children[0])
+        if node.lengths is None:
+            size, counts = node.type.list_size, np.diff(inner.offsets)
+            arrays.refuse(counts % size != 0, lambda row: f"its {counts[row]} values do not fill the shape", _MISFIT)
+            array = pa.Array.from_buffers(node.type, len(values) // size, [None], children=[values])
+            return Rows(inner.offsets // size, inner.present), array
+        rows, stored = _split(self._leaves[node.lengths])
+        lengths = arrays.numbers(stored, np.int64)
+        cause = f"the row lengths in {node.lengths.key!r} do not add up to its values"
+        with arrays.inside_lists(rows.offsets):
+            arrays.refuse((lengths < 0) | (lengths > len(values)), cause, _MISFIT)
+        offsets = arrays.offsets_from(lengths)
+        arrays.refuse((offsets[rows.offsets] != inner.offsets)[1:], cause, _MISFIT)
+        with arrays.inside_lists(rows.offsets):
+            return rows, arrays.make_list(node.type, offsets, values)
+
+    def _companion(self, leaf: Leaf | None, rows: Rows | None) -> tuple[Ints | None, Mask | None]:
+        """A value for each slot, zero where the key is absent, and the rows that have it."""
+        stored = self._leaves[leaf] if leaf else None
+        if leaf is None or stored is None or stored.null_count == len(stored):
+            return None, None
+        present = arrays.valid_mask(stored)
+        if rows is None:
+            return arrays.numbers(stored, np.int64), present
+        own, values = _split(stored)
+        counts = np.diff(rows.offsets)
+        expected = counts if present is None else counts * present
+        arrays.refuse(np.diff(own.offsets) != expected, f"{leaf.key!r} has another length than its feature", _MISFIT)
+        if len(values) == rows.offsets[-1]:
+            return arrays.numbers(values, np.int64), present
+        dense = np.zeros(rows.offsets[-1], np.int64)
+        dense[np.repeat(expected > 0, counts)] = arrays.numbers(values, np.int64)
+        return dense, present
+
+    def _scalars(self, node: Node, values: pa.Array, rows: Rows | None) -> pa.Array:
+        if values.type == node.type:
+            return values
+        if node.rest:
+            return self._exact(node, values, rows)
+        with arrays.inside_lists(rows.offsets if rows else None):
+            return _from_wire(values, node)
+
+    def _exact(self, node: Node, singles: pa.Array, rows: Rows | None) -> pa.Array:
+        """Doubles and decimals: predicted and corrected where we wrote them, and cast where others did."""
+        type_, count = node.type, len(singles)
+        words = type_.byte_width // 8
+        offsets = rows.offsets if rows else np.arange(count + 1)
+        is_double = type_ == pa.float64()
+        rest, present = self._companion(node.rest, rows if is_double else Rows(offsets * words, None))
+        corrected = np.full(len(self._marked), rest is not None) if present is None else present
+        ours = self._marked | corrected
+        result = arrays.allocate(count * words, np.int64)
+        source = arrays.address(arrays.numbers(singles, np.float32))
+        foreign = None if ours.all() else np.repeat(~ours, np.diff(offsets))
+        if is_double:
+            xor_doubles(source, 0 if rest is None else arrays.address(rest), arrays.address(result), count)
+        else:
+            rest, wild = np.zeros_like(result) if rest is None else rest, np.empty(count, bool)
+            xor_decimals(source, arrays.address(rest), arrays.address(result), count, words, type_.scale, arrays.address(wild))
+        array = pa.Array.from_buffers(type_, count, [singles.buffers()[0], pa.py_buffer(result)])
+        with arrays.inside_lists(offsets):
+            if foreign is not None:
+                theirs = pc.if_else(arrays.from_numbers(foreign), singles, None)
+                if rows and not is_double:  # a NaN among decimals is the placeholder of a null
+                    theirs = pc.if_else(pc.is_nan(theirs), None, theirs)
+                array = pc.if_else(arrays.from_numbers(foreign), cast(theirs, type_), array)
+            return array if is_double else arrays.checked(_validated, array, type_, _MISFIT)
+
+
+def _outer_list(type_: pa.DataType, rows: Rows, values: pa.Array) -> pa.Array:
+    present = rows.present
+    if types.list_size(type_):  # other writers spell null as an empty list
+        present = np.diff(rows.offsets) > 0
+    return arrays.make_list(type_, rows.offsets, values, present)
+
+
+def _validated(array: pa.Array) -> pa.Array:
+    array.validate(full=True)
+    return array
+
+
+def _from_wire(values: pa.Array, node: Node) -> pa.Array:
+    type_ = node.type
+    if types.is_text(type_):
+        offsets = values.buffers()[1].address
+        if (row := first_invalid_string(offsets, len(values), arrays.data_address(values))) >= 0:
+            raise DataError(f"{arrays.shown(values, row)} is not UTF-8 text", "Declare it as binary.", row=row)
+        return values.view(pa.string()).cast(type_)
+    if isinstance(type_, pa.StructType):
+        return arrays.make_struct(type_, [], len(values), arrays.valid_mask(values))
+    if node.repeated and type_ == pa.null():
+        return pa.nulls(len(values))
+    if type_ == pa.uint64():
+        return values.view(type_)
+    if pa.types.is_temporal(type_):
+        stored = cast(values, pa.int64() if type_.bit_width == 64 else pa.int32()).view(type_)
+        return arrays.checked(_validated, stored, type_, _MISFIT) if pa.types.is_time(type_) else stored
+    if type_ == pa.null():
+        valid = values.is_valid().to_numpy(False)
+        arrays.refuse(valid, "it holds a value, but its type is null", "Declare its real type.")
+    return cast(values, type_)

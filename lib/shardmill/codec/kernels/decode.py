@@ -1,0 +1,384 @@
+"""Framed Examples to Arrow buffers, by protobuf's rules. A table with a row per key describes the buffers."""
+
+from shardmill.codec.kernels.compiler import helper, inline, kernel
+from shardmill.codec.kernels.framing import FOOTER, is_intact, payload
+from shardmill.codec.kernels.keys import find_slot
+from shardmill.codec.kernels.memory import (
+    at_least_mask,
+    copy,
+    copy32,
+    drop_lowest_bit,
+    load8,
+    load32,
+    load64,
+    store8,
+    store32,
+    store64,
+    trailing_zeros,
+)
+from shardmill.codec.kernels.status import (
+    BAD_PAYLOAD_CRC,
+    DONE,
+    KEY_NOT_UTF8,
+    MALFORMED,
+    NEEDS_ROOM,
+    NOT_AN_EXAMPLE,
+    SEVERAL_VALUES,
+    WRONG_KIND,
+)
+from shardmill.codec.kernels.utf8 import valid_until
+from shardmill.codec.kernels.wire import (
+    BYTES,
+    DELIMITED,
+    ENTRY,
+    ENTRY_KEY,
+    ENTRY_VALUE,
+    FEATURE_LISTS,
+    FEATURES,
+    FLOAT,
+    HIGH_BITS,
+    INT64,
+    ONE_FLOAT,
+    ONE_INT64,
+    SCALAR,
+    STEP,
+    STEPS,
+    VALUE,
+    gather_varint,
+    kind_of_tag,
+    read_entry,
+    read_field,
+    read_varint,
+)
+
+# Outputs hold sizes from index 1, which `_finish` turns into offsets. A scalar's value is at its row.
+FIELDS = (
+    _KEY,
+    _KEY_SIZE,
+    _MAP,
+    KIND,
+    FORM,
+    ROW,  # the last row that had this key
+    PRESENT,  # a zeroed byte per row
+    ROW_SIZES,  # a zeroed int64 per row: its values or, in a feature list, its steps
+    VALUES,  # int64 or float32 values, or the int32 sizes of bytes values
+    VALUES_USED,
+    VALUES_ROOM,
+    VALUES_BEFORE_ROW,
+    DATA,  # the content of bytes values
+    DATA_USED,
+    DATA_ROOM,
+    DATA_BEFORE_ROW,
+    FAULT,  # stands unless a later entry replaces this key
+    FOUND_KIND,
+    STEP_SIZES,  # an int64 per step: its values, or -1 where it has no kind
+    STEPS_USED,
+    STEPS_ROOM,
+    STEPS_BEFORE_ROW,
+    WANTED,  # with NEEDS_ROOM: which room is short, and
+    WANTED_SIZE,  # how much it must hold
+) = range(24)
+STRIDE = 8 * len(FIELDS)
+
+# Bytes to spare after VALUES and DATA, for copies that overshoot.
+SLACK = 32
+
+# What a record's byte in `traits` says.
+MARKED = 1  # Shardmill wrote it, so a double without a companion is its prediction
+HAS_FEATURE_LISTS = 2
+
+
+@inline
+def _lacks(leaf: int, room: int, size: int) -> bool:
+    if size <= load64(leaf, room):
+        return False
+    store64(leaf, WANTED, room)
+    store64(leaf, WANTED_SIZE, size)
+    return True
+
+
+@inline
+def _copy(target: int, start: int, size: int, limit: int) -> None:
+    if size <= 32 and start + 32 <= limit:
+        copy32(target, start)
+    else:
+        copy(target, start, size)
+
+
+@inline
+def _read_int64(at: int, end: int, limit: int) -> tuple[int, int]:
+    if at + 8 <= limit:
+        word = load64(at, 0)
+        size = (trailing_zeros(~word & HIGH_BITS) >> 3) + 1
+        if size <= min(8, end - at):
+            return gather_varint(word, size), at + size
+    return read_varint(at, end)
+
+
+@inline
+def _append_varints(leaf: int, at: int, end: int, limit: int) -> int:
+    values, used = load64(leaf, VALUES), load64(leaf, VALUES_USED)
+    if _lacks(leaf, VALUES_ROOM, used + end - at):
+        return NEEDS_ROOM
+    # One look at 64 bytes finds where each varint ends, so that no value waits for the one before.
+    while end - at >= 16 and at + 80 <= limit:
+        block = at
+        ends = ~at_least_mask(block, 0x80) & (-1 if end - at >= 64 else ~(-1 << (end - at)))
+        if not ends:
+            return MALFORMED
+        while ends:
+            size = block + trailing_zeros(ends) + 1 - at
+            value = gather_varint(load64(at, 0), min(size, 8))
+            if size > 8:
+                if size > 10:
+                    return MALFORMED
+                value |= gather_varint(load64(at, 1), size - 8) << 56
+            store64(values, used, value)
+            used += 1
+            at += size
+            ends = drop_lowest_bit(ends)
+    while at < end:
+        value, at = _read_int64(at, end, limit)
+        if not at:
+            return MALFORMED
+        store64(values, used, value)
+        used += 1
+    store64(leaf, VALUES_USED, used)
+    return DONE
+
+
+@inline
+def _append_list(leaf: int, at: int, end: int, limit: int) -> int:
+    kind = load64(leaf, KIND)
+    while at < end:
+        tag, start, at = read_field(at, end)
+        used, size = load64(leaf, VALUES_USED), at - start
+        if kind == INT64 and (tag == VALUE or tag == ONE_INT64):
+            status = _append_varints(leaf, start, at, limit)
+            if status:
+                return status
+        elif kind == FLOAT and (tag == VALUE or tag == ONE_FLOAT):
+            if size & 3:
+                return MALFORMED
+            if _lacks(leaf, VALUES_ROOM, used + (size >> 2)):
+                return NEEDS_ROOM
+            _copy(load64(leaf, VALUES) + 4 * used, start, size, limit)
+            store64(leaf, VALUES_USED, used + (size >> 2))
+        elif kind == BYTES and tag == VALUE:
+            data_used = load64(leaf, DATA_USED)
+            if _lacks(leaf, VALUES_ROOM, used + 1) or _lacks(leaf, DATA_ROOM, data_used + size):
+                return NEEDS_ROOM
+            _copy(load64(leaf, DATA) + data_used, start, size, limit)
+            store32(load64(leaf, VALUES), used + 1, size)
+            store64(leaf, DATA_USED, data_used + size)
+            store64(leaf, VALUES_USED, used + 1)
+        elif not tag:
+            return MALFORMED
+    return DONE
+
+
+@helper
+def _read_feature(leaf: int, at: int, end: int, wrapper: int, limit: int) -> tuple[int, int]:
+    """Append the values of the Feature in the `wrapper` fields of a range: (status, count, or -1 for no kind).
+
+    Repeated fields merge; a later kind replaces an earlier one.
+    """
+    first, first_data = load64(leaf, VALUES_USED), load64(leaf, DATA_USED)
+    found = 0
+    holds_other_kind = False
+    while at < end:
+        tag, cursor, at = read_field(at, end)
+        while tag == wrapper and cursor < at:
+            kind_tag, start, cursor = read_field(cursor, at)
+            kind = kind_of_tag(kind_tag)
+            if not kind_tag:
+                return MALFORMED, 0
+            if kind and kind != found:
+                found, holds_other_kind = kind, False
+                store64(leaf, VALUES_USED, first)
+                store64(leaf, DATA_USED, first_data)
+            if kind == load64(leaf, KIND):
+                status = _append_list(leaf, start, cursor, limit)
+                if status:
+                    return status, 0
+            elif kind and start < cursor:
+                holds_other_kind = True
+    if holds_other_kind:
+        store64(leaf, FAULT, WRONG_KIND)
+        store64(leaf, FOUND_KIND, found)
+    return DONE, load64(leaf, VALUES_USED) - first if found else -1
+
+
+@inline
+def _read_steps(leaf: int, at: int, end: int, limit: int) -> int:
+    while at < end:
+        tag, cursor, at = read_field(at, end)
+        while tag == ENTRY_VALUE and cursor < at:
+            step = cursor
+            step_tag, _, cursor = read_field(cursor, at)
+            if not step_tag:
+                return MALFORMED
+            if step_tag == STEP:
+                used = load64(leaf, STEPS_USED)
+                if _lacks(leaf, STEPS_ROOM, used + 1):
+                    return NEEDS_ROOM
+                status, count = _read_feature(leaf, step, cursor, STEP, limit)
+                if status:
+                    return status
+                store64(load64(leaf, STEP_SIZES), used, count)
+                store64(leaf, STEPS_USED, used + 1)
+    return DONE
+
+
+@helper
+def _read_value(leaf: int, row: int, at: int, end: int, limit: int) -> int:
+    """Read any entry's value. It replaces an earlier one of the same key and row."""
+    form = load64(leaf, FORM)
+    if load64(leaf, ROW) != row:
+        store64(leaf, ROW, row)
+        store64(leaf, VALUES_BEFORE_ROW, load64(leaf, VALUES_USED))
+        store64(leaf, DATA_BEFORE_ROW, load64(leaf, DATA_USED))
+        store64(leaf, STEPS_BEFORE_ROW, load64(leaf, STEPS_USED))
+    store64(leaf, VALUES_USED, row if form == SCALAR else load64(leaf, VALUES_BEFORE_ROW))
+    store64(leaf, DATA_USED, load64(leaf, DATA_BEFORE_ROW))
+    store64(leaf, STEPS_USED, load64(leaf, STEPS_BEFORE_ROW))
+    store64(leaf, FAULT, DONE)
+    if form == STEPS:
+        status = _read_steps(leaf, at, end, limit)
+        count = load64(leaf, STEPS_USED) - load64(leaf, STEPS_BEFORE_ROW)
+    else:
+        status, count = _read_feature(leaf, at, end, ENTRY_VALUE, limit)
+    if form != SCALAR:
+        store8(load64(leaf, PRESENT), row, 1 if count >= 0 else 0)
+        store64(load64(leaf, ROW_SIZES), row + 1, max(count, 0))
+    else:
+        store8(load64(leaf, PRESENT), row, 1 if count == 1 else 0)
+        if count > 1:
+            store64(leaf, FAULT, SEVERAL_VALUES)
+    return status
+
+
+@inline
+def _read_short_scalar(leaf: int, row: int, at: int, end: int, limit: int) -> bool:
+    """Most entries of most tables are one short value, in the usual spelling. False for any other."""
+    size, kind = end - at - 6, load64(leaf, KIND)
+    if load64(leaf, FORM) != SCALAR or load64(leaf, ROW) == row or not 0 <= size < 124 or at + 38 > limit:
+        return False
+    lists = ENTRY_VALUE | (size + 4) << 8 | (kind << 3 | DELIMITED) << 16 | (size + 2) << 24
+    if load64(at, 0) & 0xFFFFFFFFFFFF != lists | VALUE << 32 | size << 40:
+        return False
+    at += 6
+    if kind == BYTES:
+        used = load64(leaf, DATA_USED)
+        if used + size > load64(leaf, DATA_ROOM):
+            return False
+        _copy(load64(leaf, DATA) + used, at, size, limit)
+        store64(leaf, DATA_BEFORE_ROW, used)
+        store64(leaf, DATA_USED, used + size)
+        store32(load64(leaf, VALUES), row + 1, size)
+    elif kind == FLOAT:
+        if size != 4:
+            return False
+        store32(load64(leaf, VALUES), row, load32(at, 0))
+    else:
+        value, at = _read_int64(at, end, limit)
+        if at != end:
+            return False
+        store64(load64(leaf, VALUES), row, value)
+    store8(load64(leaf, PRESENT), row, 1)
+    store64(leaf, ROW, row)
+    return True
+
+
+@inline
+def split_entry(at: int, end: int) -> tuple[int, int, int]:
+    """As `read_entry`, at once for the usual short key followed by a short value."""
+    size = load8(at, 1)
+    value = at + 2 + size
+    if load8(at, 0) == ENTRY_KEY and size < 128 and 2 <= end - value < 130:  # noqa: SIM102
+        if load8(value, 0) == ENTRY_VALUE and load8(value, 1) == end - value - 2:
+            return at + 2, value, value
+    return read_entry(at, end)
+
+
+@kernel
+def decode_rows(
+    leaves: int, count: int, slots: int, mask: int, traits: int, row: int, rows: int, at: int, limit: int
+) -> tuple[int, int, int, int]:
+    """Decode counted records: (status, row, its position, the leaf concerned).
+
+    After NEEDS_ROOM, make room and call again from that row.
+    """
+    while row < rows:
+        cursor, end = payload(at)
+        if not is_intact(cursor, end):
+            return BAD_PAYLOAD_CRC, row, at, 0
+        is_example = cursor == end
+        faults = 0
+        while cursor < end:
+            field = cursor
+            map_tag, entry, cursor = read_field(cursor, end)
+            if not map_tag:
+                return MALFORMED, row, at, 0
+            if map_tag == FEATURES and entry - field > 2 and not load8(entry, -1):
+                store8(traits, row, load8(traits, row) | MARKED)
+            elif map_tag == FEATURE_LISTS and entry < cursor:
+                store8(traits, row, load8(traits, row) | HAS_FEATURE_LISTS)
+            if map_tag != FEATURES and map_tag != FEATURE_LISTS:
+                continue
+            is_example = True
+            while entry < cursor:
+                tag, start, entry = read_field(entry, cursor)
+                if tag and tag != ENTRY:
+                    continue
+                key, key_stop, value = split_entry(start, entry)
+                if not tag or not key:
+                    return MALFORMED, row, at, 0
+                if key < 0:
+                    continue
+                leaf = load64(find_slot(slots, mask, key, key_stop - key, map_tag), 0)
+                if not leaf:
+                    if valid_until(key, key_stop) != key_stop:
+                        return KEY_NOT_UTF8, row, at, 0
+                elif not _read_short_scalar(leaf, row, value, entry, limit):
+                    status = _read_value(leaf, row, value, entry, limit)
+                    if status:
+                        return status, row, at, leaf
+                    faults |= load64(leaf, FAULT)
+        if not is_example:
+            return NOT_AN_EXAMPLE, row, at, 0
+        if faults:
+            for leaf in range(leaves, leaves + count * STRIDE, STRIDE):
+                if load64(leaf, FAULT):
+                    return load64(leaf, FAULT), row, at, leaf
+        at = end + FOOTER
+        row += 1
+    _finish(leaves, count, rows)
+    return DONE, row, at, 0
+
+
+@helper
+def _finish(leaves: int, count: int, rows: int) -> None:
+    """Zero the scalars of absent rows, and turn sizes into offsets."""
+    for leaf in range(leaves, leaves + count * STRIDE, STRIDE):
+        if load64(leaf, FORM) == SCALAR:
+            store64(leaf, VALUES_USED, rows)
+            values, present = load64(leaf, VALUES), load64(leaf, PRESENT)
+            if load64(leaf, KIND) == INT64:
+                for row in range(rows):
+                    store64(values, row, load64(values, row) & -load8(present, row))
+            else:
+                values += 4 if load64(leaf, KIND) == BYTES else 0
+                for row in range(rows):
+                    store32(values, row, load32(values, row) & -load8(present, row))
+        else:
+            sizes, total = load64(leaf, ROW_SIZES), 0
+            for index in range(1, rows + 1):
+                total += load64(sizes, index)
+                store64(sizes, index, total)
+        if load64(leaf, KIND) == BYTES:
+            sizes, total = load64(leaf, VALUES), 0
+            store32(sizes, 0, 0)
+            for index in range(1, load64(leaf, VALUES_USED) + 1):
+                total += load32(sizes, index)
+                store32(sizes, index, total)

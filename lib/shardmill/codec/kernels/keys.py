@@ -1,0 +1,47 @@
+"""A hash table from keys to the rows of a kernel's table.
+
+A row starts with KEY, KEY_SIZE and MAP. Every key, here or in a record, has at least eight readable
+bytes before its end.
+"""
+
+from shardmill.codec.kernels.compiler import inline, kernel
+from shardmill.codec.kernels.memory import load64, shift_right, store64, wrapping_multiply
+
+KEY, KEY_SIZE, MAP = range(3)  # MAP is the tag of the map that holds the key
+_MIXER = 0x9E3779B97F4A7C15 - 2**64
+
+
+@inline
+def _last_word(key: int, size: int) -> int:
+    return shift_right(load64(key + size - 8, 0), 64 - 8 * min(size, 8)) if size else 0
+
+
+@inline
+def find_slot(slots: int, mask: int, key: int, size: int, map_tag: int) -> int:
+    """The address of the slot that holds the key's row, or of the empty slot where it belongs."""
+    last = _last_word(key, size)
+    mixed = wrapping_multiply(last ^ size, _MIXER)
+    for offset in range(0, size - 8, 8):
+        mixed = wrapping_multiply(mixed ^ shift_right(mixed, 32) ^ load64(key + offset, 0), _MIXER)
+    index = shift_right(wrapping_multiply(mixed ^ shift_right(mixed, 32), _MIXER), 32)
+    while True:
+        slot = slots + 8 * (index & mask)
+        row = load64(slot, 0)
+        if not row:
+            return slot
+        if load64(row, KEY_SIZE) == size and load64(row, MAP) == map_tag:
+            known = load64(row, KEY)
+            difference = _last_word(known, size) ^ last
+            for offset in range(0, size - 8, 8):
+                difference |= load64(known + offset, 0) ^ load64(key + offset, 0)
+            if not difference:
+                return slot
+        index += 1
+
+
+@kernel
+def fill_slots(slots: int, mask: int, rows: int, count: int, stride: int) -> None:
+    """`slots` is zeroed, and has mask + 1 entries: a power of two above `count`."""
+    for index in range(count):
+        row = rows + index * stride
+        store64(find_slot(slots, mask, load64(row, KEY), load64(row, KEY_SIZE), load64(row, MAP)), 0, row)

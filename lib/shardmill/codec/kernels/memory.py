@@ -1,0 +1,170 @@
+"""Raw memory and single instructions. Nothing else in the kernels touches LLVM.
+
+Addresses and values are int64. Loads are unaligned and little-endian, and take an address and an
+index counted in elements.
+"""
+
+from collections.abc import Callable
+from typing import Any, cast
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+_I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+_F32, _F64 = ir.FloatType(), ir.DoubleType()
+_INT, _REAL = types.int64, types.float64
+
+Emit = Callable[..., Any]
+
+
+def _instruction(returns: Any, *takes: Any) -> Callable[[Emit], Callable[..., Any]]:
+    """Make a function for kernels out of `emit(builder, *arguments)`."""
+
+    def define(emit: Emit) -> Callable[..., Any]:
+        def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+            result = emit(builder, *arguments)
+            return context.get_dummy_value() if returns == types.none else result
+
+        typed = returns(*takes), generate
+        by_arity = [lambda _, a: typed, lambda _, a, b: typed, lambda _, a, b, c: typed]
+        return cast(Callable[..., Any], intrinsic(by_arity[len(takes) - 1]))
+
+    return define
+
+
+def _call(builder: Any, name: str, returns: Any, *arguments: Any) -> Any:
+    signature = ir.FunctionType(returns, [argument.type for argument in arguments])
+    function = builder.module.globals.get(name) or ir.Function(builder.module, signature, name)
+    return builder.call(function, arguments)
+
+
+def _pointer(builder: Any, address: Any, element: Any, index: Any = None) -> Any:
+    pointer = builder.inttoptr(address, element.as_pointer())
+    return pointer if index is None else builder.gep(pointer, [index])
+
+
+def _loader(element: Any, widen: str, returns: Any) -> Callable[..., Any]:
+    def emit(builder: Any, address: Any, index: Any) -> Any:
+        value = builder.load(_pointer(builder, address, element, index), align=1)
+        return getattr(builder, widen)(value, _I64 if returns == _INT else _F64)
+
+    return _instruction(returns, _INT, _INT)(emit)
+
+
+def _storer(element: Any, narrow: str, takes: Any) -> Callable[..., None]:
+    def emit(builder: Any, address: Any, index: Any, value: Any) -> None:
+        narrowed = getattr(builder, narrow)(value, element)
+        builder.store(narrowed, _pointer(builder, address, element, index), align=1)
+
+    return _instruction(types.none, _INT, _INT, takes)(emit)
+
+
+load8: Callable[[int, int], int] = _loader(_I8, "zext", _INT)
+load32: Callable[[int, int], int] = _loader(_I32, "zext", _INT)
+load64: Callable[[int, int], int] = _loader(_I64, "zext", _INT)
+load_float: Callable[[int, int], float] = _loader(_F32, "fpext", _REAL)
+store8: Callable[[int, int, int], None] = _storer(_I8, "trunc", _INT)
+store32: Callable[[int, int, int], None] = _storer(_I32, "trunc", _INT)
+store64: Callable[[int, int, int], None] = _storer(_I64, "trunc", _INT)
+
+
+@_instruction(types.none, _INT, _INT, _INT)
+def copy(builder: Any, target: Any, source: Any, size: Any) -> None:
+    """The ranges may overlap."""
+    pointers = _pointer(builder, target, _I8), _pointer(builder, source, _I8)
+    _call(builder, "llvm.memmove.p0.p0.i64", ir.VoidType(), *pointers, size, ir.IntType(1)(0))
+
+
+@_instruction(types.none, _INT, _INT)
+def copy32(builder: Any, target: Any, source: Any) -> None:
+    """Copy exactly 32 bytes, which takes no call and no branch."""
+    block = ir.VectorType(_I8, 32)
+    builder.store(builder.load(_pointer(builder, source, block), align=1), _pointer(builder, target, block), 1)
+
+
+@_instruction(types.none, _INT)
+def prefetch(builder: Any, address: Any) -> None:
+    """Any address will do: a prefetch never faults."""
+    _call(builder, "llvm.prefetch.p0", ir.VoidType(), _pointer(builder, address, _I8), _I32(0), _I32(3), _I32(1))
+
+
+def _compare64(builder: Any, operator: str, address: Any, byte: Any) -> Any:
+    block = ir.VectorType(_I8, 64)
+    first = builder.insert_element(block(None), builder.trunc(byte, _I8), _I32(0))
+    every = builder.shuffle_vector(first, block(None), ir.VectorType(_I32, 64)(None))
+    loaded = builder.load(_pointer(builder, address, block), align=1)
+    return builder.bitcast(builder.icmp_unsigned(operator, loaded, every), _I64)
+
+
+@_instruction(_INT, _INT, _INT)
+def equal_mask(builder: Any, address: Any, byte: Any) -> Any:
+    """A bit for each of 64 bytes, set where it equals `byte`."""
+    return _compare64(builder, "==", address, byte)
+
+
+@_instruction(_INT, _INT, _INT)
+def at_least_mask(builder: Any, address: Any, byte: Any) -> Any:
+    """A bit for each of 64 bytes, set where it is `byte` or more."""
+    return _compare64(builder, ">=", address, byte)
+
+
+@_instruction(_INT, _INT, _INT)
+def shift_right(builder: Any, value: Any, bits: Any) -> Any:
+    """Fills with zeros, where `>>` copies the sign."""
+    return builder.lshr(value, bits)
+
+
+@_instruction(_INT, _INT, _INT)
+def wrapping_multiply(builder: Any, left: Any, right: Any) -> Any:
+    return builder.mul(left, right)
+
+
+@_instruction(_INT, _INT)
+def drop_lowest_bit(builder: Any, value: Any) -> Any:
+    return builder.and_(value, builder.sub(value, _I64(1)))
+
+
+@_instruction(_INT, _INT)
+def leading_zeros(builder: Any, value: Any) -> Any:
+    return builder.ctlz(value, ir.IntType(1)(0))
+
+
+@_instruction(_INT, _INT)
+def trailing_zeros(builder: Any, value: Any) -> Any:
+    return builder.cttz(value, ir.IntType(1)(0))
+
+
+@_instruction(_INT, _REAL)
+def bits_of(builder: Any, value: Any) -> Any:
+    return builder.bitcast(value, _I64)
+
+
+def crc_instruction(triple: str, features: str) -> str | None:
+    """The LLVM name of a target's CRC32C instruction for eight bytes, if it has one."""
+    enabled = features.split(",")
+    if triple.startswith("x86_64") and "+sse4.2" in enabled:
+        return "llvm.x86.sse42.crc32.64.64"
+    if triple.startswith(("aarch64", "arm64")) and ("+crc" in enabled or "apple" in triple):
+        return "llvm.aarch64.crc32cx"
+    return None
+
+
+def emit_crc(builder: Any, instruction: str, crc: Any, word: Any) -> Any:
+    state = _I64 if "x86" in instruction else _I32
+    return builder.zext(_call(builder, instruction, state, builder.trunc(crc, state), word), _I64)
+
+
+def _crc_word(_typing: Any, crc: Any, word: Any, portable: Any) -> Any:
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        triple, _, features = context.codegen().magic_tuple()
+        if instruction := crc_instruction(triple, features):
+            return emit_crc(builder, instruction, *arguments[:2])
+        function = portable.dispatcher.py_func
+        return context.compile_internal(builder, function, _INT(_INT, _INT), arguments[:2])
+
+    return _INT(_INT, _INT, portable), generate
+
+
+# crc_word(crc, word, portable): the CPU's instruction or, where it has none, portable(crc, word).
+crc_word: Callable[[int, int, Callable[[int, int], int]], int] = intrinsic(_crc_word)

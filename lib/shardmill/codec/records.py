@@ -1,0 +1,130 @@
+"""Buffers of framed records: counting, checking and filling them."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from shardmill.codec import arrays
+from shardmill.codec.kernels import framing, status
+from shardmill.codec.kernels.encode import SLACK
+from shardmill.codec.kernels.wire import MOST_RECORD_BYTES
+from shardmill.errors import DataError
+
+_RESTORE = "Restore the file from its source, or write it again."
+_NOT_EXAMPLES = "If the records are not Examples, read them with --record-type bytes."
+_FAULTS = {
+    status.BAD_LENGTH_CRC: ("the checksum of its length is wrong, so the file is damaged", _RESTORE),
+    status.BAD_PAYLOAD_CRC: ("its checksum is wrong, so the file is damaged", _RESTORE),
+    status.TOO_LONG: ("it is over 2 GiB, the limit for a record", "Split the value over several rows."),
+    status.MALFORMED: ("it is not a well-formed Example", _NOT_EXAMPLES),
+    status.NOT_AN_EXAMPLE: ("it has none of an Example's fields", _NOT_EXAMPLES),
+    status.KEY_NOT_UTF8: ("it is not an Example, as a key is not UTF-8", _NOT_EXAMPLES),
+}
+_UNLIMITED = 2**62
+
+
+class Block(NamedTuple):
+    """Whole records. The memory may be reused for the next block."""
+
+    data: pa.Buffer
+    rows: int
+
+
+def fault(code: int, row: int) -> DataError:
+    return DataError(*_FAULTS[code], row=row)
+
+
+def whole_records(buffer: pa.Buffer, most: int = _UNLIMITED) -> Block:
+    """The whole records at the start of a buffer, up to a count."""
+    code, count, stop = framing.count_records(buffer.address, buffer.address + buffer.size, most)
+    if code:
+        raise fault(code, count)
+    return Block(buffer.slice(0, stop - buffer.address), count)
+
+
+def cut_short(row: int) -> DataError:
+    return DataError("it is cut short", _RESTORE, row=row)
+
+
+def starts_with_record(head: bytes) -> bool:
+    """Whether bytes begin with a length and its checksum."""
+    buffer = pa.py_buffer(head)
+    code, _, _ = framing.count_records(buffer.address, buffer.address + buffer.size, 1)
+    return len(head) >= framing.HEADER and code != status.BAD_LENGTH_CRC
+
+
+def check(block: Block) -> None:
+    code, row = framing.unframe(block.data.address, block.rows, 0, 0)
+    if code:
+        raise fault(code, row)
+
+
+def payloads(block: Block) -> pa.Array:
+    offsets, data = np.zeros(block.rows + 1, np.int64), arrays.allocate(block.data.size + 1, np.uint8)
+    code, row = framing.unframe(block.data.address, block.rows, arrays.address(offsets), arrays.address(data))
+    if code:
+        raise fault(code, row)
+    return arrays.make_strings(pa.large_binary(), offsets, data)
+
+
+def split(block: Block, size: int) -> Iterator[Block]:
+    """Smaller blocks: each of at most `size` bytes, or one record."""
+    rest = block.data
+    while rest.size:
+        part = whole_records(rest.slice(0, min(size, rest.size)))
+        part = part if part.rows else whole_records(rest, 1)
+        yield part
+        rest = rest.slice(part.data.size)
+
+
+class Pending:
+    """Rows that are ready to be written as records."""
+
+    def __init__(self, rows: int, write: Callable[[int, int, int, int], tuple[int, int]]) -> None:
+        """`write(row, stop, at, end)` writes the rows that fit, and returns the next row and position."""
+        self._rows = rows
+        self._write = write
+
+    @classmethod
+    def of_payloads(cls, values: pa.Array) -> "Pending":
+        if (valid := arrays.valid_mask(values)) is not None:
+            arrays.refuse(~valid, "it is null, and a record of bytes cannot be", "Give the feature a `fill`.")
+        values = values.cast(pa.large_binary())
+        offsets = arrays.offsets_of(values)
+
+        def write(row: int, stop: int, at: int, end: int) -> tuple[int, int]:
+            return framing.frame(arrays.address(offsets), arrays.data_address(values), row, stop, at, end - SLACK)
+
+        return cls(len(values), write)
+
+    def _fill(self, buffer: pa.Buffer, start: int, row: int, stop: int) -> tuple[int, int]:
+        room = min(buffer.size - start, MOST_RECORD_BYTES)
+        reached, at = self._write(row, stop, buffer.address + start, buffer.address + start + room)
+        if reached == row and room == MOST_RECORD_BYTES:
+            raise fault(status.TOO_LONG, row)
+        return reached, at - buffer.address
+
+    def blocks(self, size: int) -> Iterator[Block]:
+        """Blocks of about `size` bytes at most, or of one record."""
+        usual = roomy = pa.allocate_buffer(size + SLACK)
+        row = 0
+        while row < self._rows:
+            buffer = usual
+            reached, used = self._fill(buffer, 0, row, self._rows)
+            while reached == row:
+                buffer = roomy = pa.allocate_buffer(4 * roomy.size) if buffer is roomy else roomy
+                reached, used = self._fill(buffer, 0, row, row + 1)
+            yield Block(buffer.slice(0, used), reached - row)
+            row = reached
+
+    def buffer(self) -> pa.Buffer:
+        buffer = pa.allocate_buffer(1 << 16, resizable=True)
+        row = used = 0
+        while row < self._rows:
+            row, used = self._fill(buffer, used, row, self._rows)
+            if row < self._rows:
+                expected = int(1.1 * used * self._rows / row) if row else 0
+                buffer.resize(min(max(expected, int(1.5 * buffer.size)), 256 * buffer.size))
+        return buffer.slice(0, used)

@@ -1,0 +1,187 @@
+"""Plain scalars as text, and text as plain scalars, exactly."""
+
+from collections.abc import Callable
+from datetime import UTC, datetime
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardmill.codec import arrays
+from shardmill.codec.kernels import escapes
+from shardmill.codec.kernels.cells import NULL_WORDS
+from shardmill.codec.kernels.lines import find_byte
+from shardmill.errors import DataError
+from shardmill.schema import types
+
+TEXT = pa.large_string()
+_FIRST_SECOND, _LAST_SECOND = -62_167_219_200, 253_402_300_799  # the years 0000 to 9999
+_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+
+
+def literal(text: str) -> pa.Scalar:
+    return arrays.make_strings(TEXT, np.array([0, len(text.encode())]), text.encode())[0]
+
+
+def joined(*parts: pa.Array | str, between: str = "") -> pa.Array:
+    """Null where any part is."""
+    texts = [literal(part) if isinstance(part, str) else part for part in parts]
+    return pc.binary_join_element_wise(*texts, literal(between))
+
+
+def holds_byte(strings: pa.Array, byte: bytes) -> bool:
+    data = arrays.content(strings)
+    return bool(find_byte(data.address, data.size, ord(byte)) < data.size)
+
+
+def respelt(
+    kernel: Callable[[int, int, int, int, int], int], strings: pa.Array, growth: int, type_: pa.DataType = TEXT
+) -> pa.Array:
+    """Run a kernel of `escapes`, which makes at most growth * n + 2 bytes of n."""
+    offsets = arrays.offsets_of(strings)
+    new_offsets = np.zeros_like(offsets)
+    out = arrays.allocate(growth * int(offsets[-1] - offsets[0]) + 2 * len(strings) + 8, np.uint8)
+    refused = kernel(
+        arrays.address(offsets), arrays.data_address(strings), len(strings), arrays.address(new_offsets), arrays.address(out)
+    )
+    if refused >= 0:
+        raise DataError(
+            f"{arrays.shown(strings, refused)} is not base64, which is how text files spell binary values",
+            "Declare the column as string to keep its text.",
+            row=refused,
+        )
+    return arrays.make_strings(type_, new_offsets, out, arrays.valid_mask(strings))
+
+
+def to_text(array: pa.Array, format: str | None = None) -> pa.Array:
+    """Binary values become base64, and durations a count of their unit."""
+    type_ = array.type
+    if types.is_bytes(type_):
+        return respelt(escapes.to_base64, array.cast(pa.large_binary()), 2)
+    if pa.types.is_floating(type_):
+        return _float_text(array)
+    if pa.types.is_duration(type_):
+        return array.view(pa.int64()).cast(TEXT)
+    if not pa.types.is_temporal(type_):
+        return array.cast(TEXT)
+    if not pa.types.is_time(type_):
+        _refuse_far_dates(array)
+    if format is not None:
+        return arrays.checked(
+            lambda part: _formatted(part, format), array, type_, f"Its format, {format!r}, cannot spell it whole."
+        )
+    if getattr(type_, "tz", None):  # in UTC, since text cuts old offsets to whole minutes
+        return joined(array.view(pa.timestamp(type_.unit)).cast(TEXT), "Z")
+    return array.cast(TEXT)
+
+
+def _float_text(array: pa.Array) -> pa.Array:
+    """Whole numbers keep a `.0`, so that the column reads back as floats."""
+    values = arrays.numbers(array, f"f{array.type.byte_width}")
+    with np.errstate(invalid="ignore", over="ignore"):
+        whole = (values == np.rint(values)) & (np.abs(values) < np.float64(1e15))
+    if not whole.any():
+        return array.cast(TEXT)
+    sizes = arrays.from_numbers(np.abs(np.where(whole, values, 0)).astype(np.int64), arrays.valid_mask(array))
+    signs = pc.if_else(arrays.from_numbers(np.signbit(values)), literal("-"), literal(""))
+    return pc.if_else(arrays.from_numbers(whole), joined(signs, sizes.cast(TEXT), ".0"), array.cast(TEXT))
+
+
+def _refuse_far_dates(array: pa.Array) -> None:
+    counts = arrays.numbers(array, f"i{array.type.byte_width}").astype(np.int64)
+    unit = getattr(array.type, "unit", "ms")
+    seconds = counts * 86_400 if array.type == pa.date32() else counts // _PER_SECOND[unit]
+    far = (seconds < _FIRST_SECOND) | (seconds > _LAST_SECOND)
+    valid = arrays.valid_mask(array)
+    arrays.refuse(
+        far if valid is None else far & valid,
+        "its year is outside 0000-9999, which text cannot spell",
+        "Write Parquet instead.",
+    )
+
+
+def _by_distinct(array: pa.Array, convert: Callable[..., object], type_: pa.DataType) -> pa.Array:
+    encoded = array.dictionary_encode()
+    return pa.array([convert(value) for value in encoded.dictionary.to_pylist()], type_).take(encoded.indices)
+
+
+def _formatted(array: pa.Array, format: str) -> pa.Array:
+    if "%f" in format or pa.types.is_time(array.type):
+        text = _by_distinct(array, lambda value: value.strftime(format), TEXT)
+    else:
+        text = pc.strftime(array.cast(pa.timestamp("s", getattr(array.type, "tz", None))), format).cast(TEXT)
+    if not _parse_formatted(text, array.type, format).equals(array):
+        raise ValueError
+    return text
+
+
+def from_text(strings: pa.Array, type_: pa.DataType, format: str | None = None) -> pa.Array:
+    """The inverse of `to_text`. It also takes padding, `NA` and the like for null, `+5` and `5.0`."""
+    if types.is_text(type_):
+        return strings.cast(type_)
+    if types.is_bytes(type_):
+        decoded = respelt(escapes.from_base64, strings, 1, pa.large_binary())
+        return arrays.checked(lambda part: part.cast(type_), decoded, type_, "Declare it as binary.")
+    try:
+        return _parse(strings, type_, format)
+    except ValueError:
+        remedy = "Mend the value, or declare a type that holds it."
+        if pa.types.is_temporal(type_) and not pa.types.is_duration(type_):
+            remedy = f"Mend the value, or give the feature {'another' if format else 'a'} `format`."
+        return arrays.checked(lambda part: _parse(_tidied(part, type_), type_, format), strings, type_, remedy)
+
+
+def _tidied(strings: pa.Array, type_: pa.DataType) -> pa.Array:
+    strings = pc.ascii_trim(strings, " ")
+    strings = pc.if_else(pc.is_in(strings, pa.array(NULL_WORDS, strings.type)), None, strings)
+    if pa.types.is_integer(type_):
+        return pc.replace_substring_regex(strings, r"^(?:\+|(-))?([0-9]+)(?:\.0*)?$", r"\1\2")
+    return strings
+
+
+def _parse(strings: pa.Array, type_: pa.DataType, format: str | None) -> pa.Array:
+    if strings.null_count == len(strings):
+        return pa.nulls(len(strings), type_)
+    if format is not None:
+        return _parse_formatted(strings, type_, format)
+    if pa.types.is_time(type_):
+        return joined("1970-01-01 ", strings.cast(TEXT)).cast(pa.timestamp(type_.unit)).cast(type_)
+    if pa.types.is_duration(type_):
+        return _parse(strings, pa.int64(), None).view(type_)
+    # Arrow would read 0xFF as the int8 -1.
+    if type_ == pa.null() or (pa.types.is_integer(type_) and _has_hexadecimal(strings)):
+        raise ValueError
+    parsed = strings.cast(type_)
+    if pa.types.is_floating(type_) and np.isinf(arrays.numbers(parsed, f"f{type_.byte_width}")).any():
+        overflown = pc.and_not(pc.is_inf(parsed.cast(pa.float64())), pc.match_substring(strings, "inf", ignore_case=True))
+        if overflown.true_count:
+            raise ValueError
+    if pa.types.is_decimal(type_):  # Arrow lets too many digits wrap around
+        nearly, exactly = (array.cast(pa.float64()).fill_null(0).to_numpy() for array in (strings, parsed))
+        if not np.allclose(nearly, exactly, rtol=1e-9, atol=0):
+            raise ValueError
+    return parsed
+
+
+def _has_hexadecimal(strings: pa.Array) -> bool:
+    suspect = holds_byte(strings, b"x") or holds_byte(strings, b"X")
+    return suspect and bool(pc.match_substring(strings, "x", ignore_case=True).true_count)
+
+
+def _parse_formatted(strings: pa.Array, type_: pa.DataType, format: str) -> pa.Array:
+    def strictly(text: str) -> datetime:
+        moment = datetime.strptime(text, format)
+        return moment.astimezone(UTC).replace(tzinfo=None) if moment.tzinfo else moment
+
+    # Arrow is fast but turns 31 February into March, so it is trusted only where it spells the same text back.
+    quick = pc.strptime(strings, format, "s", error_is_null=True).cast(pa.timestamp("s"))
+    if pc.strftime(quick, format).cast(strings.type).equals(strings):
+        moments = quick.cast(pa.timestamp("us"))
+    else:
+        moments = _by_distinct(strings, strictly, pa.timestamp("us"))
+    if zone := getattr(type_, "tz", None):
+        moments = pc.assume_timezone(moments, "UTC" if "%z" in format else zone)
+    parsed = moments.cast(type_)
+    if pa.types.is_date(type_) and not parsed.cast(moments.type).equals(moments):
+        raise ValueError
+    return parsed
