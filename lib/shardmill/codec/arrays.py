@@ -34,7 +34,9 @@ def valid_mask(array: pa.Array) -> Mask | None:
     if array.type == pa.null():
         return np.zeros(len(array), bool)
     first, shift = divmod(array.offset, 8)
-    bits = np.unpackbits(np.frombuffer(array.buffers()[0], np.uint8)[first:], count=shift + len(array), bitorder="little")
+    bits = np.unpackbits(
+        np.frombuffer(array.buffers()[0], np.uint8)[first:], count=shift + len(array), bitorder="little"
+    )
     return bits[shift:].view(bool)
 
 
@@ -131,7 +133,10 @@ def make_struct(type_: pa.DataType, children: list[pa.Array], length: int, valid
         if not field.nullable and (known := valid_mask(child)) is not None:
             cause = f"its field {field.name!r} is required, but is null"
             refuse(~known if valid is None else valid & ~known, cause, "Remove `required` from its type.")
-    children = [child if field.nullable else with_valid(child, None) for field, child in zip(type_, children, strict=True)]
+    children = [
+        child if field.nullable else with_valid(child, None)
+        for field, child in zip(type_, children, strict=True)
+    ]
     return pa.Array.from_buffers(type_, length, [bitmap(valid)], children=children)
 
 
@@ -194,7 +199,9 @@ def inside_lists(offsets: Ints | None) -> Iterator[None]:
         raise
 
 
-def checked(convert: Callable[[pa.Array], pa.Array], array: pa.Array, target: pa.DataType, remedy: str) -> pa.Array:
+def checked(
+    convert: Callable[[pa.Array], pa.Array], array: pa.Array, target: pa.DataType, remedy: str
+) -> pa.Array:
     """Convert an array. Where that raises ValueError, find the first value that it refuses."""
     try:
         return convert(array)

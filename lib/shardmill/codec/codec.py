@@ -28,7 +28,9 @@ class Codec:
         """`columns` chooses what `decode` gives; other features are skipped."""
         self.schema = schema if isinstance(schema, Schema) else Schema.from_arrow(schema)
         self._nodes = lay_out(self.schema)
-        self._conversions = {name: Conversion(name, feature) for name, feature in self.schema.features.items()}
+        self._conversions = {
+            name: Conversion(name, feature) for name, feature in self.schema.features.items()
+        }
         givers = self.schema.givers()
         for column in columns or ():
             if column not in givers:
@@ -41,7 +43,9 @@ class Codec:
         """Framed records, as one buffer. `first_row` is where `derive: row_number` starts."""
         return self._pending(batch, first_row).buffer()
 
-    def encode_blocks(self, batch: pa.RecordBatch | pa.Table, size: int, first_row: int = 0) -> Iterator[Block]:
+    def encode_blocks(
+        self, batch: pa.RecordBatch | pa.Table, size: int, first_row: int = 0
+    ) -> Iterator[Block]:
         """The same records in blocks of about `size` bytes, each valid until the next."""
         return self._pending(batch, first_row).blocks(size)
 
@@ -68,7 +72,11 @@ class Codec:
         try:
             for name in self._read:
                 feature, node = self.schema.features[name], self._nodes[name]
-                stored[name] = assembler.steps(node, feature.stored_type) if feature.sequence else assembler.feature(node)
+                stored[name] = (
+                    assembler.steps(node, feature.stored_type)
+                    if feature.sequence
+                    else assembler.feature(node)
+                )
         except DataError as error:
             error.column = name
             raise
@@ -78,13 +86,16 @@ class Codec:
         """What encoding and then decoding would give, without the records in between."""
         return self._restore(self._store(batch, first_row), batch.num_rows)
 
-    def companion_bytes(self, batch: pa.RecordBatch) -> int:
-        """About how many of a batch's encoded bytes are companions."""
-        leaves = [pair for pair in self._leaves(self._store(batch, 0)) if pair[0].is_companion]
-        if not leaves:
+    def companion_share(self, batch: pa.RecordBatch) -> float:
+        """How much of a batch's records its companions take."""
+        every = list(self._leaves(self._store(batch, 0)))
+        plain = [(leaf, array) for leaf, array in every if not leaf.is_companion]
+        if len(plain) == len(every):
             return 0
-        with_them, without = (self._encoder.pending(some, batch.num_rows).buffer().size for some in (leaves, []))
-        return int(with_them - without)
+        whole, bare = (
+            self._encoder.pending(leaves, batch.num_rows).buffer().size for leaves in (every, plain)
+        )
+        return float(1 - bare / whole)
 
     @cached_property
     def _encoder(self) -> Encoder:
@@ -129,11 +140,15 @@ class Codec:
                 raise
         return stored
 
-    def _lacking(self, conversion: Conversion, columns: dict[str, pa.Array], first_row: int, rows: int) -> list[pa.Array]:
+    def _lacking(
+        self, conversion: Conversion, columns: dict[str, pa.Array], first_row: int, rows: int
+    ) -> list[pa.Array]:
         if conversion.feature.derive:
             return [derived(conversion.feature, columns, first_row, rows)]
         if conversion.feature.if_missing == "error":
-            raise missing_column(next(name for name in conversion.columns if name not in columns), list(columns), None)
+            raise missing_column(
+                next(name for name in conversion.columns if name not in columns), list(columns), None
+            )
         return [columns.get(name, pa.nulls(rows)) for name in conversion.columns]
 
     def _restore(self, stored: dict[str, pa.Array], rows: int) -> pa.RecordBatch:

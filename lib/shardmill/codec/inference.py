@@ -74,7 +74,11 @@ class Surveyor:
         self._grow(0)
 
     def _count(self) -> int:
-        return int(self._header[survey.ROWS] - arrays.address(self._table)) // survey.STRIDE if len(self._table) else 0
+        return (
+            int(self._header[survey.ROWS] - arrays.address(self._table)) // survey.STRIDE
+            if len(self._table)
+            else 0
+        )
 
     def _grow(self, key_room: int) -> None:
         count = self._count()

@@ -1,6 +1,6 @@
 """JSON documents to Arrow arrays, and the type that holds them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -26,7 +26,7 @@ _FAULTS = {
 class JsonFacts:
     """What has been seen at one path of the documents."""
 
-    kinds: dict[int, str] = field(default_factory=dict)  # each with where it first was
+    kinds: dict[int, object] = field(default_factory=dict)  # each with where it first was
     numbers: CellFacts = field(default_factory=CellFacts)
     item: "JsonFacts | None" = None
     members: dict[str, "JsonFacts"] = field(default_factory=dict)
@@ -41,7 +41,8 @@ class JsonFacts:
     def type(self) -> pa.DataType:
         if len(self.kinds) > 1:
             raise DataError(
-                "it holds " + " but ".join(f"{_KIND_NAMES[kind]} at {place}" for kind, place in self.kinds.items()),
+                "it holds "
+                + " but ".join(f"{_KIND_NAMES[kind]} at {place}" for kind, place in self.kinds.items()),
                 "Give a schema that declares it as string, if all are scalars, or that leaves it out.",
             )
         kind = next(iter(self.kinds), NULL)
@@ -49,7 +50,9 @@ class JsonFacts:
             return pa.struct({key: facts.type() for key, facts in self.members.items()})
         if self.item:
             return pa.list_(self.item.type())
-        return {NULL: pa.null(), BOOL: pa.bool_(), STRING: pa.string()}.get(kind) or self.numbers.type(are_numbers=True)
+        return {NULL: pa.null(), BOOL: pa.bool_(), STRING: pa.string()}.get(kind) or self.numbers.type(
+            are_numbers=True
+        )
 
 
 class Documents:
@@ -65,7 +68,11 @@ class Documents:
         tape = np.array([*map(arrays.address, (kinds, parents, text_offsets, text)), 0])
         self.roots: Ints = np.empty(len(strings), np.int64)
         status, row, offset = json_tape.read_documents(
-            arrays.address(offsets), arrays.data_address(strings), len(strings), arrays.address(tape), arrays.address(self.roots)
+            arrays.address(offsets),
+            arrays.data_address(strings),
+            len(strings),
+            arrays.address(tape),
+            arrays.address(self.roots),
         )
         if status:
             near = strings[row].as_buffer()[offset : offset + 20].to_pybytes().decode(errors="replace")
@@ -89,7 +96,9 @@ class Documents:
 
     def _children(self, nodes: Ints) -> tuple[Ints, Ints]:
         starts = self._children_start[nodes + 1]
-        counts = (self._children_start[nodes + 2] - starts) * (nodes >= 0) if len(self._by_parent) else nodes * 0
+        counts = (
+            (self._children_start[nodes + 2] - starts) * (nodes >= 0) if len(self._by_parent) else nodes * 0
+        )
         offsets = arrays.offsets_from(counts)
         return offsets, self._by_parent[np.repeat(starts - offsets[:-1], counts) + np.arange(offsets[-1])]
 
@@ -104,7 +113,9 @@ class Documents:
         for index, key in enumerate(keys.dictionary.to_pylist()):
             group = order[ends[index] : ends[index + 1]]
             if (twice := np.flatnonzero(np.diff(owners[group]) == 0)).size:
-                raise DataError(f"the key {key!r} is given twice", "Keep one.", row=self._row(children[group[twice[0]]]))
+                raise DataError(
+                    f"the key {key!r} is given twice", "Keep one.", row=int(owners[group[twice[0]]])
+                )
             yield key, owners[group], children[group]
 
     def members(self, nodes: Ints, wanted: list[str]) -> list[Ints]:
@@ -115,6 +126,14 @@ class Documents:
             if key in values:
                 values[key][owners] = children
         return [values[key] for key in wanted]
+
+    def expect_objects(self) -> None:
+        kinds = self._kinds[self.roots]
+        arrays.refuse(
+            (kinds != OBJECT) & (self.roots >= 0),
+            lambda row: f"it holds {_KIND_NAMES[kinds[row]]}, not an object",
+            "Write one JSON object on each line.",
+        )
 
     def _expect(self, nodes: Ints, allowed: tuple[int, ...], wanted: str) -> None:
         kinds = self._kinds[nodes]
@@ -136,7 +155,9 @@ class Documents:
             self._expect(nodes, (BOOL, NUMBER, STRING), types.spell(type_))
             return spelling.from_text(self._text(nodes, valid), type_, format)
         item = type_.value_type
-        is_map = isinstance(item, pa.StructType) and item.names == ["key", "value"] and (kinds == OBJECT).any()
+        is_map = (
+            isinstance(item, pa.StructType) and item.names == ["key", "value"] and (kinds == OBJECT).any()
+        )
         self._expect(nodes, (OBJECT if is_map else ARRAY,), "an object" if is_map else "an array")
         offsets, children = self._children(nodes)
         with arrays.inside_lists(offsets):
@@ -147,22 +168,27 @@ class Documents:
                 values = self.array(children, item)
         return arrays.make_list(type_, offsets, values, valid)
 
-    def facts(self, nodes: Ints, place: str, first_line: int) -> JsonFacts:
-        """`place` names the file, whose line `first_line` is the first document."""
+    def facts(self, nodes: Ints, place: Callable[[int], object]) -> JsonFacts:
+        """`place` says where a document is."""
         kinds = self._kinds[nodes]
         facts = JsonFacts()
         for kind in np.flatnonzero(np.bincount(kinds)).tolist():
             chosen = nodes[kinds == kind]
             if kind != NULL:
-                facts.kinds[kind] = f"{place} {first_line + self._row(chosen[0])}"
+                facts.kinds[kind] = place(self._row(chosen[0]))
             if kind == NUMBER:
                 facts.numbers = CellFacts.of(self._text(chosen), are_numbers=True)
             elif kind == ARRAY:
-                facts.item = self.facts(self._children(chosen)[1], place, first_line)
+                facts.item = self.facts(self._children(chosen)[1], place)
             elif kind == OBJECT:
-                for key, _, children in self._members(chosen):
+                try:
+                    members = list(self._members(chosen))
+                except DataError as error:
+                    error.row = self._row(chosen[error.row])
+                    raise
+                for key, _, children in members:
                     with in_column(key):
-                        facts.members[key] = self.facts(children, place, first_line)
+                        facts.members[key] = self.facts(children, place)
         return facts
 
 

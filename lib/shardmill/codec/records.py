@@ -95,7 +95,9 @@ class Pending:
         offsets = arrays.offsets_of(values)
 
         def write(row: int, stop: int, at: int, end: int) -> tuple[int, int]:
-            return framing.frame(arrays.address(offsets), arrays.data_address(values), row, stop, at, end - SLACK)
+            return framing.frame(
+                arrays.address(offsets), arrays.data_address(values), row, stop, at, end - SLACK
+            )
 
         return cls(len(values), write)
 

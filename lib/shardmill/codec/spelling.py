@@ -35,14 +35,21 @@ def holds_byte(strings: pa.Array, byte: bytes) -> bool:
 
 
 def respelt(
-    kernel: Callable[[int, int, int, int, int], int], strings: pa.Array, growth: int, type_: pa.DataType = TEXT
+    kernel: Callable[[int, int, int, int, int], int],
+    strings: pa.Array,
+    growth: int,
+    type_: pa.DataType = TEXT,
 ) -> pa.Array:
     """Run a kernel of `escapes`, which makes at most growth * n + 2 bytes of n."""
     offsets = arrays.offsets_of(strings)
     new_offsets = np.zeros_like(offsets)
     out = arrays.allocate(growth * int(offsets[-1] - offsets[0]) + 2 * len(strings) + 8, np.uint8)
     refused = kernel(
-        arrays.address(offsets), arrays.data_address(strings), len(strings), arrays.address(new_offsets), arrays.address(out)
+        arrays.address(offsets),
+        arrays.data_address(strings),
+        len(strings),
+        arrays.address(new_offsets),
+        arrays.address(out),
     )
     if refused >= 0:
         raise DataError(
@@ -68,7 +75,10 @@ def to_text(array: pa.Array, format: str | None = None) -> pa.Array:
         _refuse_far_dates(array)
     if format is not None:
         return arrays.checked(
-            lambda part: _formatted(part, format), array, type_, f"Its format, {format!r}, cannot spell it whole."
+            lambda part: _formatted(part, format),
+            array,
+            type_,
+            f"Its format, {format!r}, cannot spell it whole.",
         )
     if getattr(type_, "tz", None):  # in UTC, since text cuts old offsets to whole minutes
         return joined(array.view(pa.timestamp(type_.unit)).cast(TEXT), "Z")
@@ -128,7 +138,9 @@ def from_text(strings: pa.Array, type_: pa.DataType, format: str | None = None) 
         remedy = "Mend the value, or declare a type that holds it."
         if pa.types.is_temporal(type_) and not pa.types.is_duration(type_):
             remedy = f"Mend the value, or give the feature {'another' if format else 'a'} `format`."
-        return arrays.checked(lambda part: _parse(_tidied(part, type_), type_, format), strings, type_, remedy)
+        return arrays.checked(
+            lambda part: _parse(_tidied(part, type_), type_, format), strings, type_, remedy
+        )
 
 
 def _tidied(strings: pa.Array, type_: pa.DataType) -> pa.Array:
@@ -153,7 +165,9 @@ def _parse(strings: pa.Array, type_: pa.DataType, format: str | None) -> pa.Arra
         raise ValueError
     parsed = strings.cast(type_)
     if pa.types.is_floating(type_) and np.isinf(arrays.numbers(parsed, f"f{type_.byte_width}")).any():
-        overflown = pc.and_not(pc.is_inf(parsed.cast(pa.float64())), pc.match_substring(strings, "inf", ignore_case=True))
+        overflown = pc.and_not(
+            pc.is_inf(parsed.cast(pa.float64())), pc.match_substring(strings, "inf", ignore_case=True)
+        )
         if overflown.true_count:
             raise ValueError
     if pa.types.is_decimal(type_):  # Arrow lets too many digits wrap around

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+from collections import Counter
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, Literal, Self
@@ -19,13 +20,12 @@ from pydantic import (
 )
 
 from shardmill.errors import SchemaError, excerpt
-from shardmill.schema import types
+from shardmill.schema import RecordType, types
 from shardmill.schema.yaml_file import Document, Model, mistake, report
 from shardmill.storage import files
 
 Shape = tuple[NonNegativeInt | None, ...]
 Value = bool | int | float | str
-RecordType = Literal["example", "sequence_example", "bytes"]
 
 _NUMBERED_RANGE = re.compile(r"(.*?)([0-9]+)\.\.\1([0-9]+)")
 
@@ -183,7 +183,10 @@ class Feature(Model):
         if self.pack:
             element = self.value_type.value_type
             named = [
-                (member.column, types.shaped(types.parse(member.type) if member.type else element, member.shape or ()))
+                (
+                    member.column,
+                    types.shaped(types.parse(member.type) if member.type else element, member.shape or ()),
+                )
                 for member in self.members
             ]
         elif isinstance(self.sparse, tuple):
@@ -278,29 +281,45 @@ class Schema(Model):
     @classmethod
     def of(cls, features: Mapping[str, Any], **settings: Any) -> "Schema":
         """A schema from Python values. Mistakes raise SchemaError."""
+        return cls.from_dict({"features": features, **settings})
+
+    @classmethod
+    def from_dict(cls, content: Mapping[str, Any]) -> "Schema":
         try:
-            return cls.model_validate({"features": features, **settings})
+            return cls.model_validate(content)
         except ValidationError as error:
             raise report(error) from None
 
     @classmethod
     def from_arrow(cls, arrow_schema: pa.Schema, record: RecordType = "example") -> "Schema":
         """The schema that keeps every column as it is."""
+        cls.refuse_repeats(arrow_schema.names)
+        return cls.of({field.name: Feature.from_arrow(field) for field in arrow_schema}).as_record(record)
+
+    @staticmethod
+    def refuse_repeats(columns: list[str]) -> None:
+        for column, count in Counter(columns).items():
+            if count > 1:
+                raise SchemaError(f"{count} columns have this name", "Give each its own.", column=column)
+
+    def as_record(self, record: RecordType) -> "Schema":
+        """The same columns in another kind of record. In a SequenceExample, lists of lists are feature lists."""
+        if record == self.record:
+            return self
         features = {}
-        for field in arrow_schema:
-            if field.name in features:
-                raise SchemaError("two columns have this name", "Rename one.", column=field.name)
-            feature = Feature.from_arrow(field)
-            nested = len(types.axes(types.plain(field.type))[1]) > 1
-            features[field.name] = (
-                feature.changed(sequence=True) if nested and record == "sequence_example" else feature
-            )
-        return cls.of(features, record=record)
+        for name, feature in self.features.items():
+            nested = len(types.axes(feature.stored_type)[1]) > 1
+            features[name] = feature.changed(sequence=nested and record == "sequence_example")
+        return Schema.of(features, record=record)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Schema":
-        """Read a YAML or JSON schema file."""
+        """Read a schema file: YAML, JSON, or TFMD's `.pbtxt`."""
         path = files.absolute(os.fspath(path))
+        if path.lower().endswith(".pbtxt"):
+            from shardmill.schema.tfmd import from_pbtxt
+
+            return from_pbtxt(files.read_bytes(path), path)
         return Document(files.read_bytes(path), path).validate(cls)
 
     def to_dict(self) -> dict[str, Any]:
@@ -313,7 +332,9 @@ class Schema(Model):
         return {"record": self.record, **data, "features": features}
 
     def to_yaml(self) -> str:
-        return yaml.dump(self.to_dict(), Dumper=_LinePerFeature, sort_keys=False, allow_unicode=True, width=2**30)
+        return yaml.dump(
+            self.to_dict(), Dumper=_LinePerFeature, sort_keys=False, allow_unicode=True, width=2**30
+        )
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Schema):

@@ -1,6 +1,8 @@
 """YAML files read into pydantic models, with each mistake traced to its line."""
 
 from collections.abc import Iterator, Mapping
+from functools import reduce
+from operator import getitem
 from typing import Any, TypeVar
 
 import yaml
@@ -50,7 +52,9 @@ def mistakes(error: ValidationError) -> Iterator[tuple[Location, str]]:
         context, location = detail.get("ctx", {}), detail["loc"]
         if detail["type"] == "literal_error":
             words = context["expected"].split("'")[1::2]
-            message = f"{excerpt(detail['input'])} is not allowed. {did_you_mean(str(detail['input']), words)}"
+            message = (
+                f"{excerpt(detail['input'])} is not allowed. {did_you_mean(str(detail['input']), words)}"
+            )
         elif detail["type"] == "missing":
             message = "this key is missing. Add it"
         elif detail["type"] in ("value_error", "mistake"):
@@ -114,17 +118,18 @@ class Document:
             location = location[:-1]
         return self._lines[location]
 
-    def validate(self, model: type[M]) -> M:
+    def validate(self, model: type[M], part: tuple[str, ...] = ()) -> M:
         try:
-            return model.model_validate(self.data)
+            return model.model_validate(reduce(getitem, part, self.data))
         except ValidationError as error:
-            raise report(error, self) from None
+            raise report(error, self, part) from None
 
 
-def report(error: ValidationError, document: Document | None = None) -> SchemaError:
+def report(error: ValidationError, document: Document | None = None, part: Location = ()) -> SchemaError:
     """All of a model's mistakes as one error, a line each."""
     lines = []
-    for location, message in mistakes(error):
+    for inner, message in mistakes(error):
+        location = (*part, *inner)
         where = [f"{document.path}, line {document.line(location)}"] if document else []
         where += [".".join(map(str, location))] if location else []
         lines.append(": ".join([*where, message]))

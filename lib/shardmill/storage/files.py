@@ -2,16 +2,21 @@
 
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import pyarrow as pa
 from pyarrow import fs
 
 from shardmill.errors import StorageError, UsageError
 
+T = TypeVar("T")
+R = TypeVar("R")
+
+_CONCURRENT_CALLS = 16
 _LOCAL = fs.LocalFileSystem()
 
 
@@ -149,6 +154,18 @@ def remove_if_empty(folder: str) -> None:
     if "://" not in folder:
         with suppress(OSError):
             os.rmdir(folder)
+
+
+def in_parallel(call: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """For many small calls to a store, each of which mostly waits."""
+    every = list(items)
+    if len(every) < 4:
+        return [call(item) for item in every]
+    pool = ThreadPoolExecutor(_CONCURRENT_CALLS)
+    try:
+        return list(pool.map(call, every))
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def identity(path: str) -> str:

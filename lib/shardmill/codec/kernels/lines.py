@@ -85,3 +85,10 @@ def scan_quotes(start: int, size: int, delimiter: int, quoted: int) -> tuple[int
             opened = quote
         at = quote + 1
     return first, last, opened - start if opened else -1
+
+
+@kernel
+def after_last_line(start: int, size: int) -> int:
+    while size and load8(start, size - 1) != NEWLINE:
+        size -= 1
+    return size

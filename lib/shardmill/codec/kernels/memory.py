@@ -80,13 +80,17 @@ def copy(builder: Any, target: Any, source: Any, size: Any) -> None:
 def copy32(builder: Any, target: Any, source: Any) -> None:
     """Copy exactly 32 bytes, which takes no call and no branch."""
     block = ir.VectorType(_I8, 32)
-    builder.store(builder.load(_pointer(builder, source, block), align=1), _pointer(builder, target, block), 1)
+    builder.store(
+        builder.load(_pointer(builder, source, block), align=1), _pointer(builder, target, block), 1
+    )
 
 
 @_instruction(types.none, _INT)
 def prefetch(builder: Any, address: Any) -> None:
     """Any address will do: a prefetch never faults."""
-    _call(builder, "llvm.prefetch.p0", ir.VoidType(), _pointer(builder, address, _I8), _I32(0), _I32(3), _I32(1))
+    _call(
+        builder, "llvm.prefetch.p0", ir.VoidType(), _pointer(builder, address, _I8), _I32(0), _I32(3), _I32(1)
+    )
 
 
 def _compare64(builder: Any, operator: str, address: Any, byte: Any) -> Any:

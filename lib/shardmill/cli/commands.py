@@ -1,0 +1,185 @@
+"""The commands. Each imports its work when it runs, so that `--help` is quick."""
+
+import json
+import sys
+import time
+from typing import Annotated, Any, Literal, NamedTuple
+
+import typer
+
+from shardmill.cli import rendering
+from shardmill.cli.options import with_options
+from shardmill.cli.progress import shown_progress
+from shardmill.errors import UsageError
+from shardmill.job.spec import JobSpec, ReadSpec
+
+_SETTINGS: dict[str, Any] = {
+    "no_args_is_help": True,
+    "add_completion": False,
+    "pretty_exceptions_enable": False,
+    "rich_markup_mode": None,
+    "context_settings": {"help_option_names": ["-h", "--help"], "max_content_width": 110},
+}
+app = typer.Typer(help="Tables and text to right-sized TFRecord shards, and back, without loss.", **_SETTINGS)
+schema_app = typer.Typer(help="Infer and export schemas.", **_SETTINGS)
+app.add_typer(schema_app, name="schema")
+
+Inputs = Annotated[list[str], typer.Argument(metavar="INPUT...", help="Files, folders or globs.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+
+class Overrides(NamedTuple):
+    """What a launcher and the arguments after `--` say."""
+
+    engine: str | None
+    engine_args: list[str]
+
+    def applied(self, options: dict[str, Any]) -> JobSpec:
+        engine = options.pop("engine_", None) or options.pop("engine", None) or self.engine
+        engine_args = [*options.pop("engine_args", ()), *self.engine_args]
+        return JobSpec.of(**options, engine=engine, engine_args=engine_args)
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(f"shardmill {version('shardmill')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _common(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
+    ] = False,
+    verbose: Annotated[bool, typer.Option("--verbose", help="Show an error's traceback.")] = False,
+) -> None:
+    """Both are dealt with before any command runs."""
+
+
+def run_and_report(spec: JobSpec, *, as_json: bool, name: str | None = None) -> None:
+    from shardmill.dataset.places import Place
+    from shardmill.job.engines import run_job
+    from shardmill.storage import files
+
+    start = time.perf_counter()
+    with shown_progress() as progress:
+        outcome = run_job(spec, progress)
+    if outcome is None:
+        rendering.say("The job is staged as a template.")
+        return
+    place = Place(files.absolute(spec.output), spec.is_single_file)
+    summary = rendering.summarise(outcome, place, time.perf_counter() - start)
+    print(json.dumps(summary | ({"job": name} if name else {})) if as_json else rendering.job_text(summary))
+
+
+@app.command()
+@with_options(JobSpec)
+def convert(
+    context: typer.Context,
+    paths: Annotated[
+        list[str], typer.Argument(metavar="INPUT... OUTPUT", help="Files, folders or globs, then the output.")
+    ],
+    as_json: AsJson = False,
+    **options: Any,
+) -> None:
+    """Convert between TFRecord, CSV, Parquet, JSON Lines and text.
+
+    OUTPUT is a folder, or one file if its name ends as a format's does. Arguments after -- go to the engine.
+    """
+    if len(paths) < 2:
+        raise UsageError("convert takes an input and an output", "Run: shardmill convert INPUT... OUTPUT")
+    run_and_report(
+        context.obj.applied({**options, "input": paths[:-1], "output": paths[-1]}), as_json=as_json
+    )
+
+
+@app.command()
+def run(
+    context: typer.Context,
+    pipeline: Annotated[str, typer.Argument(metavar="PIPELINE.yaml")],
+    job: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Run only this job. Repeatable.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run a pipeline file's jobs, in order."""
+    from shardmill.job.pipeline import load_jobs
+
+    specs = {name: context.obj.applied(spec.given()) for name, spec in load_jobs(pipeline, job or []).items()}
+    for name, spec in specs.items():
+        if not as_json:
+            print(f"[{rendering.printable(name)}]", flush=True)
+        run_and_report(spec, as_json=as_json, name=name)
+
+
+@schema_app.command()
+@with_options(ReadSpec)
+def infer(inputs: Inputs, **options: Any) -> None:
+    """Print the schema that holds the whole input, as YAML."""
+    from shardmill.job.local import settle
+    from shardmill.job.reading import open_input
+
+    source = open_input(ReadSpec.of(input=inputs, **options))
+    with shown_progress() as progress:
+        schema = settle(source, progress)
+    for note in source.notes:
+        rendering.say(rendering.printable(note))
+    sys.stdout.write(schema.to_yaml())
+
+
+@schema_app.command()
+def export(
+    schema: Annotated[str, typer.Argument(metavar="SCHEMA", help="A schema file, or a dataset.")],
+    target: Annotated[
+        Literal["tf", "tfmd", "spark"],
+        typer.Option(
+            "--as", help="Python for a trainer, a TFMD schema.pbtxt, or a Spark StructType as JSON."
+        ),
+    ],
+) -> None:
+    """Print a schema in another tool's language."""
+    from shardmill.job.checking import schema_at
+    from shardmill.schema import spark_export, tf_export, tfmd
+
+    exporters = {"tf": tf_export.to_python, "tfmd": tfmd.to_pbtxt, "spark": spark_export.to_spark_json}
+    sys.stdout.write(exporters[target](schema_at(schema)))
+
+
+@app.command()
+@with_options(ReadSpec)
+def inspect(
+    inputs: Inputs,
+    head: Annotated[int, typer.Option(min=0, metavar="N", help="How many records to show.")] = 5,
+    as_json: AsJson = False,
+    **options: Any,
+) -> None:
+    """Show a dataset's schema, its shards and its first records."""
+    from shardmill.cli import inspection
+    from shardmill.job import checking
+
+    found = checking.inspect(ReadSpec.of(input=inputs, **options), head)
+    (inspection.print_json if as_json else inspection.print_tables)(found)
+
+
+@app.command()
+def verify(
+    inputs: Inputs,
+    workers: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="How many cores to use. Default: all.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check every checksum, and every shard against its manifest."""
+    from shardmill.job import checking
+
+    with shown_progress() as progress:
+        verdict = checking.verify(inputs, workers, progress)
+    if as_json:
+        print(json.dumps(verdict._asdict() | {"faults": list(map(str, verdict.faults))}))
+    else:
+        for fault in verdict.faults:
+            rendering.say(f"error: {rendering.printable(str(fault))}")
+        print(rendering.verdict_text(verdict))
+    raise typer.Exit(1 if verdict.faults else 0)

@@ -1,0 +1,88 @@
+"""What `inspect` prints."""
+
+import json
+from typing import Any
+
+import pyarrow as pa
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from shardmill.cli.rendering import counted, printable, size_text
+from shardmill.codec.json_writing import json_objects, to_json
+from shardmill.codec.plain import to_plain
+from shardmill.errors import DataError
+from shardmill.job.checking import Inspection
+from shardmill.schema import types
+from shardmill.storage import files
+
+_MOST_FILES = 10
+_MOST_CHARACTERS = 200
+
+
+def _records(found: Inspection) -> int | None:
+    counts = [file.records for file in found.files]
+    return None if None in counts else sum(count or 0 for count in counts)
+
+
+def _as_json(column: pa.ChunkedArray) -> list[str]:
+    plain = [to_plain(chunk) for chunk in column.chunks]
+    try:
+        return [text or "null" for array in plain for text in to_json(array).to_pylist()]
+    except DataError:  # a date that text cannot spell
+        return [
+            json.dumps(array.slice(row, 1).to_string(skip_new_lines=True))
+            for array in plain
+            for row in range(len(array))
+        ]
+
+
+def print_json(found: Inspection) -> None:
+    described: dict[str, Any] = {
+        "records": _records(found),
+        "bytes": sum(file.bytes for file in found.files),
+        "schema": found.schema.to_dict(),
+        "schema_is_sampled": found.is_sampled,
+        "shards": [file._asdict() for file in found.files],
+    }
+    members = [pa.array(_as_json(column), pa.large_string()) for column in found.head.columns]
+    rows = json_objects(found.head.column_names, members, found.head.num_rows).to_pylist()
+    # The rows are spliced in as text, since Python's floats would round a long decimal.
+    print(f'{json.dumps(described)[:-1]}, "head": [{", ".join(rows)}]}}')
+
+
+def _table(*headings: str) -> Table:
+    return Table(*headings, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+
+
+def _cell(text: str) -> Text:
+    return Text(printable(text[:_MOST_CHARACTERS]), no_wrap=True, overflow="ellipsis")
+
+
+def print_tables(found: Inspection) -> None:
+    console, records = Console(highlight=False, markup=False, emoji=False), _records(found)
+    size = size_text(sum(file.bytes for file in found.files))
+    amount = "" if records is None else f"{counted(records, 'record')} in "
+    console.print(
+        f"{amount}{counted(len(found.files), 'file')}, {size}; record type: {found.schema.record}\n"
+    )
+    shards = _table("file", "records", "size")
+    for file in found.files[:_MOST_FILES]:
+        shards.add_row(
+            _cell(files.name(file.path)),
+            "?" if file.records is None else f"{file.records:,}",
+            size_text(file.bytes),
+        )
+    if len(found.files) > _MOST_FILES:
+        shards.add_row(f"and {len(found.files) - _MOST_FILES:,} more")
+    console.print(shards, "")
+    # A line for each column, as tables are far more often wide than the sample is long.
+    head = _table("column", "type", *(f"record {index + 1}" for index in range(found.head.num_rows)))
+    for field, column in zip(found.head.schema, found.head.columns, strict=True):
+        head.add_row(_cell(field.name), _cell(types.spell(field.type)), *map(_cell, _as_json(column)))
+    console.print(head)
+    if found.is_sampled:
+        console.print(
+            "\nThere is no manifest, so these types fit the first records. `shardmill schema infer` reads them all."
+        )

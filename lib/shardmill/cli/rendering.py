@@ -1,0 +1,74 @@
+"""Results as text for people."""
+
+import sys
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from shardmill.dataset.places import Place
+    from shardmill.job.checking import Verdict
+    from shardmill.job.stages import Outcome
+
+
+def say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def printable(text: str) -> str:
+    """Control characters in data and in names must not reach a terminal."""
+    return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
+
+
+def size_text(size: float) -> str:
+    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if size >= scale:
+            return f"{size / scale:.1f} {unit}"
+    return f"{size:.0f} B"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def summarise(outcome: "Outcome", place: "Place", seconds: float) -> dict[str, Any]:
+    manifest = outcome.manifest
+    sizes = [shard.bytes for shard in manifest.shards]
+    return {
+        "output": place.path,
+        "format": manifest.format,
+        "compression": manifest.compression,
+        "rows": manifest.records,
+        "shards": len(sizes),
+        "bytes": manifest.bytes,
+        "smallest_shard": min(sizes),
+        "largest_shard": max(sizes),
+        "seconds": round(seconds, 3),
+        "glob": place.glob(manifest.format, manifest.compression),
+        "notes": outcome.notes,
+    }
+
+
+def job_text(summary: dict[str, Any]) -> str:
+    is_tfrecord, seconds = summary["format"] == "tfrecord", max(summary["seconds"], 0.001)
+    spread = f" ({size_text(summary['smallest_shard'])} to {size_text(summary['largest_shard'])} each)"
+    compression = (
+        ""
+        if summary["compression"] == "none"
+        else f' with compression_type="{summary["compression"].upper()}"'
+    )
+    lines = [
+        f"Wrote {counted(summary['rows'], 'row')} to {counted(summary['shards'], 'shard' if is_tfrecord else 'file')},"
+        f" {size_text(summary['bytes'])}{spread if summary['shards'] > 1 else ''}, in {seconds:.1f} s"
+        f" ({size_text(summary['bytes'] / seconds)}/s).",
+        *summary["notes"],
+        f"For trainers: {summary['glob']}{compression}" if is_tfrecord else f"Output: {summary['glob']}",
+    ]
+    return "\n".join(map(printable, lines))
+
+
+def verdict_text(verdict: "Verdict") -> str:
+    if verdict.faults:
+        return f"Found {counted(len(verdict.faults), 'fault')}."
+    text = f"Intact: {counted(verdict.records, 'record')} in {counted(verdict.files, 'file')}, {size_text(verdict.bytes)}."
+    if verdict.unlisted:
+        text += f"\nNo manifest lists {counted(verdict.unlisted, 'file')}, so a cut between two records would not show."
+    return text

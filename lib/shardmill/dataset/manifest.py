@@ -1,0 +1,93 @@
+"""The manifest: what a dataset holds."""
+
+import json
+import re
+from dataclasses import asdict, dataclass
+from functools import cache
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from shardmill.errors import DataError
+from shardmill.formats.lines import LineStyle
+from shardmill.formats.names import Compression, Format
+from shardmill.schema.model import Schema
+from shardmill.schema.yaml_file import report
+from shardmill.storage import files
+
+FORMAT_VERSION = 1
+
+
+def checked_inside(path: str) -> str:
+    """A relative path that cannot leave its folder. Raises ValueError for any other."""
+    if any(part in ("", ".", "..") for part in re.split(r"[/\\]", path)):
+        raise ValueError(f"the path {path!r} leads outside the dataset")
+    return path
+
+
+@dataclass(frozen=True)
+class Shard:
+    path: str  # from the manifest's folder
+    records: int
+    bytes: int
+    crc32c: int  # of the whole file
+
+
+@dataclass(frozen=True)
+class Manifest:
+    format: Format
+    compression: Compression
+    runs: tuple[str, ...]
+    schema: Schema
+    shards: tuple[Shard, ...]
+    line_style: LineStyle | None = None  # of a text input, for the way back
+
+    @property
+    def records(self) -> int:
+        return sum(shard.records for shard in self.shards)
+
+    @property
+    def bytes(self) -> int:
+        return sum(shard.bytes for shard in self.shards)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "format_version": FORMAT_VERSION,
+            "format": self.format,
+            "compression": self.compression,
+            "runs": list(self.runs),
+            "records": self.records,
+            "schema": self.schema.to_dict(),
+            **({"line_style": asdict(self.line_style)} if self.line_style else {}),
+            "shards": [vars(shard) for shard in self.shards],
+        }
+
+    @classmethod
+    def from_dict(cls, content: Any) -> "Manifest":
+        return _adapter().validate_python(content)
+
+    @classmethod
+    def load(cls, path: str) -> "Manifest":
+        try:
+            content = json.loads(files.read_bytes(path))
+            if (version := content["format_version"]) > FORMAT_VERSION:
+                cause = f"its format version is {version}, and this release reads up to {FORMAT_VERSION}"
+                raise DataError(cause, "Upgrade Shardmill.", path=path)
+            manifest = cls.from_dict(content)
+            for shard in manifest.shards:
+                checked_inside(shard.path)
+            if content["records"] != manifest.records:
+                raise ValueError("its shards do not add up to its count of records")
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            reason = report(error).cause if isinstance(error, ValidationError) else error
+            raise DataError(
+                f"the manifest is damaged: {reason}",
+                "Restore it, or delete it to read the shards as any other TFRecord files.",
+                path=path,
+            ) from error
+        return manifest
+
+
+@cache
+def _adapter() -> TypeAdapter[Manifest]:
+    return TypeAdapter(Manifest)

@@ -1,0 +1,180 @@
+"""Which blocks make each shard, and the copying of them."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+import pyarrow as pa
+
+from shardmill.codec import records
+from shardmill.codec.arrays import Ints, offsets_from
+from shardmill.codec.records import Block
+from shardmill.dataset import cutting
+from shardmill.dataset.pieces import ROWS, SIZE, Piece, PieceFile, stored_form
+from shardmill.errors import StorageError
+from shardmill.formats import compression as deflating
+from shardmill.formats.names import Compression
+from shardmill.storage import files
+
+_COPY_BYTES = 4 << 20
+
+
+@dataclass(frozen=True, eq=False)
+class Span:
+    """Consecutive blocks of one piece. A span of one block may take only part of it."""
+
+    path: str
+    start: int
+    blocks: Ints
+    rows: tuple[int, int] | None = None
+    unended: int = 0  # bytes to leave off the end
+
+
+# A shard is a piece as it stands, or spans to copy.
+Recipe = Piece | list[Span]
+
+
+class _Run:
+    """Consecutive pieces, seen as one list of blocks."""
+
+    def __init__(self, pieces: list[Piece]) -> None:
+        self._pieces = pieces
+        self._firsts = offsets_from(np.array([len(piece.blocks) for piece in pieces], np.int64))
+
+    def column(self, which: int) -> Ints:
+        return np.concatenate([np.zeros(0, np.int64), *(piece.blocks[:, which] for piece in self._pieces)])
+
+    def spans(self, first: int, stop: int) -> list[Span]:
+        spans = []
+        index = int(np.searchsorted(self._firsts, first, "right")) - 1
+        while first < stop:
+            piece, base = self._pieces[index], int(self._firsts[index])
+            blocks = piece.blocks[first - base : stop - base]
+            spans.append(
+                Span(piece.path, piece.start + int(piece.blocks[: first - base, SIZE].sum()), blocks)
+            )
+            first, index = first + len(blocks), index + 1
+        return spans
+
+    def recipe(self, first: int, stop: int) -> Recipe:
+        index = int(np.searchsorted(self._firsts, first))
+        is_whole = first < stop and self._firsts[index : index + 2].tolist() == [first, stop]
+        return self._pieces[index] if is_whole else self.spans(first, stop)
+
+
+def by_size(pieces: list[Piece], least: int, most: int, compression: Compression) -> list[Recipe]:
+    """Pieces in range stay as they are. The others are joined and cut anew, with as few neighbours as will do."""
+    overhead = deflating.overhead(compression)
+    bounds = least - overhead, most - overhead
+    misfits = [not least <= piece.size <= most for piece in pieces]
+    done: list[tuple[int, list[Recipe]]] = []  # each with the index of its first piece
+    stop = 0
+    while stop < len(pieces):
+        first, stop, reach = stop, stop + 1, 1
+        recipes: list[Recipe] = [pieces[first]]
+        while misfits[first] or reach > 1:
+            while stop < len(pieces) and misfits[stop]:
+                stop += 1
+            run = _Run(pieces[first:stop])
+            sizes = run.column(SIZE)
+            is_all = first == 0 and stop == len(pieces)
+            cuts = cutting.cuts_in_range(sizes, *bounds)
+            if cuts is None and (is_all or sizes.sum() >= least):
+                cuts = cutting.cut(sizes, *bounds)
+                if not is_all and np.diff(offsets_from(sizes)[cuts]).min() < bounds[0]:
+                    cuts = None
+            if cuts is not None:
+                recipes = [run.recipe(*pair) for pair in pairwise(cuts.tolist())]
+                break
+            # Take in neighbours, from each side in turn and twice as many each time.
+            for step in range(reach, 2 * reach):
+                if done and (step % 2 == 0 or stop == len(pieces)):
+                    first = done.pop()[0]
+                else:
+                    stop = min(stop + 1, len(pieces))
+            reach *= 2
+        done.append((first, recipes))
+    return [recipe for _, recipes in done for recipe in recipes] or [[]]
+
+
+def by_count(pieces: list[Piece], count: int) -> list[Recipe]:
+    """Shards whose numbers of records differ by at most one."""
+    run = _Run(pieces)
+    ends = offsets_from(run.column(ROWS))
+    total = int(ends[-1])
+    recipes: list[Recipe] = []
+    for start, stop in pairwise(-(-index * total // count) for index in range(count + 1)):
+        first, last = int(np.searchsorted(ends, start)), int(np.searchsorted(ends, stop, "right")) - 1
+
+        def part(block: int, start: int = start, stop: int = stop) -> list[Span]:
+            (span,) = run.spans(block, block + 1)
+            base = int(ends[block])
+            return [
+                Span(
+                    span.path,
+                    span.start,
+                    span.blocks,
+                    (max(start - base, 0), min(stop, ends[block + 1]) - base),
+                )
+            ]
+
+        if start == stop:
+            recipes.append([])
+        elif first > last:
+            recipes.append(part(last))
+        elif (ends[first], ends[last]) == (start, stop):
+            recipes.append(run.recipe(first, last))
+        else:
+            before = part(first - 1) if ends[first] > start else []
+            recipes.append([*before, *run.spans(first, last), *(part(last) if ends[last] < stop else [])])
+    return recipes
+
+
+def without_ending(pieces: list[Piece], size: int) -> list[Span]:
+    """All the blocks, less their last bytes."""
+    run = _Run(pieces)
+    count = len(run.column(ROWS))
+    last = [
+        Span(span.path, span.start, span.blocks, unended=size) for span in run.spans(max(count - 1, 0), count)
+    ]
+    return [*run.spans(0, count - 1), *last] if count else []
+
+
+def missing_piece(path: str) -> StorageError:
+    return StorageError(
+        "a worker staged this file, but it is missing or has changed",
+        "Give an output that every worker and the driver share, and run one job at a time on it.",
+        path=path,
+    )
+
+
+def assemble(
+    spans: list[Span], staging: str, compression: Compression, header: bytes, advance: Callable[[int], None]
+) -> Piece:
+    shard = PieceFile(staging, compression, header)
+    for span in spans:
+        for stored, entries in _read(span):
+            if span.rows or span.unended:
+                raw = stored if compression == "none" else pa.py_buffer(deflating.inflate(stored))
+                block = Block(raw.slice(0, raw.size - span.unended), entries[0][ROWS])
+                if span.rows:
+                    skipped = records.whole_records(raw, span.rows[0]).data.size
+                    block = records.whole_records(raw.slice(skipped), int(span.rows[1] - span.rows[0]))
+                shard.add(*stored_form(block, compression))
+            else:
+                shard.add(stored, entries)
+            advance(stored.size)
+    return shard.close()
+
+
+def _read(span: Span) -> Iterator[tuple[pa.Buffer, list[list[int]]]]:
+    ends = offsets_from(span.blocks[:, SIZE])
+    if (files.size(span.path) or 0) < span.start + ends[-1]:
+        raise missing_piece(span.path)
+    with files.reporting(span.path, "read"), files.open_read(span.path) as source:
+        source.seek(span.start)
+        for first, stop in pairwise(
+            cutting.even_cuts(span.blocks[:, SIZE], 1 + int(ends[-1]) // _COPY_BYTES)
+        ):
+            yield source.read_buffer(int(ends[stop] - ends[first])), span.blocks[first:stop].tolist()

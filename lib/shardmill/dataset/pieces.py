@@ -1,0 +1,123 @@
+"""Staged files. Each is a valid shard made of indexed blocks, so it can be renamed or cut and joined."""
+
+import uuid
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import crc32c
+import numpy as np
+import pyarrow as pa
+
+from shardmill.codec.arrays import Ints
+from shardmill.codec.records import Block
+from shardmill.formats import compression as deflating
+from shardmill.formats.names import Compression
+from shardmill.storage import files
+
+# The columns of a block index. A block's checksum is the kind that its stream's trailer takes.
+ROWS, SIZE, RAW_SIZE, CHECKSUM = range(4)
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    path: str
+    size: int
+    crc32c: int
+    rows: int
+    start: int  # of the first block
+    blocks: Ints
+
+
+class StagedFile:
+    """A new file that keeps its own size and checksum. No two attempts at a task share a name."""
+
+    def __init__(self, staging: str) -> None:
+        self.path = files.join(staging, f"{uuid.uuid4().hex}.tmp")
+        self.size = self.crc32c = 0
+        self._stream = files.open_write(self.path)
+
+    @property
+    def closed(self) -> bool:
+        return bool(self._stream.closed)
+
+    def write(self, data: Any) -> None:
+        self.crc32c = crc32c.crc32c(data, self.crc32c)
+        with files.reporting(self.path, "write"):
+            self.size += self._stream.write(data)
+
+    def close(self, rows: int = 0, start: int = 0, blocks: Iterable[Iterable[int]] = ()) -> Piece:
+        with files.reporting(self.path, "write"):
+            self._stream.close()
+        return Piece(
+            self.path, self.size, self.crc32c, rows, start, np.array(blocks, np.int64).reshape(-1, 4)
+        )
+
+
+class PieceFile:
+    def __init__(self, staging: str, compression: Compression, header: bytes) -> None:
+        self._file = StagedFile(staging)
+        self._compression = compression
+        self._trailer = deflating.Trailer(compression)
+        self._blocks: list[Any] = []
+        self._file.write(deflating.HEADERS[compression])
+        if header:
+            self.add(*stored_form(Block(pa.py_buffer(header), 0), compression))
+            self._blocks.clear()
+        self._start = self._file.size
+
+    @property
+    def size(self) -> int:
+        """If it were closed now."""
+        return self._file.size + len(bytes(self._trailer))
+
+    def add(self, stored: Any, entries: list[list[int]]) -> None:
+        """Blocks in their stored form, with their index."""
+        self._file.write(stored)
+        self._blocks += entries
+        for entry in entries:
+            self._trailer.add(entry[CHECKSUM], entry[RAW_SIZE])
+
+    def close(self) -> Piece:
+        self._file.write(bytes(self._trailer))
+        return self._file.close(sum(entry[ROWS] for entry in self._blocks), self._start, self._blocks)
+
+
+def stored_form(block: Block, compression: Compression) -> tuple[Any, list[list[int]]]:
+    stored = block.data if compression == "none" else deflating.deflate(block.data)
+    return stored, [
+        [block.rows, len(stored), block.data.size, deflating.Trailer(compression).checksum(block.data)]
+    ]
+
+
+def joined(blocks: Iterable[Block], size: int) -> Iterator[Block]:
+    """Small neighbours as one block, so that tiny inputs compress well and keep the index short."""
+    held, rows = bytearray(), 0
+    for block in blocks:
+        if held and len(held) + block.data.size > size:
+            yield Block(pa.py_buffer(held), rows)
+            held, rows = bytearray(), 0
+        if not held and 2 * block.data.size > size:
+            yield block
+        else:
+            held += memoryview(block.data)
+            rows += block.rows
+    if held:
+        yield Block(pa.py_buffer(held), rows)
+
+
+def write_pieces(
+    blocks: Iterable[Block], staging: str, compression: Compression, header: bytes, limits: Iterator[float]
+) -> list[Piece]:
+    """Start a new piece wherever a block would take the current one past its limit."""
+    pieces: list[Piece] = []
+    current, limit = None, 0.0
+    for block in blocks:
+        stored, entries = stored_form(block, compression)
+        if current is not None and current.size + len(stored) > limit:
+            pieces.append(current.close())
+            current = None
+        if current is None:
+            current, limit = PieceFile(staging, compression, header), next(limits)
+        current.add(stored, entries)
+    return pieces if current is None else [*pieces, current.close()]

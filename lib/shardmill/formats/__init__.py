@@ -1,0 +1,1 @@
+"""One module for each file format, which splits, reads and writes it."""

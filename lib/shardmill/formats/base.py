@@ -1,0 +1,188 @@
+"""What every format's reader offers to the job."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Protocol, Self
+
+import pyarrow as pa
+
+from shardmill.codec import arrays
+from shardmill.errors import ShardmillError
+from shardmill.schema import RecordType
+from shardmill.schema.binding import Binding, bind
+from shardmill.schema.model import Schema
+from shardmill.schema.types import axes, plain, shaped
+from shardmill.storage.files import File
+
+Advance = Callable[[int], None]  # reports progress, in the weight of splits
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    split_bytes: int
+    record_type: RecordType | None = None
+    text_field: str = "text"
+    encoding: str = "utf-8"
+    delimiter: str | None = None
+    header: bool | None = None
+    skip_rows: int | None = None
+
+
+@dataclass(frozen=True)
+class Stored:
+    """What a manifest says about one file."""
+
+    schema: Schema
+    records: int
+    crc32c: int
+
+
+@dataclass(frozen=True)
+class Split:
+    """A part of a file that can be read by itself. Its format gives `start` and `stop` their meaning."""
+
+    file: File
+    start: int
+    stop: int
+    weight: int  # about its bytes
+    rows: int | None = None
+    detail: Any = None  # the same for all of a file's splits
+    stored: Stored | None = None
+
+
+class Chunk(NamedTuple):
+    data: Any  # a batch, or a block of records that pass through
+    weight: int
+    path: str | None
+    place: Callable[[int], str]  # of a row in the file
+
+    def located(self) -> Any:
+        return located(self.path, self.place)
+
+
+class Facts(Protocol):
+    """What a survey has found. Facts merge in the order of the input."""
+
+    def merged(self, other: Self) -> Self: ...
+
+
+class Reader(ABC):
+    """Instances are pickled to workers."""
+
+    can_reread = True
+    derives = True  # whether its batches still lack a schema's derived columns and casts
+
+    def __init__(self, options: ReadOptions) -> None:
+        self.options = options
+
+    @abstractmethod
+    def split(self, file: File) -> list[Split]: ...
+
+    def needs_scan(self, split: Split) -> bool:
+        """Whether the split's true start depends on the bytes before it."""
+        return False
+
+    def scan(self, split: Split) -> Any:
+        raise NotImplementedError
+
+    def align(self, splits: list[Split], scans: list[Any]) -> list[Split]:
+        """The splits at their true starts, given a scan for each that needs one."""
+        return splits
+
+    @abstractmethod
+    def needs_survey(self, splits: list[Split], schema: Schema | None) -> bool: ...
+
+    @abstractmethod
+    def survey(self, split: Split, advance: Advance) -> tuple[int, Any]:
+        """The split's count of rows, and its facts or None."""
+
+    @abstractmethod
+    def found(self, splits: list[Split], facts: Any, wanted: Callable[[str], bool]) -> Schema:
+        """The schema that the input gets by itself. Only wanted columns need their true types."""
+
+    def resolve(self, splits: list[Split], facts: Any, schema: Schema | None) -> Binding:
+        """The job's schema: the given one, fitted to the input, or else the input's own."""
+        if schema is None:
+            found = self.found(splits, facts, lambda _: True)
+            record = self.options.record_type
+            return Binding(found.as_record(record) if record else found, [])
+        packed = {member.column for feature in schema.features.values() for member in feature.members}
+        declared = schema.sources().keys() - packed
+        ranged = any(".." in column for column in packed) or schema.extra_columns == "include"
+        found = self.found(
+            splits, facts, lambda column: column in packed or (ranged and column not in declared)
+        )
+        return bind(schema, self.renamed(found, schema), (splits[0].file.path or None) if splits else None)
+
+    def renamed(self, found: Schema, schema: Schema) -> Schema:
+        """`found` with its columns spelt as the schema spells them."""
+        return found
+
+    def notes(self, splits: list[Split], facts: Any) -> list[str]:
+        """What was detected, for the summary."""
+        return []
+
+    @abstractmethod
+    def read(self, splits: list[Split], schema: Schema) -> Iterator[Chunk]:
+        """Batches with each of the schema's source columns."""
+
+
+@contextmanager
+def located(path: str | None, place: Callable[[int], str] | None = None) -> Iterator[None]:
+    """Say where in a file an error is."""
+    try:
+        yield
+    except ShardmillError as error:
+        if error.path is None:
+            error.path = path
+            if error.row is not None and place is not None:
+                error.place, error.row = place(error.row), None
+        raise
+
+
+def coalesced(splits: list[Split]) -> list[Split]:
+    """Neighbouring splits joined, so that their file is opened once."""
+    joined: list[Split] = []
+    for split in splits:
+        last = joined[-1] if joined else None
+        if last and last.file is split.file and last.stop == split.start:
+            rows = None if last.rows is None or split.rows is None else last.rows + split.rows
+            joined[-1] = replace(last, stop=split.stop, weight=last.weight + split.weight, rows=rows)
+        else:
+            joined.append(split)
+    return joined
+
+
+def batch_of(columns: dict[str, pa.Array], wanted: list[str], rows: int) -> pa.RecordBatch:
+    """A column that this file lacks is null."""
+    if not wanted:
+        return arrays.make_batch([], pa.schema([]), rows)
+    return pa.RecordBatch.from_arrays(
+        [columns[name] if name in columns else pa.nulls(rows) for name in wanted], wanted
+    )
+
+
+def batch_bytes(columns: int) -> int:
+    """Small enough to stay in the CPU's cache, yet large enough to hide Python's cost for each column."""
+    return min(max(4 << 20, columns << 15), 64 << 20)
+
+
+def rows_from(first: int) -> Callable[[int], str]:
+    return lambda row: f"row {first + row + 1}"
+
+
+def source_readings(schema: Schema) -> dict[str, tuple[pa.DataType, str | None]]:
+    """The plain type and the format in which to parse each source column of a text file."""
+    readings: dict[str, tuple[pa.DataType, str | None]] = {}
+    for name, feature in schema.features.items():
+        own = {} if feature.derive else {field.name: plain(field.type) for field in feature.columns(name)}
+        if feature.derive and feature.source is not None:
+            own = {feature.source: pa.string()}
+        for column, type_ in own.items():
+            reading = type_, feature.format
+            if readings.setdefault(column, reading) != reading:
+                # Features that differ each cast the text for themselves.
+                readings[column] = shaped(pa.string(), tuple(None for _ in axes(type_)[1])), None
+    return readings

@@ -1,0 +1,108 @@
+"""gzip and zlib as TFRecord uses them: one stream over the whole file.
+
+A stream is built from blocks that were deflated apart, so that blocks can move between files as they are.
+"""
+
+import struct
+
+from isal import isal_zlib
+
+from shardmill.errors import DataError
+from shardmill.formats.names import Compression
+from shardmill.formats.streams import Stream
+
+_LEVEL = 1
+_RAW = -15
+_WINDOW_BITS = {"gzip": 31, "zlib": 15}
+_FINAL_BLOCK = b"\x03\x00"
+_ADLER_BASE = 65521
+
+HEADERS: dict[Compression, bytes] = {
+    "none": b"",
+    "gzip": b"\x1f\x8b\x08" + bytes(6) + b"\xff",
+    "zlib": b"\x78\x01",
+}
+
+
+def deflate(data: object) -> bytes:
+    compressor = isal_zlib.compressobj(_LEVEL, wbits=_RAW)
+    return compressor.compress(data) + compressor.flush(isal_zlib.Z_SYNC_FLUSH)  # type: ignore[arg-type]
+
+
+def inflate(block: object) -> bytes:
+    return isal_zlib.decompressobj(_RAW).decompress(block)  # type: ignore[arg-type]
+
+
+class Trailer:
+    """The checksum that ends a stream, combined from those of its blocks."""
+
+    def __init__(self, compression: Compression) -> None:
+        self._compression = compression
+        self._checksum = self.checksum(b"")
+        self._size = 0
+
+    def checksum(self, raw: object) -> int:
+        if self._compression == "none":
+            return 0
+        return (isal_zlib.crc32 if self._compression == "gzip" else isal_zlib.adler32)(raw)  # type: ignore[arg-type]
+
+    def add(self, checksum: int, size: int) -> None:
+        self._size += size
+        if self._compression == "gzip":
+            self._checksum = isal_zlib.crc32_combine(self._checksum, checksum, size)
+        elif self._compression == "zlib":
+            (high, low), (next_high, next_low) = divmod(self._checksum, 1 << 16), divmod(checksum, 1 << 16)
+            high = (high + next_high + size * (low - 1)) % _ADLER_BASE
+            self._checksum = high << 16 | (low + next_low - 1) % _ADLER_BASE
+
+    def __bytes__(self) -> bytes:
+        if self._compression == "gzip":
+            return _FINAL_BLOCK + struct.pack("<II", self._checksum, self._size % 2**32)
+        return _FINAL_BLOCK + struct.pack(">I", self._checksum) if self._compression == "zlib" else b""
+
+
+def overhead(compression: Compression) -> int:
+    return len(HEADERS[compression]) + len(bytes(Trailer(compression)))
+
+
+def of_header(head: bytes) -> Compression:
+    if head.startswith(HEADERS["gzip"][:3]):
+        return "gzip"
+    is_zlib = len(head) > 1 and head[0] & 0x8F == 8 and int.from_bytes(head[:2]) % 31 == 0
+    return "zlib" if is_zlib else "none"
+
+
+class Inflater:
+    """Reads any number of joined streams, and insists that the last one ends."""
+
+    def __init__(self, source: Stream, compression: Compression) -> None:
+        self._source = source
+        self._compression = compression
+        self._stream: isal_zlib.Decompress | None = None
+        self._input = b""
+        self._scratch = bytearray(1 << 18)
+
+    def readinto(self, buffer: memoryview, /) -> int:
+        while True:
+            if not self._input:
+                self._input = bytes(self._scratch[: self._source.readinto(memoryview(self._scratch))])
+            is_drained = not self._input
+            if self._stream is None:
+                if is_drained:
+                    return 0
+                self._stream = isal_zlib.decompressobj(_WINDOW_BITS[self._compression])
+            try:
+                data = self._stream.decompress(self._input, min(len(buffer), 1 << 20))
+            except isal_zlib.error as error:
+                raise self._damaged(f"is damaged: {error}") from error
+            self._input = self._stream.unused_data if self._stream.eof else self._stream.unconsumed_tail
+            if self._stream.eof:
+                self._stream = None
+            elif is_drained and not data:
+                raise self._damaged("is cut short")
+            if data:
+                buffer.cast("B")[: len(data)] = data
+                return len(data)
+
+    def _damaged(self, how: str) -> DataError:
+        return DataError(f"its {self._compression} stream {how}", "Restore the file from its source.", row=0)

@@ -1,0 +1,164 @@
+"""What the formats made of lines share: CSV, JSON Lines and text."""
+
+import codecs
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from shardmill.codec import arrays, spelling
+from shardmill.codec.kernels import lines as kernels
+from shardmill.codec.kernels.utf8 import valid_prefix
+from shardmill.codec.plain import to_plain
+from shardmill.codec.records import Block
+from shardmill.errors import DataError
+from shardmill.formats.base import Reader, Split, batch_bytes, located
+from shardmill.formats.names import without_codec
+from shardmill.formats.streams import whole_rows
+from shardmill.schema.model import Schema
+from shardmill.storage import files
+from shardmill.storage.files import File
+
+BOM = codecs.BOM_UTF8
+_ENCODING_REMEDY = "Name its encoding with --encoding, such as cp1252 or utf-16."
+
+
+@dataclass(frozen=True)
+class LineStyle:
+    """What a text file has besides its lines."""
+
+    bom: bool = False
+    crlf: bool = False
+    final_newline: bool = True
+
+
+class Lines(NamedTuple):
+    """Whole rows of a file, as UTF-8."""
+
+    data: pa.Buffer
+    weight: int
+    first_line: Callable[[], int]  # slow: it counts from the start of the file
+
+
+class LineReader(Reader):
+    """A split is a range of bytes, and holds the lines that start in it.
+
+    A compressed or transcoded file is one split, whose `start` counts decoded bytes.
+    """
+
+    def is_seekable(self, file: File) -> bool:
+        return without_codec(file.path)[1] is None and codecs.lookup(self.options.encoding).name == "utf-8"
+
+    def ranges(self, file: File, start: int, detail: object) -> list[Split]:
+        if not self.is_seekable(file):
+            return [Split(file, start, -1, file.size, detail=detail)]
+        cuts = [*range(start, max(file.size, start + 1), self.options.split_bytes), file.size]
+        return [Split(file, a, b, b - a, detail=detail) for a, b in zip(cuts, cuts[1:], strict=False)]
+
+    @contextmanager
+    def opened(self, file: File) -> Iterator[pa.NativeFile]:
+        codec = without_codec(file.path)[1] if file.size else None
+        with located(file.path), files.reporting(file.path, "read"), files.open_read(file.path) as raw:
+            stream = pa.CompressedInputStream(raw, "gzip" if codec == "zlib" else codec) if codec else raw
+            try:
+                yield pa.transcoding_input_stream(stream, self.options.encoding, "utf-8")
+            except UnicodeError as error:
+                raise DataError(
+                    f"it is not {self.options.encoding} text: {error}", _ENCODING_REMEDY
+                ) from error
+            except OSError as error:
+                if codec is None or error.errno:
+                    raise
+                cause = f"it is damaged, or is not the {codec} file that its name says: {error}"
+                raise DataError(cause, "Restore it from its source, or rename it.") from error
+
+    def head(self, file: File, size: int) -> bytes:
+        with self.opened(file) as stream:
+            head = bytes(stream.read(size))
+        if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            raise DataError("it is not UTF-8 text", _ENCODING_REMEDY, path=file.path, place="line 1")
+        return head
+
+    def line_at(self, file: File, offset: int) -> int:
+        with self.opened(file) as stream:
+            parts = whole_rows(stream, offset, batch_bytes(1), lambda buffer, _: int(buffer.size))
+            return 1 + sum(kernels.count_lines(part.address, part.size) for part in parts)
+
+    def bounds(self, stream: pa.NativeFile, split: Split) -> tuple[int, int]:
+        return line_start(stream, split.start), line_start(stream, split.stop)
+
+    def whole_lines(self, buffer: pa.Buffer, is_last: bool) -> int:
+        return int(buffer.size if is_last else kernels.after_last_line(buffer.address, buffer.size))
+
+    def lines(
+        self, split: Split, size: int, cut: Callable[[pa.Buffer, bool], int] | None = None
+    ) -> Iterator[Lines]:
+        file = split.file
+        with self.opened(file) as stream:
+            if split.stop < 0:
+                offset, limit = len(stream.read(split.start)), None
+            else:
+                offset, stop = self.bounds(stream, split)
+                limit = stop - stream.seek(offset)
+            with located(file.path, lambda lines: f"line {self.line_at(file, offset) + lines}"):
+                for data in whole_rows(stream, limit, size, cut or self.whole_lines):
+                    if (valid := valid_prefix(data.address, data.size)) < data.size:
+                        raise DataError(
+                            f"the byte {data[valid]:#04x} is not UTF-8 text",
+                            _ENCODING_REMEDY,
+                            row=kernels.count_lines(data.address, valid),
+                        )
+                    skipped = len(BOM) if offset == 0 and data[:3].to_pybytes() == BOM else 0
+                    weight = data.size // 4 if limit is None else data.size  # a guess, where compressed
+                    yield Lines(data.slice(skipped), weight, partial(self.line_at, file, offset))
+                    offset += data.size
+
+
+def line_start(stream: pa.NativeFile, offset: int) -> int:
+    """The first offset, from this one on, at which a line starts."""
+    if offset in (0, stream.size()):
+        return offset
+    position = stream.seek(offset - 1)
+    while window := stream.read(1 << 16):
+        if (found := window.find(b"\n")) >= 0:
+            return int(position + found + 1)
+        position += len(window)
+    return int(position)
+
+
+def split_lines(data: pa.Buffer) -> pa.Array:
+    count = kernels.count_lines(data.address, data.size) + (
+        data.size > 0 and data[data.size - 1] != kernels.NEWLINE
+    )
+    offsets, text = np.zeros(count + 1, np.int64), arrays.allocate(data.size + 1, np.uint8)
+    kernels.split_lines(data.address, data.size, arrays.address(offsets), arrays.address(text))
+    return arrays.make_strings(pa.string(), offsets, text)
+
+
+def line_place(lines: Lines) -> Callable[[int], str]:
+    return lambda row: f"line {lines.first_line() + row}"
+
+
+class LineWriter(ABC):
+    """Spells a table's rows as lines."""
+
+    header = b""
+    newline = "\n"
+    unended = 0  # bytes to take off the end of a whole output
+
+    def __init__(self, schema: Schema, style: LineStyle, delimiter: str) -> None:
+        self.formats = {column: schema.features[name].format for column, (_, name) in schema.givers().items()}
+
+    @abstractmethod
+    def lines(self, columns: dict[str, pa.Array], rows: int) -> pa.Array:
+        """From plain columns."""
+
+    def blocks(self, batch: pa.RecordBatch) -> Iterator[Block]:
+        columns = dict(zip(batch.schema.names, map(to_plain, batch.columns), strict=True))
+        ended = spelling.joined(self.lines(columns, batch.num_rows), self.newline)
+        yield Block(arrays.content(ended), batch.num_rows)

@@ -1,0 +1,213 @@
+"""Parquet. A split is a range of row groups."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import parquet
+
+from shardmill.errors import DataError
+from shardmill.formats.base import (
+    Advance,
+    Chunk,
+    Reader,
+    Split,
+    batch_bytes,
+    batch_of,
+    coalesced,
+    located,
+    rows_from,
+)
+from shardmill.formats.categories import Categories
+from shardmill.schema import types
+from shardmill.schema.binding import needs_types
+from shardmill.schema.merging import merge_fields
+from shardmill.schema.model import Schema
+from shardmill.storage import files
+from shardmill.storage.files import File
+
+_MOST_NANOSECOND_MS = 2**63 // 10**6
+_ROW_GROUP_BYTES = 64 << 20
+
+
+@dataclass(frozen=True, eq=False)
+class Footer:
+    schema: pa.Schema
+    int96: tuple[str, ...]  # the columns that hold Spark's and Impala's old timestamps
+
+
+@dataclass
+class ParquetFacts:
+    categories: Categories = field(default_factory=Categories)
+    far_timestamps: bool = False  # some INT96 value is beyond what nanoseconds can count
+
+    def merged(self, other: "ParquetFacts") -> "ParquetFacts":
+        return ParquetFacts(
+            self.categories.merged(other.categories), self.far_timestamps or other.far_timestamps
+        )
+
+
+@contextmanager
+def _opened(file: File, **options: Any) -> Iterator[parquet.ParquetFile]:
+    with located(file.path), files.reporting(file.path, "read"), files.open_read(file.path) as source:
+        try:
+            yield parquet.ParquetFile(source, pre_buffer=False, page_checksum_verification=True, **options)
+        except (pa.ArrowException, OSError) as error:
+            if getattr(error, "errno", None):
+                raise
+            raise DataError(f"it is not readable Parquet: {error}", "Restore it from its source.") from error
+
+
+@lru_cache(maxsize=16)
+def _footer(schema: bytes, int96: tuple[str, ...]) -> Footer:
+    """Shared by the files of a dataset, so that it is pickled and merged once."""
+    return Footer(pa.ipc.read_schema(pa.py_buffer(schema)), int96)
+
+
+def _batches(source: parquet.ParquetFile, split: Split, columns: list[str]) -> Iterator[pa.RecordBatch]:
+    """A footer does not say how large rows are in memory, so each batch sizes the next."""
+    target, size, chosen = batch_bytes(len(columns)), 64, set(columns)
+    leaves = [index for index, path in enumerate(source.reader.column_paths) if path[0] in chosen]
+    for group in range(split.start, split.stop):  # one at a time, as Arrow cannot join nested dictionaries
+        for batch in source.reader.iter_batches(size, [group], leaves, use_threads=False):
+            yield batch
+            if batch.num_rows == size:
+                fitting = target * size // max(batch.get_total_buffer_size(), 1)
+                source.reader.set_batch_size(size := max(1, min(fitting, 64 * size, 1 << 18)))
+
+
+def _is_far(milliseconds: pa.Array) -> bool:
+    if pa.types.is_timestamp(milliseconds.type):
+        counts = pc.abs(milliseconds.view(pa.int64()))
+        return milliseconds.type.unit == "ms" and (pc.max(counts).as_py() or 0) >= _MOST_NANOSECOND_MS
+    if isinstance(milliseconds.type, pa.StructType):
+        return any(map(_is_far, milliseconds.flatten()))
+    return hasattr(milliseconds, "values") and _is_far(milliseconds.values)
+
+
+def _has_far_timestamps(split: Split) -> bool:
+    """Arrow reads INT96 as nanoseconds, and lets a year such as 9999 wrap around."""
+    if not split.detail.int96:
+        return False
+    with _opened(split.file, coerce_int96_timestamp_unit="ms", buffer_size=1 << 20) as source:
+        batches = _batches(source, split, list(split.detail.int96))
+        return any(_is_far(column) for batch in batches for column in batch.columns)
+
+
+def _in_microseconds(type_: pa.DataType) -> pa.DataType:
+    return pa.timestamp("us", type_.tz) if pa.types.is_timestamp(type_) else type_
+
+
+class ParquetReader(Reader):
+    def split(self, file: File) -> list[Split]:
+        with _opened(file) as source:
+            metadata, paths = source.metadata, source.reader.column_paths
+            schema = source.schema_arrow.remove_metadata()
+            Schema.refuse_repeats(schema.names)
+            int96 = {
+                path[0]: None
+                for index, path in enumerate(paths)
+                if source.schema.column(index).physical_type == "INT96"
+            }
+        footer = _footer(schema.serialize().to_pybytes(), tuple(int96))
+        groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
+        splits = [
+            Split(file, index, index + 1, max(group.total_byte_size, group.num_rows), group.num_rows, footer)
+            for index, group in enumerate(groups)
+        ]
+        return splits or [Split(file, 0, 0, 0, 0, footer)]
+
+    def needs_survey(self, splits: list[Split], schema: Schema | None) -> bool:
+        footers = {split.detail for split in splits}
+        return needs_types(schema) and any(
+            footer.int96 or Categories.columns(footer.schema) for footer in footers
+        )
+
+    def survey(self, split: Split, advance: Advance) -> tuple[int, Any]:
+        facts = ParquetFacts(far_timestamps=_has_far_timestamps(split))
+        if columns := Categories.columns(split.detail.schema):
+            with _opened(split.file, buffer_size=1 << 20) as source:
+                for batch in _batches(source, split, columns):
+                    facts.categories.add(batch)
+        advance(split.weight)
+        return split.rows or 0, facts
+
+    def found(self, splits: list[Split], facts: Any, wanted: Callable[[str], bool]) -> Schema:
+        def typed(footer: Footer, field: pa.Field) -> pa.Field:
+            if not wanted(field.name):
+                return pa.field(field.name, pa.null())
+            is_far = facts and facts.far_timestamps and field.name in footer.int96
+            return field.with_type(types.map_scalars(field.type, _in_microseconds)) if is_far else field
+
+        footers: dict[Footer, str] = {}
+        for split in splits:
+            footers.setdefault(split.detail, split.file.path)
+        fields = merge_fields(
+            (path, [typed(footer, field) for field in footer.schema]) for footer, path in footers.items()
+        )
+        schema = Schema.from_arrow(pa.schema(fields))
+        return facts.categories.applied(schema) if facts else schema
+
+    def read(self, splits: list[Split], schema: Schema) -> Iterator[Chunk]:
+        wanted = list(schema.sources())
+        for split in coalesced(splits):
+            present = set(split.detail.schema.names)
+            columns = [name for name in wanted if name in present]
+            unit = "us" if _has_far_timestamps(split) else "ns"
+            buffering = max(1 << 12, min(1 << 20, (32 << 20) // max(len(columns), 1)))
+            with _opened(split.file, coerce_int96_timestamp_unit=unit, buffer_size=buffering) as source:
+                first = sum(source.metadata.row_group(index).num_rows for index in range(split.start))
+                for batch in _batches(source, split, columns or split.detail.schema.names[:1]):
+                    rows = batch.num_rows
+                    if batch.schema.names != wanted:
+                        batch = batch_of(
+                            dict(zip(batch.schema.names, batch.columns, strict=True)), wanted, rows
+                        )
+                    yield Chunk(
+                        batch, split.weight * rows // (split.rows or 1), split.file.path, rows_from(first)
+                    )
+                    first += rows
+
+
+class ParquetWriter:
+    """Gathers batches into row groups."""
+
+    def __init__(self, sink: Any, schema: pa.Schema) -> None:
+        try:
+            self._writer = parquet.ParquetWriter(sink, schema, write_page_checksum=True)
+        except (pa.ArrowNotImplementedError, pa.ArrowInvalid) as error:
+            raise _unwritable(error) from error
+        self._held: list[pa.RecordBatch] = []
+        self._held_bytes = 0
+
+    def write(self, batch: pa.RecordBatch) -> None:
+        self._held.append(batch)
+        self._held_bytes += batch.get_total_buffer_size()
+        if self._held_bytes >= _ROW_GROUP_BYTES:
+            self._flush()
+
+    def _flush(self) -> None:
+        if self._held:
+            try:
+                self._writer.write_table(pa.Table.from_batches(self._held))
+            except (pa.ArrowNotImplementedError, pa.ArrowInvalid) as error:
+                raise _unwritable(error) from error
+        self._held, self._held_bytes = [], 0
+
+    def __enter__(self) -> "ParquetWriter":
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        with self._writer:
+            if failure is None:
+                self._flush()
+
+
+def _unwritable(error: Exception) -> DataError:
+    return DataError(
+        f"Parquet cannot hold this table: {error}", "Leave that column out, or write JSON Lines."
+    )

@@ -1,0 +1,21 @@
+"""Each format's classes, imported only when a job uses that format."""
+
+from importlib import import_module
+
+from shardmill.formats.base import Reader
+from shardmill.formats.lines import LineWriter
+from shardmill.formats.names import Format
+
+_PREFIXES = {"tfrecord": "TFRecord", "csv": "Csv", "parquet": "Parquet", "jsonl": "Json", "text": "Text"}
+
+
+def reader_class(format: Format) -> type[Reader]:
+    found: type[Reader] = getattr(import_module(f"shardmill.formats.{format}"), f"{_PREFIXES[format]}Reader")
+    return found
+
+
+def line_writer_class(format: Format) -> type[LineWriter]:
+    found: type[LineWriter] = getattr(
+        import_module(f"shardmill.formats.{format}"), f"{_PREFIXES[format]}Writer"
+    )
+    return found

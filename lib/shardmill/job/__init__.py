@@ -1,0 +1,1 @@
+"""A job: its options, its stages, and the engines that schedule them."""

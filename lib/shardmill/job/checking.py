@@ -1,0 +1,118 @@
+"""Looking into datasets without converting them: `inspect` and `verify`."""
+
+from typing import NamedTuple
+
+import crc32c
+import pyarrow as pa
+
+from shardmill.codec import records
+from shardmill.dataset.inputs import Source, discover
+from shardmill.dataset.manifest import Manifest
+from shardmill.errors import DataError, ShardmillError
+from shardmill.formats import tfrecord
+from shardmill.formats.base import Advance, Split, batch_bytes
+from shardmill.job import local
+from shardmill.job.api import batches
+from shardmill.job.progress import Progress
+from shardmill.job.reading import open_input
+from shardmill.job.spec import ReadSpec
+from shardmill.schema.model import Schema
+from shardmill.storage import files
+
+
+class FileSummary(NamedTuple):
+    path: str
+    bytes: int
+    records: int | None  # known only from a manifest
+
+
+class Inspection(NamedTuple):
+    schema: Schema
+    is_sampled: bool  # the schema comes from the first records alone
+    files: list[FileSummary]
+    head: pa.Table
+
+
+def inspect(spec: ReadSpec, count: int) -> Inspection:
+    """Reads only the start of the data, however large it is."""
+    source = open_input(spec)
+    listed = {
+        split.file.path: FileSummary(*split.file, split.stored.records if split.stored else None)
+        for split in source.splits
+    }
+    is_sampled = source.schema is None and not all(split.stored for split in source.splits)
+    if isinstance(source.reader, tfrecord.TFRecordReader):
+        is_sampled &= spec.record_type != "bytes"
+        schema = source.settle(source.reader.glimpse(source.splits) if is_sampled else None)
+    else:
+        schema = local.settle(source, Progress())
+        is_sampled = False
+    head, rows = [], 0
+    for batch in batches(source, schema, None) if count else ():
+        head.append(batch.slice(0, count - rows))
+        if (
+            rows := rows + batch.num_rows
+        ) >= count or is_sampled:  # later records might not fit a sample's types
+            break
+    return Inspection(
+        schema, is_sampled, list(listed.values()), pa.Table.from_batches(head, schema.to_arrow())
+    )
+
+
+def schema_at(path: str) -> Schema:
+    """The schema in a schema file, or that of some data."""
+    if path.lower().endswith((".yaml", ".yml", ".json", ".pbtxt")):
+        return (
+            Manifest.load(files.absolute(path)).schema
+            if path.endswith("manifest.json")
+            else Schema.load(path)
+        )
+    return local.settle(open_input(ReadSpec.of(input=path)), Progress())
+
+
+class Verdict(NamedTuple):
+    files: int
+    records: int
+    bytes: int
+    unlisted: int  # files that no manifest vouches for
+    faults: list[ShardmillError]
+
+
+def verify(paths: list[str], workers: int | None, progress: Progress) -> Verdict:
+    """Checks every checksum, and every file against its manifest. It goes on past a faulty file."""
+    faults: list[ShardmillError] = []
+    sources = discover(map(files.absolute, paths), on_fault=faults.append).sources
+    size = sum(source.file.size for source in sources)
+    progress.begin("verify", size)
+    results = local.map_tasks(_verify_file, None, sources, workers, progress)
+    faults += [result for result in results if isinstance(result, ShardmillError)]
+    count = sum(result for result in results if isinstance(result, int))
+    return Verdict(len(sources), count, size, sum(source.stored is None for source in sources), faults)
+
+
+def _verify_file(_: None, source: Source, advance: Advance) -> int | ShardmillError:
+    try:
+        if source.manifest and source.stored and source.manifest.format != "tfrecord":
+            _check_whole(source.file.path, source.stored.crc32c, advance)
+            return source.stored.records
+        count = 0
+        for chunk in tfrecord.blocks(Split(source.file, 0, -1, 0, stored=source.stored), batch_bytes(1)):
+            with chunk.located():
+                records.check(chunk.data)
+            count += chunk.data.rows
+            advance(chunk.weight)
+    except ShardmillError as error:
+        return error
+    return count
+
+
+def _check_whole(path: str, expected: int, advance: Advance) -> None:
+    found = 0
+    with files.reporting(path, "read"), files.open_read(path) as stream:
+        while data := stream.read(batch_bytes(1)):
+            found = crc32c.crc32c(data, found)
+            advance(len(data))
+    if found != expected:
+        raise DataError(
+            "its checksum is not the manifest's, so it was altered", "Write the dataset again.", path=path
+        )

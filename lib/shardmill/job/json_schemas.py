@@ -1,0 +1,31 @@
+"""JSON Schemas for editors, made from the models. `python -m shardmill.job.json_schemas FOLDER` writes them."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from shardmill.job.pipeline import Pipeline
+from shardmill.schema.model import Schema
+
+
+def _or_short_form(definition: dict[str, Any]) -> dict[str, Any]:
+    return {"anyOf": [{"type": "string"}, definition]}
+
+
+def json_schemas() -> dict[str, str]:
+    """Each file's content, by its name."""
+    schema, pipeline = Schema.model_json_schema(), Pipeline.model_json_schema()
+    shared = schema["$defs"] = {name: _or_short_form(each) for name, each in schema["$defs"].items()}
+    options = pipeline["$defs"]["JobSpec"]["properties"]
+    options["input"] = _or_short_form(options["input"])
+    options["schema"] |= _or_short_form({key: value for key, value in schema.items() if key != "$defs"})
+    pipeline["$defs"] |= shared
+    dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+    documents = {"schema.schema.json": schema, "pipeline.schema.json": pipeline}
+    return {name: json.dumps(dialect | document, indent=1) + "\n" for name, document in documents.items()}
+
+
+if __name__ == "__main__":
+    for file_name, content in json_schemas().items():
+        Path(sys.argv[1], file_name).write_text(content, "utf-8")

@@ -1,0 +1,60 @@
+"""The local engine. Its workers are threads, as the kernels and Arrow both run without the GIL."""
+
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from typing import Any
+
+from shardmill.formats.base import Advance
+from shardmill.job import reading, stages
+from shardmill.job.progress import Progress
+from shardmill.job.reading import Reading
+from shardmill.job.stages import Outcome, Run, Stage
+from shardmill.schema.model import Schema
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def map_tasks(
+    call: Callable[[Any, Any, Advance], Any],
+    shared: Any,
+    tasks: list[Any],
+    workers: int | None,
+    progress: Progress,
+) -> list[Any]:
+    """The first failure in task order is raised, and stops the tasks after it at their next batch."""
+    stopped = threading.Event()
+
+    def advance(amount: int) -> None:
+        if stopped.is_set():
+            raise CancelledError
+        progress.advance(amount)
+
+    if len(tasks) == 1:  # in the caller's thread, where its own iterator may have to run
+        return [call(shared, tasks[0], advance)]
+    pool = ThreadPoolExecutor(workers or cores())
+    try:
+        return list(pool.map(lambda task: call(shared, task, advance), tasks))
+    finally:
+        stopped.set()
+        pool.shutdown(cancel_futures=True)
+
+
+def run_job(run: Run, progress: Progress, source: Reading | None = None) -> Outcome:
+    def map_stage(stage: Stage, shared: Any, tasks: list[Any]) -> list[Any]:
+        progress.begin(stage.name, sum(map(stage.weigh, tasks)))
+        return map_tasks(stage.run, shared, tasks, run.spec.workers, progress)
+
+    return stages.run_stages(stages.plan(run, source), map_stage)
+
+
+def settle(source: Reading, progress: Progress) -> Schema:
+    """Scan and survey an input that no job will write."""
+    workers = source.spec.workers
+    source.align(map_tasks(reading.scan, source.reader, source.scan_tasks(), workers, Progress()))
+    if tasks := source.survey_tasks():
+        progress.begin("survey", sum(split.weight for split in source.splits))
+    return source.settle(source.count(map_tasks(reading.survey, source.reader, tasks, workers, progress)))

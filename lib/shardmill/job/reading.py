@@ -1,0 +1,168 @@
+"""From paths to splits and a schema: the part of a job that needs no output."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import reduce
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from shardmill.dataset import cutting
+from shardmill.dataset.inputs import Source, common_format, discover
+from shardmill.dataset.manifest import Manifest
+from shardmill.errors import DataError, UsageError, listing
+from shardmill.formats.base import Advance, Reader, ReadOptions, Split
+from shardmill.formats.lines import LineStyle
+from shardmill.formats.registry import reader_class
+from shardmill.job.spec import ReadSpec
+from shardmill.schema.binding import with_float32
+from shardmill.schema.merging import merge_schemas
+from shardmill.schema.model import Schema
+from shardmill.storage import files
+
+SPLIT_BYTES = 4 << 20
+_MOST_SPLITS = 1_000_000
+_TASK_BYTES = 128 << 20
+_FEWEST_TASKS = 16
+
+
+@dataclass
+class Reading:
+    """An input on its way through scan and survey."""
+
+    spec: ReadSpec
+    reader: Reader
+    splits: list[Split]
+    schema: Schema | None  # the given one until `settle`, and then the job's
+    notes: list[str] = field(default_factory=list)
+    line_style: LineStyle | None = None
+
+    def scan_tasks(self) -> list[list[Split]]:
+        return _grouped([split for split in self.splits if self.reader.needs_scan(split)])
+
+    def align(self, results: list[list[Any]]) -> None:
+        self.splits = self.reader.align(self.splits, [scan for result in results for scan in result])
+
+    def survey_tasks(self) -> list[list[Split]]:
+        features = self.schema.features.values() if self.schema else ()
+        numbers_rows = any(feature.derive == "row_number" for feature in features) and self.reader.derives
+        lacks_counts = numbers_rows and any(split.rows is None for split in self.splits)
+        return (
+            _grouped(self.splits)
+            if lacks_counts or self.reader.needs_survey(self.splits, self.schema)
+            else []
+        )
+
+    def count(self, results: list[tuple[list[int], Any]]) -> Any:
+        """Note each split's rows, and return the merged facts."""
+        if results:
+            counts = [rows for result, _ in results for rows in result]
+            self.splits = [replace(split, rows=rows) for split, rows in zip(self.splits, counts, strict=True)]
+        return _merged([facts for _, facts in results])
+
+    def settle(self, facts: Any) -> Schema:
+        if not self.splits and self.schema is not None:
+            return self.schema
+        schema, left_out = self.reader.resolve(self.splits, facts, self.schema)
+        self.schema = with_float32(schema) if self.spec.floats == "float32" else schema
+        self.notes += self.reader.notes(self.splits, facts)
+        if left_out:
+            self.notes.append(f"The schema leaves out {len(left_out)} column(s): {listing(left_out)}.")
+        return self.schema
+
+
+def scan(reader: Reader, splits: list[Split], advance: Advance) -> list[Any]:
+    scans = []
+    for split in splits:
+        scans.append(reader.scan(split))
+        advance(split.weight)
+    return scans
+
+
+def survey(reader: Reader, splits: list[Split], advance: Advance) -> tuple[list[int], Any]:
+    counts, facts = [], None
+    for split in splits:
+        rows, more = reader.survey(split, advance)
+        counts.append(rows)
+        facts = _merged([facts, more])
+    return counts, facts
+
+
+def _merged(facts: list[Any]) -> Any:
+    known = [each for each in facts if each is not None]
+    return reduce(lambda first, second: first.merged(second), known) if known else None
+
+
+def _grouped(splits: list[Split]) -> list[list[Split]]:
+    if not splits:
+        return []
+    weights = np.array([split.weight + 1 for split in splits])
+    count = min(
+        max(int(weights.sum()) // _TASK_BYTES, _FEWEST_TASKS), len(splits), 1 + int(weights.sum()) // 4096
+    )
+    return [splits[first:stop] for first, stop in pairwise(cutting.even_cuts(weights, count).tolist())]
+
+
+def given_schema(spec: ReadSpec) -> Schema | None:
+    given = spec.given_schema
+    if isinstance(given, str):
+        given = Schema.load(given)
+    elif isinstance(given, pa.Schema):
+        given = Schema.from_arrow(given, spec.record_type or "example")
+    elif isinstance(given, Mapping):
+        given = Schema.from_dict(given)
+    elif not isinstance(given, Schema | None):
+        raise UsageError(
+            f"a {type(given).__name__} is not a schema", "Give a path, a Schema or an Arrow schema."
+        )
+    if given is not None and spec.record_type not in (None, given.record):
+        raise UsageError(
+            f"the schema's records are {given.record}", "Set `record` there, and leave out --record-type."
+        )
+    return given
+
+
+def read_options(spec: ReadSpec, split_bytes: int) -> ReadOptions:
+    shared = {"record_type", "text_field", "encoding", "delimiter", "header", "skip_rows"}
+    return ReadOptions(split_bytes, **spec.model_dump(include=shared))
+
+
+def open_input(spec: ReadSpec, output: str | None = None, split_bytes: int = SPLIT_BYTES) -> Reading:
+    schema = given_schema(spec)
+    inputs = discover(map(files.absolute, spec.input), output)
+    sources = inputs.sources
+    format = spec.input_format or common_format(sources)
+    split_bytes = max(split_bytes, sum(source.file.size for source in sources) // _MOST_SPLITS)
+    reader = reader_class(format)(read_options(spec, split_bytes))
+
+    def split(source: Source) -> list[Split]:
+        own = reader.split(source.file)
+        is_ours = source.manifest is not None and source.manifest.format == format
+        return [replace(each, stored=source.stored) for each in own] if is_ours else own
+
+    splits = [each for own in files.in_parallel(split, sources) for each in own]
+    manifests: dict[int, tuple[str, Manifest]] = {
+        id(source.manifest): (source.file.path, source.manifest) for source in sources if source.manifest
+    }
+    if schema is None and format != "tfrecord" and splits and all(each.stored for each in splits):
+        schema = merge_schemas([(path, manifest.schema) for path, manifest in manifests.values()])
+        schema = schema.as_record(spec.record_type or schema.record)
+    if not splits and schema is None:
+        raise DataError(
+            "it is empty, so it has no columns",
+            "Check the path, or give a schema.",
+            path=sources[0].file.path,
+        )
+    reading = Reading(spec, reader, splits, schema)
+    if inputs.skipped:
+        reading.notes.append(
+            f"Skipped files that hold no rows: {listing(map(files.name, inputs.skipped), 4)}."
+        )
+    styles = {manifest.line_style for _, manifest in manifests.values()} or {
+        each.detail if format == "text" else None for each in splits
+    }
+    if len(styles) == 1 and styles != {LineStyle()}:
+        (reading.line_style,) = styles
+    return reading

@@ -1,0 +1,45 @@
+"""A task as another process runs it: bytes in, bytes out.
+
+Bad data comes back as a value. An engine would retry an exception, and bury its message in a trace.
+"""
+
+import pickle
+from contextlib import suppress
+from typing import Any
+
+from shardmill.errors import ShardmillError
+from shardmill.job.stages import STAGES
+from shardmill.storage import files
+
+
+def run_task(stage_name: str, staging: str, shared: bytes, task: bytes) -> bytes:
+    (stage,) = (stage for stage in STAGES if stage.name == stage_name)
+    failed = files.join(staging, "failed")
+    try:
+        # Once one task has failed, those still waiting need not run.
+        is_needed = files.size(failed) is None
+        result = (
+            stage.run(pickle.loads(shared), pickle.loads(task), lambda _: None) if is_needed else _Skipped()
+        )
+    except ShardmillError as error:
+        result = error
+        with suppress(ShardmillError):
+            files.write_bytes(failed, b"", staging=staging)
+    return pickle.dumps(result)
+
+
+class _Skipped:
+    pass
+
+
+def unpack_results(indexed: list[tuple[int, bytes]]) -> list[Any]:
+    """The results in task order. Raises the first failure."""
+    results = [pickle.loads(result) for _, result in sorted(dict(indexed).items())]
+    for result in results:
+        if isinstance(result, ShardmillError):
+            raise result
+    if any(isinstance(result, _Skipped) for result in results):  # the failed task passed when it was retried
+        raise ShardmillError(
+            "a task failed on its first attempt, which stopped the others", "Run the job again."
+        )
+    return results

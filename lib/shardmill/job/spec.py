@@ -1,0 +1,218 @@
+"""A job's options, defined once for the command line, pipeline files and Python.
+
+The command line builds its help from this module, so it imports neither pyarrow nor Numba.
+"""
+
+import codecs
+import os
+import re
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple, Self
+
+from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError, field_validator, model_validator
+
+from shardmill.dataset import Mode
+from shardmill.errors import UsageError
+from shardmill.formats.names import COMPRESSED_SUFFIXES, Compression, Format, format_of, without_codec
+from shardmill.schema import RecordType
+from shardmill.schema.yaml_file import Model, mistake, mistakes
+
+Engine = Literal["local", "spark", "beam"]
+
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
+_SIZE = r"\s*([0-9]+(?:\.[0-9]+)?)\s*(?:([kmg]i?)b?|(b))?\s*"
+_SMALLEST_SHARD = 1000
+_DEFAULT_SIZES = "100MB-200MB"
+
+
+class SizeRange(NamedTuple):
+    least: int
+    most: int
+
+    @property
+    def middle(self) -> int:
+        return (self.least + self.most) // 2
+
+    @classmethod
+    def parse(cls, text: str) -> "SizeRange":
+        match = re.fullmatch(f"{_SIZE}(?:-{_SIZE})?", text.lower())
+        if not match:
+            raise ValueError(
+                f"{text!r} is not a size. Write one such as 150MB, or a range such as 100MB-200MB"
+            )
+        low, low_unit, in_bytes, high, high_unit, _ = match.groups("")
+        first = float(low) * _UNITS[low_unit or ("" if in_bytes else high_unit)]  # 100-200MB shares its unit
+        third = round(first / 3)
+        sizes = (
+            cls(round(first), round(float(high) * _UNITS[high_unit])) if high else cls(2 * third, 4 * third)
+        )
+        if sizes.most < 2 * sizes.least:
+            raise ValueError(
+                "the maximum must be at least twice the minimum, or some totals could not be cut. Widen it"
+            )
+        if sizes.most < _SMALLEST_SHARD:
+            raise ValueError(f"{text!r} is under {_SMALLEST_SHARD} bytes. Add a unit, such as MB")
+        return sizes
+
+
+class ReadSpec(Model):
+    """How to read an input."""
+
+    input: tuple[str, ...] = Field(description="Files, folders or globs.")
+    given_schema: Any = Field(
+        None,
+        alias="schema",
+        description="A schema file, YAML or TFMD. Default: the input's manifest, else inferred.",
+    )
+    input_format: Format | None = Field(
+        None, alias="from", description="The input's format. Default: from its names."
+    )
+    record_type: RecordType | None = Field(None, description="The kind of record, for an inferred schema.")
+    floats: Literal["exact", "float32"] = Field("exact", description="float32 rounds doubles and decimals.")
+    text_field: str = Field("text", description="The column that holds a text file's lines.")
+    encoding: str = Field("utf-8", description="The encoding of CSV, JSON Lines and text input.")
+    delimiter: str | None = Field(None, description="What separates a CSV input's cells. Default: detected.")
+    header: bool | None = Field(None, description="Whether a CSV input has a header. Default: it must.")
+    skip_rows: NonNegativeInt | None = Field(
+        None, description="Rows above a CSV's header. Default: detected."
+    )
+    workers: PositiveInt | None = Field(None, description="How many cores to use here. Default: all.")
+
+    @classmethod
+    def from_short_form(cls, given: Any) -> Any:
+        """Takes `shard-size` and `from_` for `shard_size` and `from`, and path objects for paths."""
+        if not isinstance(given, Mapping):
+            return given
+        options = {
+            str(key).replace("-", "_").removesuffix("_"): _unwrapped(value) for key, value in given.items()
+        }
+        if isinstance(options.get("input"), str):
+            options["input"] = [options["input"]]
+        return {key: value for key, value in options.items() if value is not None}
+
+    @field_validator("input")
+    @classmethod
+    def _check_input(cls, paths: tuple[str, ...]) -> tuple[str, ...]:
+        if not paths or not all(paths):
+            raise ValueError("a path is empty. Name a file, a folder or a glob")
+        return paths
+
+    @field_validator("encoding")
+    @classmethod
+    def _check_encoding(cls, name: str) -> str:
+        try:
+            "".encode(name)
+            return codecs.lookup(name).name.removesuffix("-sig")
+        except LookupError:
+            raise ValueError(
+                f"{name!r} is not an encoding. Name one such as utf-8, cp1252 or utf-16"
+            ) from None
+
+    @field_validator("delimiter")
+    @classmethod
+    def _check_delimiter(cls, text: str | None) -> str | None:
+        text = "\t" if text in ("tab", "\\t") else text
+        if text is not None and (len(text) != 1 or not text.isascii() or text in '"\r\n\0'):
+            raise ValueError(f"{text!r} cannot separate cells. Give one ASCII character, or the word tab")
+        return text
+
+    def given(self) -> dict[str, Any]:
+        """The options that were set, by their public names."""
+        return {
+            type(self).model_fields[name].alias or name: getattr(self, name) for name in self.model_fields_set
+        }
+
+    @classmethod
+    def of(cls, **options: Any) -> Self:
+        """Mistakes raise UsageError."""
+        try:
+            return cls.model_validate(options)
+        except ValidationError as error:
+            location, message = next(mistakes(error))
+            cause, _, remedy = message.partition(". ")
+            option = f"--{str(location[0]).replace('_', '-')}: " if location else ""
+            raise UsageError(option + cause.removesuffix("."), remedy) from None
+
+
+def _unwrapped(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_unwrapped(item) for item in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+class JobSpec(ReadSpec):
+    """A conversion."""
+
+    output: str = Field(
+        min_length=1, description="A folder, or one file if its name ends as a format's does."
+    )
+    to: Format | None = Field(None, description="The output's format. Default: from its name, else tfrecord.")
+    shard_size: str = Field(_DEFAULT_SIZES, description="Each shard's size on disk. MB is 10^6 bytes.")
+    num_shards: PositiveInt | None = Field(
+        None, description="Write this many shards, with equal record counts."
+    )
+    single_file: bool = Field(False, description="Write one file, whatever its name.")
+    compression: Compression | None = Field(None, description="Default: none, or what a file's name says.")
+    mode: Mode = Field("error", description="What to do where the output exists.")
+    engine: Engine = Field("local", description="What runs the job.")
+    engine_args: tuple[str, ...] = Field((), description="Arguments for Spark or Beam.")
+    temp_dir: str | None = Field(None, description="Where to spool data that can be read only once.")
+
+    @field_validator("shard_size", mode="before")
+    @classmethod
+    def _check_shard_size(cls, size: Any) -> str:
+        text = "-".join(map(str, size)) if isinstance(size, list) else str(size)
+        SizeRange.parse(text)
+        return text
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        chosen = {"shard_size": self.shard_size != _DEFAULT_SIZES, "num_shards": self.num_shards is not None}
+        for option in (name for name, is_set in chosen.items() if is_set):
+            if self.is_single_file:
+                raise mistake("the output is one file. Name a folder, or leave this option out", option)
+        if all(chosen.values()):
+            raise mistake("a count and a size exclude each other. Leave out --shard-size", "num_shards")
+        if self.num_shards and self.output_format != "tfrecord":
+            raise mistake(
+                "only TFRecord output has a count of shards. Leave it out, or use --single-file", "num_shards"
+            )
+        named = without_codec(self.output)[1] if self.is_single_file else None
+        if named not in (None, *COMPRESSED_SUFFIXES):
+            raise mistake(f"{named} output is not offered. End the name with .gz", "output")
+        if named and self.compression not in (None, named):
+            raise mistake(
+                f"the output's name says {named}. Rename it, or leave this option out", "compression"
+            )
+        if self.output_format == "parquet" and self.output_compression != "none":
+            raise mistake("Parquet compresses its own pages. Leave this option out", "compression")
+        if (
+            self.is_single_file
+            and not named
+            and self.output_format != "tfrecord"
+            and self.output_compression != "none"
+        ):
+            suffix = COMPRESSED_SUFFIXES[self.output_compression]
+            raise mistake(
+                f"readers tell compressed text by its name. End the output's with {suffix}", "compression"
+            )
+        if self.engine_args and self.engine == "local":
+            raise mistake("the local engine takes no arguments. Choose spark or beam", "engine")
+        return self
+
+    @property
+    def is_single_file(self) -> bool:
+        return self.single_file or format_of(self.output) is not None
+
+    @property
+    def output_format(self) -> Format:
+        return self.to or format_of(self.output) or "tfrecord"
+
+    @property
+    def output_compression(self) -> Compression:
+        named = without_codec(self.output)[1] if self.is_single_file else None
+        return self.compression or next((name for name in COMPRESSED_SUFFIXES if name == named), "none")
+
+    @property
+    def sizes(self) -> SizeRange:
+        return SizeRange.parse(self.shard_size)

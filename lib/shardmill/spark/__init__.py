@@ -1,0 +1,1 @@
+"""Shardmill on Spark."""

@@ -1,0 +1,97 @@
+"""The Spark engine. Tasks read and write the files themselves, so no data crosses the JVM."""
+
+import argparse
+import os
+import pickle
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+from pyspark.errors import PySparkException
+from pyspark.sql import SparkSession
+
+from shardmill.errors import ShardmillError, UsageError, needs_extra
+from shardmill.job import remote, stages
+from shardmill.job.progress import Progress
+from shardmill.job.spec import JobSpec
+from shardmill.job.stages import Outcome, Run, Stage
+
+with needs_extra("spark"):
+    import pandas  # noqa: F401  (mapInArrow needs it, and says so only once a session has started)
+
+
+def run_job(run: Run, progress: Progress) -> Outcome:
+    job = stages.plan(run)
+    with _session(run.spec) as spark:
+
+        def map_stage(stage: Stage, shared: Any, tasks: list[Any]) -> list[Any]:
+            progress.begin(stage.name, None)
+            work = partial(
+                _run_tasks, stage.name, run.staging, pickle.dumps(shared), list(map(pickle.dumps, tasks))
+            )
+            # A DataFrame and not an RDD, which Spark Connect lacks.
+            indices = spark.range(len(tasks), numPartitions=len(tasks))
+            try:
+                rows = indices.mapInArrow(work, "index long, result binary").collect()
+            except PySparkException as error:
+                raise ShardmillError(
+                    f"Spark could not run the {stage.name} stage: {str(error).strip().splitlines()[-1]}",
+                    "Check that each executor's Python has Shardmill, and see Spark's log.",
+                ) from error
+            return remote.unpack_results([(index, bytes(result)) for index, result in rows])
+
+        return stages.run_stages(job, map_stage)
+
+
+def _run_tasks(
+    stage: str, staging: str, shared: bytes, tasks: list[bytes], batches: Iterator[pa.RecordBatch]
+) -> Iterator[pa.RecordBatch]:
+    for batch in batches:
+        results = [remote.run_task(stage, staging, shared, tasks[index]) for index in batch["id"].to_pylist()]
+        yield pa.record_batch([batch["id"], pa.array(results, pa.binary())], ["index", "result"])
+
+
+@contextmanager
+def _session(spec: JobSpec) -> Iterator[SparkSession]:
+    """The active session, or else one for the length of the job."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    parser.add_argument("--master")
+    parser.add_argument("--conf", action="append", default=[])
+    try:
+        given, unknown = parser.parse_known_args(spec.engine_args)
+    except argparse.ArgumentError as error:
+        given, unknown = argparse.Namespace(conf=[]), [str(error.argument_name)]
+    if wrong := unknown + [setting for setting in given.conf if "=" not in setting]:
+        raise UsageError(f"Spark does not take {wrong[0]!r} here", "Pass --master URL and --conf KEY=VALUE.")
+    if (active := SparkSession.getActiveSession()) is not None:
+        if spec.engine_args:
+            raise UsageError(
+                "a Spark session is already active", "Configure it, and pass no engine arguments."
+            )
+        yield active
+        return
+    builder = SparkSession.builder
+    is_submitted = "PYSPARK_GATEWAY_PORT" in os.environ
+    if not is_submitted:
+        master = given.master or f"local[{spec.workers or '*'}]"
+        builder = builder.master(master).appName("shardmill").config("spark.ui.showConsoleProgress", "false")
+        if master.startswith("local"):
+            os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
+            builder = builder.config("spark.ui.enabled", "false").config("spark.driver.host", "127.0.0.1")
+    for setting in given.conf:
+        builder = builder.config(*setting.split("=", 1))
+    is_ours = getattr(SparkSession, "_instantiatedSession", None) is None
+    try:
+        spark = builder.getOrCreate()
+    except PySparkException as error:
+        raise ShardmillError(
+            f"Spark did not start: {error}", "Check that Java 17 or later is installed."
+        ) from error
+    try:
+        yield spark
+    finally:
+        if is_ours:
+            spark.stop()

@@ -1,0 +1,41 @@
+"""Parse specs for `tf.io`."""
+
+import os
+from operator import attrgetter
+from typing import Any
+
+from shardmill.errors import needs_extra
+from shardmill.job.checking import schema_at
+from shardmill.schema.model import Schema
+from shardmill.schema.parsing import tensors
+from shardmill.schema.tf_export import Repeated, Symbol, call
+
+with needs_extra("tensorflow"):
+    import tensorflow as tf
+
+
+def parse_spec(schema: Schema | str | os.PathLike[str]) -> Any:
+    """The features for `tf.io.parse_example`, from a Schema, a schema file or a dataset.
+
+    For SequenceExamples it is a pair: the context's features and the feature lists'.
+    """
+    schema = schema if isinstance(schema, Schema) else schema_at(os.fspath(schema))
+    every = tensors(schema)
+    context, lists = (
+        {tensor.name: _made(call(tensor)) for tensor in every if tensor.in_steps == in_steps}
+        for in_steps in (False, True)
+    )
+    return context if schema.record == "example" else (context, lists)
+
+
+def _made(value: Any) -> Any:
+    if isinstance(value, Symbol):
+        found = attrgetter(value.path)(tf)
+        return (
+            found
+            if value.arguments is None
+            else found(**{name: _made(each) for name, each in value.arguments.items()})
+        )
+    if isinstance(value, Repeated):
+        return [value.value] * value.times
+    return [_made(each) for each in value] if isinstance(value, list) else value
