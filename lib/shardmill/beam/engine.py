@@ -2,7 +2,7 @@
 
 import json
 import pickle
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import apache_beam as beam
@@ -40,7 +40,7 @@ def run_job(run: Run, progress: Progress) -> Outcome | None:
             job
             | f"{name}/List" >> beam.FlatMap(_tasks)
             | f"{name}/Spread" >> beam.GroupByKey()
-            | f"{name}/Run" >> beam.MapTuple(_run_task, stage.name, run.staging, shared)
+            | f"{name}/Run" >> beam.Map(_run_task, stage.name, run.staging, shared)
         )
         job = job | f"{name}/Gather" >> beam.Map(_gather, index, beam.pvalue.AsList(results))
     _ = job | "Commit" >> beam.Map(_commit, run, reports=not is_template, raises=not _is_local(options))
@@ -77,7 +77,10 @@ def _tasks(state: bytes) -> Iterator[tuple[int, bytes]]:
     yield from enumerate(map(pickle.dumps, job.tasks if isinstance(job, Job) else ()))
 
 
-def _run_task(index: int, tasks: Any, stage: str, staging: str, shared: bytes) -> tuple[int, bytes]:
+def _run_task(
+    indexed: tuple[int, Iterable[bytes]], stage: str, staging: str, shared: bytes
+) -> tuple[int, bytes]:
+    index, tasks = indexed
     return index, remote.run_task(stage, staging, shared, next(iter(tasks)))
 
 

@@ -99,6 +99,7 @@ def convert(
 def run(
     context: typer.Context,
     pipeline: Annotated[str, typer.Argument(metavar="PIPELINE.yaml")],
+    settings: Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Set a variable. Repeatable.")] = None,
     job: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Run only this job. Repeatable.")
     ] = None,
@@ -107,7 +108,10 @@ def run(
     """Run a pipeline file's jobs, in order."""
     from shardmill.job.pipeline import load_jobs
 
-    specs = {name: context.obj.applied(spec.given()) for name, spec in load_jobs(pipeline, job or []).items()}
+    if wrong := [setting for setting in settings or () if "=" not in setting]:
+        raise UsageError(f"--set: {wrong[0]!r} has no value", "Write KEY=VALUE.")
+    jobs = load_jobs(pipeline, job or [], dict(setting.split("=", 1) for setting in settings or ()))
+    specs = {name: context.obj.applied(spec.given()) for name, spec in jobs.items()}
     for name, spec in specs.items():
         if not as_json:
             print(f"[{rendering.printable(name)}]", flush=True)

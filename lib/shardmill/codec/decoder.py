@@ -104,10 +104,8 @@ class Decoder:
         arena = pa.allocate_buffer(int(offsets[-1]))
         starts = offsets[:-1].reshape(sizes.shape)
         table[:, _ADDRESSES], table[:, _ROOMS] = arena.address + starts, rooms
-        return [
-            [arena.slice(start, size) if size else None for start, size in zip(*spans, strict=True)]
-            for spans in zip(starts.tolist(), sizes.tolist(), strict=True)
-        ]
+        spans: list[list[list[int]]] = np.stack([starts, sizes], axis=2).tolist()
+        return [[arena.slice(start, size) if size else None for start, size in own] for own in spans]
 
     def _run(self, block: Block, table: Ints, buffers: list[list[Any]]) -> NDArray[np.uint8]:
         slots, traits = key_slots(table, len(table)), np.zeros(block.rows, np.uint8)

@@ -93,8 +93,11 @@ class Surveyor:
 
     def add(self, block: Block) -> None:
         row, at = self._rows, block.data.address
+        limit = at + block.data.size
         while True:
-            code, row, at = survey.survey_rows(arrays.address(self._header), row, self._rows + block.rows, at)
+            code, row, at = survey.survey_rows(
+                arrays.address(self._header), row, self._rows + block.rows, at, limit
+            )
             if code == status.DONE:
                 break
             if code != status.NEEDS_ROOM:

@@ -5,6 +5,7 @@ A stream is built from blocks that were deflated apart, so that blocks can move 
 
 import struct
 
+import pyarrow as pa
 from isal import isal_zlib
 
 from shardmill.errors import DataError
@@ -24,13 +25,13 @@ HEADERS: dict[Compression, bytes] = {
 }
 
 
-def deflate(data: object) -> bytes:
+def deflate(data: pa.Buffer) -> bytes:
     compressor = isal_zlib.compressobj(_LEVEL, wbits=_RAW)
-    return compressor.compress(data) + compressor.flush(isal_zlib.Z_SYNC_FLUSH)  # type: ignore[arg-type]
+    return compressor.compress(data) + compressor.flush(isal_zlib.Z_SYNC_FLUSH)
 
 
-def inflate(block: object) -> bytes:
-    return isal_zlib.decompressobj(_RAW).decompress(block)  # type: ignore[arg-type]
+def inflate(block: pa.Buffer) -> bytes:
+    return isal_zlib.decompressobj(_RAW).decompress(block)
 
 
 class Trailer:
@@ -41,10 +42,10 @@ class Trailer:
         self._checksum = self.checksum(b"")
         self._size = 0
 
-    def checksum(self, raw: object) -> int:
+    def checksum(self, raw: pa.Buffer) -> int:
         if self._compression == "none":
             return 0
-        return (isal_zlib.crc32 if self._compression == "gzip" else isal_zlib.adler32)(raw)  # type: ignore[arg-type]
+        return (isal_zlib.crc32 if self._compression == "gzip" else isal_zlib.adler32)(raw)
 
     def add(self, checksum: int, size: int) -> None:
         self._size += size
@@ -93,7 +94,7 @@ class Inflater:
                 self._stream = isal_zlib.decompressobj(_WINDOW_BITS[self._compression])
             try:
                 data = self._stream.decompress(self._input, min(len(buffer), 1 << 20))
-            except isal_zlib.error as error:
+            except isal_zlib.error as error:  # type: ignore[misc]
                 raise self._damaged(f"is damaged: {error}") from error
             self._input = self._stream.unused_data if self._stream.eof else self._stream.unconsumed_tail
             if self._stream.eof:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import groupby, islice
+from itertools import pairwise, groupby, islice
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -104,7 +104,7 @@ class CsvReader(LineReader):
                 starts += [] if first_row is None else [first_row]
             cuts = [*starts, own[0].file.size]
             aligned += [
-                replace(own[0], start=a, stop=b, weight=b - a) for a, b in zip(cuts, cuts[1:], strict=False)
+                replace(own[0], start=a, stop=b, weight=b - a) for a, b in pairwise(cuts)
             ]
         return aligned
 

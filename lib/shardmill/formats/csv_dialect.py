@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice, takewhile
+from itertools import pairwise, islice, takewhile
 from typing import NamedTuple
 
 from shardmill.errors import DataError, excerpt
@@ -154,7 +154,7 @@ def _names(header: Row, *, check: bool) -> list[str]:
     numbers = [cell for cell in cells if _NUMBER.fullmatch(cell)]
     is_counting = all(cell.isdigit() for cell in numbers) and len(numbers) > 1
     is_counting = is_counting and all(
-        int(b) == int(a) + 1 for a, b in zip(numbers, numbers[1:], strict=False)
+        int(b) == int(a) + 1 for a, b in pairwise(numbers)
     )
     if check and numbers and 2 * len(numbers) >= header.filled and not is_counting:
         raise DataError(

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -58,7 +59,7 @@ class LineReader(Reader):
         if not self.is_seekable(file):
             return [Split(file, start, -1, file.size, detail=detail)]
         cuts = [*range(start, max(file.size, start + 1), self.options.split_bytes), file.size]
-        return [Split(file, a, b, b - a, detail=detail) for a, b in zip(cuts, cuts[1:], strict=False)]
+        return [Split(file, a, b, b - a, detail=detail) for a, b in pairwise(cuts)]
 
     @contextmanager
     def opened(self, file: File) -> Iterator[pa.NativeFile]:

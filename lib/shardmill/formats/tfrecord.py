@@ -27,8 +27,10 @@ _RESTORE = "Restore the file from its source, or write the dataset again."
 PAYLOADS = Schema.of({"record": {"type": "binary", "required": True}}, record="bytes")
 
 
-def compression_of(head: bytes) -> Compression | None:
+def _detect(raw: pa.NativeFile) -> Compression | None:
     """Told from the content, as names often lie. None where it cannot be a TFRecord file."""
+    head = raw.read(_HEAD)
+    raw.seek(0)
     if not head or records.starts_with_record(head):  # first, since a length may look like gzip's magic
         return "none"
     found = compression.of_header(head)
@@ -37,7 +39,7 @@ def compression_of(head: bytes) -> Compression | None:
 
 def is_tfrecord(file: File) -> bool:
     with files.open_read(file.path) as raw:
-        found = compression_of(raw.read_at(_HEAD, 0))
+        found = _detect(raw)
         if found in (None, "none"):
             return found == "none"
         head = bytearray(_HEAD)
@@ -84,7 +86,7 @@ def blocks(split: Split, size: int, most_rows: int = _MOST_CELLS) -> Iterator[Ch
         return int(block.data.size)
 
     with files.reporting(path, "read"), files.open_read(path) as raw:
-        found = compression_of(raw.read_at(_HEAD, 0))
+        found = _detect(raw)
         if found is None:
             cause = (
                 "it does not start with a record's length and checksum, so it is damaged or is not TFRecord"
@@ -178,9 +180,9 @@ class TFRecordReader(Reader):
         if schema.record == "bytes":
             return Binding(schema, [])
         facts = facts or self.glimpse(splits)
-        found = partial(self.found, splits, facts)
+        own = partial(self.found, splits, facts)
         return stored_schemas.bind(
-            schema, self._keys(splits, facts), self._stored(splits), found, splits[0].file.path
+            schema, self._keys(splits, facts), self._stored(splits), own, splits[0].file.path
         )
 
     def passes_through(self, splits: list[Split], schema: Schema) -> bool:

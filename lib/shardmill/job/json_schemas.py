@@ -1,4 +1,4 @@
-"""JSON Schemas for editors, made from the models. `python -m shardmill.job.json_schemas FOLDER` writes them."""
+"""JSON Schemas for editors. `python -m shardmill.job.json_schemas FOLDER` writes them from the models."""
 
 import json
 import sys
@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from shardmill.job.pipeline import Pipeline
+from shardmill.job.spec import JobSpec
 from shardmill.schema.model import Schema
 
 
@@ -17,10 +18,17 @@ def json_schemas() -> dict[str, str]:
     """Each file's content, by its name."""
     schema, pipeline = Schema.model_json_schema(), Pipeline.model_json_schema()
     shared = schema["$defs"] = {name: _or_short_form(each) for name, each in schema["$defs"].items()}
-    options = pipeline["$defs"]["JobSpec"]["properties"]
+    job = JobSpec.model_json_schema()
+    del job["required"]  # any option may come from the defaults
+    options = job["properties"]
     options["input"] = _or_short_form(options["input"])
     options["schema"] |= _or_short_form({key: value for key, value in schema.items() if key != "$defs"})
-    pipeline["$defs"] |= shared
+    variable = {"type": "string", "pattern": r"\$\{"}
+    job["properties"] = {name: {"anyOf": [option, variable]} for name, option in options.items()}
+    pipeline["$defs"] = shared | {"Job": job}
+    pipeline["properties"]["defaults"] |= {"$ref": "#/$defs/Job"}
+    pipeline["properties"]["jobs"]["additionalProperties"] = {"$ref": "#/$defs/Job"}
+    pipeline["properties"]["variables"]["additionalProperties"] = {"type": ["string", "number", "boolean", "null"]}
     dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
     documents = {"schema.schema.json": schema, "pipeline.schema.json": pipeline}
     return {name: json.dumps(dialect | document, indent=1) + "\n" for name, document in documents.items()}

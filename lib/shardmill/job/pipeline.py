@@ -1,44 +1,95 @@
 """Pipeline files: several jobs, run in order."""
 
 import posixpath
+import re
+from collections.abc import Mapping
+from typing import Any
 
 from pydantic import Field
 
-from shardmill.errors import UsageError, did_you_mean
+from shardmill.errors import SchemaError, UsageError, did_you_mean
 from shardmill.job.spec import JobSpec
 from shardmill.schema.model import Schema
-from shardmill.schema.yaml_file import Document, Model
+from shardmill.schema.yaml_file import Document, Location, Model
 from shardmill.storage import files
+
+_VARIABLE = re.compile(r"\$\$|\$\{([^}]*)\}")
 
 
 class Pipeline(Model):
     """Jobs that run in order. Relative paths start from the pipeline file's folder."""
 
-    jobs: dict[str, JobSpec] = Field(min_length=1, description="The jobs by name.")
+    variables: dict[str, str | None] = Field(
+        default={}, description="Values for ${name}, which --set overrides. A null one must be set."
+    )
+    defaults: dict[str, Any] = Field(default={}, description="Options for every job that does not give its own.")
+    jobs: dict[str, dict[str, Any]] = Field(min_length=1, description="Each job's options, by its name.")
 
 
-def load_jobs(path: str, chosen: list[str]) -> dict[str, JobSpec]:
-    """All the jobs or the chosen ones, with their schemas loaded, so that a mistake stops none midway."""
+def load_jobs(path: str, chosen: list[str], settings: Mapping[str, str]) -> dict[str, JobSpec]:
+    """All the jobs or the chosen ones. Every job and schema is checked, so that no mistake stops one midway."""
     path = files.absolute(path)
     document = Document(files.read_bytes(path), path)
-    jobs = document.validate(Pipeline).jobs
-    for name in chosen:
-        if name not in jobs:
-            raise UsageError(f"there is no job {name!r}", did_you_mean(name, jobs), path=path)
+    pipeline = document.validate(Pipeline)
+    for given, known, kind in ((chosen, pipeline.jobs, "job"), (settings, pipeline.variables, "variable")):
+        for name in given:
+            if name not in known:
+                raise UsageError(f"there is no {kind} {name!r}", did_you_mean(name, known), path=path)
+    values = {**pipeline.variables, **settings}
+    defaults = _filled_in(pipeline.defaults, ("defaults",), values, document)
+    specs: dict[str, JobSpec] = {}
+    for name, options in pipeline.jobs.items():
+        own = _filled_in(options, ("jobs", name), values, document)
+        document.inherit(("jobs", name), own, ("defaults",), defaults)
+        specs[name] = _resolved(document, name)
+    _check_order(specs, document)
+    return {name: spec for name, spec in specs.items() if name in chosen or not chosen}
 
+
+def _filled_in(value: Any, location: Location, variables: Mapping[str, str | None], document: Document) -> Any:
+    """Variables are put into parsed values, so that a value can never become YAML."""
+
+    def replace(match: re.Match[str]) -> str:
+        if match[1] is None:
+            return "$"
+        if (found := variables.get(match[1])) is not None:
+            return found
+        remedy = f"Pass --set {match[1]}=VALUE."
+        if match[1] not in variables:
+            remedy = f"Declare it under `variables`. {did_you_mean(match[1], variables)}"
+        place = f"line {document.line(location)}"
+        raise SchemaError(f"the variable {match[1]!r} has no value", remedy, path=document.path, place=place)
+
+    if isinstance(value, dict):
+        return {key: _filled_in(item, (*location, key), variables, document) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_filled_in(item, location, variables, document) for item in value]
+    return _VARIABLE.sub(replace, value) if isinstance(value, str) else value
+
+
+def _resolved(document: Document, name: str) -> JobSpec:
     def beside(relative: str) -> str:
         is_absolute = "://" in relative or relative.startswith("~") or posixpath.isabs(relative)
-        return files.absolute(relative if is_absolute else files.join(files.parent(path), relative))
+        return files.absolute(relative if is_absolute else files.join(files.parent(document.path), relative))
 
-    def resolved(name: str, spec: JobSpec) -> JobSpec:
-        schema = spec.given_schema
-        if schema is not None:
-            schema = (
-                Schema.load(beside(schema))
-                if isinstance(schema, str)
-                else document.validate(Schema, ("jobs", name, "schema"))
-            )
-        paths = {"input": tuple(map(beside, spec.input)), "output": beside(spec.output)}
-        return spec.model_copy(update={**paths, "given_schema": schema})
+    spec = document.validate(JobSpec, ("jobs", name))
+    schema = spec.given_schema
+    if isinstance(schema, str):
+        schema = Schema.load(beside(schema))
+    elif schema is not None:
+        schema = document.validate(Schema, ("jobs", name, "schema"))
+    return spec.with_paths(beside).model_copy(update={"given_schema": schema})
 
-    return {name: resolved(name, spec) for name, spec in jobs.items() if name in chosen or not chosen}
+
+def _check_order(specs: dict[str, JobSpec], document: Document) -> None:
+    """A job that came before the one that feeds it would read stale data."""
+    names = list(specs)
+    for index, name in enumerate(names):
+        for later in names[index + 1 :]:
+            if specs[later].output in specs[name].input:
+                raise SchemaError(
+                    f"job {name!r} reads what {later!r} writes, but runs before it",
+                    f"Move {later!r} up.",
+                    path=document.path,
+                    place=f"line {document.line(('jobs', name))}",
+                )

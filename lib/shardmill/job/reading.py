@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from itertools import pairwise
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
@@ -106,7 +106,7 @@ def _grouped(splits: list[Split]) -> list[list[Split]]:
 
 
 def given_schema(spec: ReadSpec) -> Schema | None:
-    given = spec.given_schema
+    given: Any = spec.given_schema
     if isinstance(given, str):
         given = Schema.load(given)
     elif isinstance(given, pa.Schema):
@@ -121,7 +121,7 @@ def given_schema(spec: ReadSpec) -> Schema | None:
         raise UsageError(
             f"the schema's records are {given.record}", "Set `record` there, and leave out --record-type."
         )
-    return given
+    return cast(Schema | None, given)
 
 
 def read_options(spec: ReadSpec, split_bytes: int) -> ReadOptions:

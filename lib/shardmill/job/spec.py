@@ -6,7 +6,7 @@ The command line builds its help from this module, so it imports neither pyarrow
 import codecs
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError, field_validator, model_validator
@@ -60,23 +60,31 @@ class ReadSpec(Model):
 
     input: tuple[str, ...] = Field(description="Files, folders or globs.")
     given_schema: Any = Field(
-        None,
+        default=None,
         alias="schema",
         description="A schema file, YAML or TFMD. Default: the input's manifest, else inferred.",
     )
     input_format: Format | None = Field(
-        None, alias="from", description="The input's format. Default: from its names."
+        default=None, alias="from", description="The input's format. Default: from its names."
     )
-    record_type: RecordType | None = Field(None, description="The kind of record, for an inferred schema.")
-    floats: Literal["exact", "float32"] = Field("exact", description="float32 rounds doubles and decimals.")
-    text_field: str = Field("text", description="The column that holds a text file's lines.")
-    encoding: str = Field("utf-8", description="The encoding of CSV, JSON Lines and text input.")
-    delimiter: str | None = Field(None, description="What separates a CSV input's cells. Default: detected.")
-    header: bool | None = Field(None, description="Whether a CSV input has a header. Default: it must.")
+    record_type: RecordType | None = Field(
+        default=None, description="The kind of record, for an inferred schema."
+    )
+    floats: Literal["exact", "float32"] = Field(
+        default="exact", description="float32 rounds doubles and decimals."
+    )
+    text_field: str = Field(default="text", description="The column that holds a text file's lines.")
+    encoding: str = Field(default="utf-8", description="The encoding of CSV, JSON Lines and text input.")
+    delimiter: str | None = Field(
+        default=None, description="What separates a CSV input's cells. Default: detected."
+    )
+    header: bool | None = Field(
+        default=None, description="Whether a CSV input has a header. Default: it must."
+    )
     skip_rows: NonNegativeInt | None = Field(
-        None, description="Rows above a CSV's header. Default: detected."
+        default=None, description="Rows above a CSV's header. Default: detected."
     )
-    workers: PositiveInt | None = Field(None, description="How many cores to use here. Default: all.")
+    workers: PositiveInt | None = Field(default=None, description="How many cores to use here. Default: all.")
 
     @classmethod
     def from_short_form(cls, given: Any) -> Any:
@@ -146,17 +154,23 @@ class JobSpec(ReadSpec):
     output: str = Field(
         min_length=1, description="A folder, or one file if its name ends as a format's does."
     )
-    to: Format | None = Field(None, description="The output's format. Default: from its name, else tfrecord.")
-    shard_size: str = Field(_DEFAULT_SIZES, description="Each shard's size on disk. MB is 10^6 bytes.")
-    num_shards: PositiveInt | None = Field(
-        None, description="Write this many shards, with equal record counts."
+    to: Format | None = Field(
+        default=None, description="The output's format. Default: from its name, else tfrecord."
     )
-    single_file: bool = Field(False, description="Write one file, whatever its name.")
-    compression: Compression | None = Field(None, description="Default: none, or what a file's name says.")
-    mode: Mode = Field("error", description="What to do where the output exists.")
-    engine: Engine = Field("local", description="What runs the job.")
-    engine_args: tuple[str, ...] = Field((), description="Arguments for Spark or Beam.")
-    temp_dir: str | None = Field(None, description="Where to spool data that can be read only once.")
+    shard_size: str = Field(
+        default=_DEFAULT_SIZES, description="Each shard's size on disk. MB is 10^6 bytes."
+    )
+    num_shards: PositiveInt | None = Field(
+        default=None, description="Write this many shards, with equal record counts."
+    )
+    single_file: bool = Field(default=False, description="Write one file, whatever its name.")
+    compression: Compression | None = Field(
+        default=None, description="Default: none, or what a file's name says."
+    )
+    mode: Mode = Field(default="error", description="What to do where the output exists.")
+    engine: Engine = Field(default="local", description="What runs the job.")
+    engine_args: tuple[str, ...] = Field(default=(), description="Arguments for Spark or Beam.")
+    temp_dir: str | None = Field(default=None, description="Where to spool data that can be read only once.")
 
     @field_validator("shard_size", mode="before")
     @classmethod
@@ -199,6 +213,9 @@ class JobSpec(ReadSpec):
         if self.engine_args and self.engine == "local":
             raise mistake("the local engine takes no arguments. Choose spark or beam", "engine")
         return self
+
+    def with_paths(self, resolve: Callable[[str], str]) -> Self:
+        return self.model_copy(update={"input": tuple(map(resolve, self.input)), "output": resolve(self.output)})
 
     @property
     def is_single_file(self) -> bool:

@@ -38,8 +38,7 @@ class Run:
 
     @classmethod
     def of(cls, spec: JobSpec) -> "Run":
-        paths = {"input": tuple(map(files.absolute, spec.input)), "output": files.absolute(spec.output)}
-        return cls(spec.model_copy(update={**paths, "given_schema": reading.given_schema(spec)}))
+        return cls(spec.with_paths(files.absolute).model_copy(update={"given_schema": reading.given_schema(spec)}))
 
     @property
     def place(self) -> Place:

@@ -102,12 +102,12 @@ def _bind_pack(name: str, feature: Feature, columns: dict[str, pa.Field]) -> Fea
             span = names[names.index(first) : names.index(last) + 1]
             members += [entry.model_copy(update={"column": column}) for column in span]
     bound = feature.changed(pack=[_typed(member, columns.get(member.column)) for member in members])
-    if feature.shape and all(member.column in columns for member in members):
-        if (width := bound.value_type.list_size) != feature.shape[0]:
-            raise SchemaError(
-                f"feature {name!r} has the shape [{feature.shape[0]}], but packs {width} values",
-                "Mend its shape or its pack. A list column needs {column: NAME, shape: [N]}.",
-            )
+    width = bound.value_type.list_size
+    if feature.shape and feature.shape[0] != width and all(member.column in columns for member in members):
+        raise SchemaError(
+            f"feature {name!r} has the shape [{feature.shape[0]}], but packs {width} values",
+            "Mend its shape or its pack. A list column needs {column: NAME, shape: [N]}.",
+        )
     return bound
 
 

@@ -55,8 +55,8 @@ class Member(Model):
     """A column in a packed vector, or a range of them, `first..last`."""
 
     column: str
-    type: str | None = Field(None, description="The column's own type, for the way back.")
-    shape: tuple[NonNegativeInt] | None = Field(None, description="[n], for a column of n values.")
+    type: str | None = Field(default=None, description="The column's own type, for the way back.")
+    shape: tuple[NonNegativeInt] | None = Field(default=None, description="[n], for a column of n values.")
 
     _check_type = field_validator("type")(_checked_type)
 
@@ -81,23 +81,38 @@ class Feature(Model):
     """How one feature is made from a table's columns, and gives them back."""
 
     type: str = Field(description="The type of its values. The column is cast to it, checked.")
-    shape: Shape | None = Field(None, description="Axes around the type; null is ragged. [1] takes a scalar.")
-    required: bool = Field(False, description="Whether a null is an error.")
-    source: str | None = Field(None, alias="from", description="The column's name, where it differs.")
-    key: str | None = Field(None, description="The key in the record, where it differs from the name.")
-    default: Value | None = Field(None, description="What the parse spec gives for a null.")
-    fill: Value | None = Field(None, description="What is written in place of a null.")
-    format: str | None = Field(None, description="How text spells a date or time, in strptime's codes.")
-    sequence: bool = Field(False, description="A feature list, whose first axis is the step.")
-    pack: tuple[Member, ...] | None = Field(None, min_length=1, description="Columns laid end to end.")
-    derive: Literal["row_number", "field_count"] | None = Field(None, description="A computed value.")
-    delimiter: str = Field(",", min_length=1, description="What separates the fields of field_count.")
-    encoding: Literal["raw", "json"] | None = Field(None, description="Stores a tensor as one bytes value.")
-    sparse: bool | tuple[str, str] = Field(
-        False, description="Stores indices and values: of a dense column, or from [indices, values] columns."
+    shape: Shape | None = Field(
+        default=None, description="Axes around the type; null is ragged. [1] takes a scalar."
     )
-    if_missing: Literal["error", "absent"] = Field("error", description="For a column that no input has.")
-    categories: tuple[Value, ...] | None = Field(None, description="A dictionary's values, in their order.")
+    required: bool = Field(default=False, description="Whether a null is an error.")
+    source: str | None = Field(default=None, alias="from", description="The column's name, where it differs.")
+    key: str | None = Field(
+        default=None, description="The key in the record, where it differs from the name."
+    )
+    default: Value | None = Field(default=None, description="What the parse spec gives for a null.")
+    fill: Value | None = Field(default=None, description="What is written in place of a null.")
+    format: str | None = Field(
+        default=None, description="How text spells a date or time, in strptime's codes."
+    )
+    sequence: bool = Field(default=False, description="A feature list, whose first axis is the step.")
+    pack: tuple[Member, ...] | None = Field(
+        default=None, min_length=1, description="Columns laid end to end."
+    )
+    derive: Literal["row_number", "field_count"] | None = Field(default=None, description="A computed value.")
+    delimiter: str = Field(default=",", min_length=1, description="What separates the fields of field_count.")
+    encoding: Literal["raw", "json"] | None = Field(
+        default=None, description="Stores a tensor as one bytes value."
+    )
+    sparse: bool | tuple[str, str] = Field(
+        default=False,
+        description="Stores indices and values: of a dense column, or from [indices, values] columns.",
+    )
+    if_missing: Literal["error", "absent"] = Field(
+        default="error", description="For a column that no input has."
+    )
+    categories: tuple[Value, ...] | None = Field(
+        default=None, description="A dictionary's values, in their order."
+    )
 
     _check_type = field_validator("type")(_checked_type)
 
@@ -217,10 +232,10 @@ class Feature(Model):
 class Schema(Model):
     """The layout of a dataset's records. One schema serves both directions."""
 
-    record: RecordType = Field("example", description="The kind of record.")
+    record: RecordType = Field(default="example", description="The kind of record.")
     features: dict[str, Feature] = Field(description="The features by name, in column order.")
     extra_columns: Literal["ignore", "include", "error"] = Field(
-        "ignore", description="What to do with input columns that no feature names."
+        default="ignore", description="What to do with input columns that no feature names."
     )
 
     @model_validator(mode="after")

@@ -115,8 +115,16 @@ class Document:
 
     def line(self, location: Location) -> int:
         while location not in self._lines:
-            location = location[:-1]
+            dashed = (*location[:-1], str(location[-1]).replace("_", "-"))  # options take either spelling
+            location = dashed if dashed in self._lines else location[:-1]
         return self._lines[location]
+
+    def inherit(self, part: tuple[str, ...], own: dict[str, Any], base: Location, defaults: dict[str, Any]) -> None:
+        """Set a part to its own keys over some defaults, which keep their lines."""
+        spelt = {key.replace("-", "_") for key in own}
+        inherited = {key: value for key, value in defaults.items() if key.replace("-", "_") not in spelt}
+        self._lines |= {(*part, key): self.line((*base, key)) for key in inherited}
+        reduce(getitem, part[:-1], self.data)[part[-1]] = inherited | own
 
     def validate(self, model: type[M], part: tuple[str, ...] = ()) -> M:
         try:

@@ -47,7 +47,7 @@ def xor_decimals(
         number = _predict(load_float(singles, index))
         scaled = np.rint(number * _POWERS[scale]) if 0 <= scale <= 22 else np.nan
         is_tame = abs(scaled) < 2.0**62
-        predicted = np.int64(scaled) if is_tame else 0
+        predicted = int(scaled) if is_tame else 0
         store8(wild, index, 0 if is_tame else 1)
         for word in range(index * words, (index + 1) * words):
             store64(result, word, predicted ^ load64(given, word))

@@ -12,7 +12,7 @@ def find(at: int, end: int, byte: int) -> int:
     while end - at >= 64:
         found = equal_mask(at, byte)
         if found:
-            return at + int(trailing_zeros(found))
+            return at + trailing_zeros(found)
         at += 64
     while at < end and load8(at, 0) != byte:
         at += 1

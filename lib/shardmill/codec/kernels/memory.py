@@ -18,10 +18,10 @@ _INT, _REAL = types.int64, types.float64
 Emit = Callable[..., Any]
 
 
-def _instruction(returns: Any, *takes: Any) -> Callable[[Emit], Callable[..., Any]]:
+def _instruction(returns: Any, *takes: Any) -> Callable[[Emit], Callable[..., int]]:
     """Make a function for kernels out of `emit(builder, *arguments)`."""
 
-    def define(emit: Emit) -> Callable[..., Any]:
+    def define(emit: Emit) -> Callable[..., int]:
         def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
             result = emit(builder, *arguments)
             return context.get_dummy_value() if returns == types.none else result
@@ -52,7 +52,7 @@ def _loader(element: Any, widen: str, returns: Any) -> Callable[..., Any]:
     return _instruction(returns, _INT, _INT)(emit)
 
 
-def _storer(element: Any, narrow: str, takes: Any) -> Callable[..., None]:
+def _storer(element: Any, narrow: str, takes: Any) -> Callable[..., Any]:
     def emit(builder: Any, address: Any, index: Any, value: Any) -> None:
         narrowed = getattr(builder, narrow)(value, element)
         builder.store(narrowed, _pointer(builder, address, element, index), align=1)

@@ -13,7 +13,7 @@ from shardmill.codec.kernels.status import (
     NEEDS_ROOM,
     NOT_AN_EXAMPLE,
 )
-from shardmill.codec.kernels.utf8 import valid_until
+from shardmill.codec.kernels.utf8 import is_text, valid_until
 from shardmill.codec.kernels.wire import (
     BYTES,
     DELIMITED,
@@ -57,17 +57,17 @@ HEADER_FIELDS = (ROWS, ROWS_END, SLOTS, SLOT_MASK, KEYS, KEYS_END, SAW_FEATURE_L
 
 
 @inline
-def _is_text(start: int, stop: int) -> bool:
+def _is_text(start: int, stop: int, limit: int) -> bool:
     if 0 < stop - start <= 8 and not shift_right(load64(stop - 8, 0) & HIGH_BITS, 64 - 8 * (stop - start)):
         return True
-    return valid_until(start, stop) == stop
+    return is_text(start, stop, limit)
 
 
 @inline
-def _value_facts(kind: int, start: int, stop: int, known: int) -> int:
+def _value_facts(kind: int, start: int, stop: int, known: int, limit: int) -> int:
     """Of one bytes value, or of a run of numbers that is not empty."""
     if kind == BYTES:
-        return 1 << BYTES if known & NOT_TEXT or _is_text(start, stop) else 1 << BYTES | NOT_TEXT
+        return 1 << BYTES if known & NOT_TEXT or _is_text(start, stop, limit) else 1 << BYTES | NOT_TEXT
     if kind == FLOAT:
         return _BROKEN if (stop - start) & 3 else 1 << FLOAT | (SEVERAL if stop - start > 4 else 0)
     if load8(stop, -1) >= 128:
@@ -80,7 +80,7 @@ def _value_facts(kind: int, start: int, stop: int, known: int) -> int:
 
 
 @helper
-def _feature_facts(at: int, end: int, wrapper: int, known: int) -> int:
+def _feature_facts(at: int, end: int, wrapper: int, known: int, limit: int) -> int:
     """Of the Feature in the `wrapper` fields of a range."""
     facts = found = 0
     while at < end:
@@ -98,7 +98,7 @@ def _feature_facts(at: int, end: int, wrapper: int, known: int) -> int:
                 if not value_tag:
                     return _BROKEN
                 if (value_tag == VALUE or value_tag == unpacked) and (kind == BYTES or start < value):
-                    more = _value_facts(kind, start, value, known)
+                    more = _value_facts(kind, start, value, known, limit)
                     if more == _BROKEN:
                         return _BROKEN
                     facts = facts | more | SEVERAL if facts & _HOLDS else more
@@ -106,29 +106,29 @@ def _feature_facts(at: int, end: int, wrapper: int, known: int) -> int:
 
 
 @helper
-def _steps_facts(at: int, end: int, known: int) -> int:
+def _steps_facts(at: int, end: int, known: int, limit: int) -> int:
     facts = 0
     while at < end:
         tag, cursor, at = read_field(at, end)
         while tag == ENTRY_VALUE and cursor < at:
             step = cursor
             step_tag, _, cursor = read_field(cursor, at)
-            facts |= _feature_facts(step, cursor, STEP, known) if step_tag else _BROKEN
+            facts |= _feature_facts(step, cursor, STEP, known, limit) if step_tag else _BROKEN
     return facts
 
 
 @inline
-def _entry_facts(map_tag: int, at: int, end: int, known: int) -> int:
+def _entry_facts(map_tag: int, at: int, end: int, known: int, limit: int) -> int:
     if map_tag == FEATURE_LISTS:
-        return _steps_facts(at, end, known)
+        return _steps_facts(at, end, known, limit)
     size = end - at - 6
     if 0 < size < 124:  # one short run, in the usual spelling
         head = shift_right(load64(at - 2, 0), 16)
         kind = (head >> 19) & 3
         lists = ENTRY_VALUE | (size + 4) << 8 | (kind << 3 | DELIMITED) << 16 | (size + 2) << 24
         if kind and head == lists | VALUE << 32 | size << 40:
-            return _value_facts(kind, at + 6, end, known)
-    return _feature_facts(at, end, ENTRY_VALUE, known)
+            return _value_facts(kind, at + 6, end, known, limit)
+    return _feature_facts(at, end, ENTRY_VALUE, known, limit)
 
 
 @helper
@@ -163,7 +163,7 @@ def _note(leaf: int, row: int, facts: int) -> None:
 
 
 @kernel
-def survey_rows(table: int, row: int, rows: int, at: int) -> tuple[int, int, int]:
+def survey_rows(table: int, row: int, rows: int, at: int, limit: int) -> tuple[int, int, int]:
     """Survey counted records: (status, row, its position). After NEEDS_ROOM, call again from there."""
     slots, mask = load64(table, SLOTS), load64(table, SLOT_MASK)
     while row < rows:
@@ -195,7 +195,7 @@ def survey_rows(table: int, row: int, rows: int, at: int) -> tuple[int, int, int
                     if status:
                         return status, row, at
                 leaf = load64(slot, 0)
-                facts = _entry_facts(map_tag, value, entry, load64(leaf, FACTS_BEFORE_ROW))
+                facts = _entry_facts(map_tag, value, entry, load64(leaf, FACTS_BEFORE_ROW), limit)
                 if facts == _BROKEN:
                     return MALFORMED, row, at
                 _note(leaf, row, facts)

@@ -1,0 +1,73 @@
+from datetime import datetime
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import shardmill
+from oracles import assert_same
+from shardmill import DataError, SchemaError
+
+
+def there_and_back(source, folder, **options):
+    shardmill.convert(source, folder / "shards", mode="overwrite", **options)
+    shardmill.convert(folder / "shards", folder / "back.parquet", mode="overwrite")
+    return pq.read_table(folder / "back.parquet")
+
+
+@pytest.mark.parametrize("record_type", ["example", "sequence_example"])
+def test_every_public_file_comes_back_unchanged(samples, tmp_path, record_type):
+    paths = sorted((samples / "public").glob("*.parquet"))
+    assert len(paths) >= 10
+    for path in paths:
+        unit = "us" if path.name == "int96_from_spark.parquet" else "ns"
+        expected = pq.read_table(path, coerce_int96_timestamp_unit=unit)
+        assert_same(there_and_back(path, tmp_path, record_type=record_type), expected)
+
+
+def test_an_int96_year_9999_does_not_wrap_around(tmp_path):
+    moments = [datetime(2024, 1, 1, 0, 0, 0, 1), datetime(9999, 12, 31)]
+    (tmp_path / "in").mkdir()
+    for index, moment in enumerate(moments):
+        pq.write_table(pa.table({"at": [moment], "s": [{"at": moment}]}), tmp_path / f"in/{index}.parquet", use_deprecated_int96_timestamps=True)
+    assert there_and_back(tmp_path / "in", tmp_path).to_pylist() == [{"at": each, "s": {"at": each}} for each in moments]
+
+
+@pytest.mark.parametrize("ordered", [False, True])
+def test_a_dictionary_keeps_its_codes_and_its_order(tmp_path, ordered):
+    sizes = pa.DictionaryArray.from_arrays(pa.array([2, None, 0], pa.int8()), ["small", "medium", "large"], ordered=ordered)
+    pq.write_table(pa.table({"size": sizes}), tmp_path / "in.parquet")
+    assert there_and_back(tmp_path / "in.parquet", tmp_path) == pq.read_table(tmp_path / "in.parquet")
+    assert shardmill.read(tmp_path / "shards").read_all()["size"].chunk(0) == sizes
+
+
+def test_files_merge_by_name_and_widen(tmp_path):
+    pq.write_table(pa.table({"a": pa.array([1], pa.int8()), "s": [{"x": 1}]}), tmp_path / "1.parquet")
+    pq.write_table(pa.table({"s": [{"y": "b"}], "a": [2**40], "c": [True]}), tmp_path / "2.parquet")
+    assert there_and_back(tmp_path / "?.parquet", tmp_path).to_pylist() == [
+        {"a": 1, "s": {"x": 1, "y": None}, "c": None},
+        {"a": 2**40, "s": {"x": None, "y": "b"}, "c": True},
+    ]
+    pq.write_table(pa.table({"a": ["text"]}), tmp_path / "3.parquet")
+    with pytest.raises(SchemaError, match=r"column 'a': it is int64 in .*1.parquet but string in .*3.parquet"):
+        there_and_back(tmp_path / "?.parquet", tmp_path)
+
+
+def test_an_error_names_the_row_in_its_file(tmp_path):
+    pq.write_table(pa.table({"a": [1] * 9000 + [300]}), tmp_path / "in.parquet", row_group_size=1000)
+    with pytest.raises(DataError, match=r"in.parquet, row 9001, column 'a': 300"):
+        there_and_back(tmp_path / "in.parquet", tmp_path, schema={"features": {"a": "int8"}}, shard_size="30kB")
+
+
+def test_a_damaged_file_is_named(tmp_path, saved):
+    pq.write_table(pa.table({"a": range(999)}), tmp_path / "in.parquet")
+    whole = (tmp_path / "in.parquet").read_bytes()
+    for content in (whole[:-20], whole[:4] + bytes(99) + whole[103:], b""):
+        with pytest.raises(DataError, match=r"bad.parquet: it is not readable Parquet"):
+            there_and_back(saved("bad.parquet", content), tmp_path)
+
+
+def test_an_empty_table_keeps_its_columns(tmp_path):
+    table = pa.schema({"a": pa.int8(), "l": pa.list_(pa.string())}).empty_table()
+    pq.write_table(table, tmp_path / "in.parquet")
+    assert_same(there_and_back(tmp_path / "in.parquet", tmp_path), table)

@@ -1,0 +1,120 @@
+"""`shardmill.write` and `shardmill.read`."""
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+from hypothesis import given, settings
+
+import shardmill
+import strategies
+from oracles import assert_same
+from shardmill import DataError, Schema, SchemaError, UsageError
+
+TABLE = pa.table({"id": [1, 2, 3], "name": ["a", None, "c"]})
+
+
+@pytest.fixture
+def there_and_back(tmp_path):
+    def run(data, **options):
+        shardmill.write(data, tmp_path / "out", mode="overwrite", **options)
+        return shardmill.read(tmp_path / "out").read_all()
+
+    return run
+
+
+@settings(max_examples=60)
+@given(strategies.tables())
+def test_any_table_comes_back_from_disk(tmp_path_factory, table):
+    shardmill.write(table, path := tmp_path_factory.mktemp("any") / "out")
+    assert_same(shardmill.read(path).read_all(), table)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda table: table.to_batches()[0],
+        lambda table: table.to_reader(1),
+        lambda table: iter(table.to_batches(1)),
+        lambda table: table.to_pydict(),
+        lambda table: iter(table.to_pylist()),
+        lambda table: table.to_pandas()[::-1][::-1],
+    ],
+)
+def test_each_form_of_a_table(there_and_back, form):
+    assert_same(there_and_back(form(TABLE)), TABLE)
+
+
+def test_pandas_keeps_a_named_index_and_its_categories(there_and_back):
+    sizes = pd.Categorical(["L", "S", None], ["S", "M", "L"], ordered=True)
+    frame = pd.DataFrame({"size": sizes, "at": pd.date_range("2024", periods=3, tz="Asia/Tokyo")}, pd.Index([7, 8, 9], name="id"))
+    pd.testing.assert_frame_equal(there_and_back(frame).to_pandas().set_index("id"), frame)
+
+
+def test_polars(there_and_back):
+    frame = pl.DataFrame({"s": ["a", None], "l": [[1], []], "e": pl.Series(["y", "x"], dtype=pl.Categorical), "t": [{"a": 1.5}, None]})
+    assert pl.from_arrow(there_and_back(frame)).equals(frame)
+
+
+def test_numpy_arrays_of_any_rank(there_and_back):
+    images = np.arange(48, dtype=np.uint8).reshape(2, 2, 4, 3)
+    data = {"image": images, "turned": images.transpose(0, 3, 1, 2), "column": np.array([[0.1], [0.2]], ">f8"), "raw": np.array([b"a\0b", b""])}
+    found = there_and_back(data)
+    assert found.to_pydict() == {name: values.tolist() for name, values in data.items()}
+    assert found["image"].type == pa.list_(pa.list_(pa.list_(pa.uint8(), 3), 4), 2)
+
+
+def test_dicts_are_typed_by_all_their_rows(there_and_back):
+    rows = [{"n": 1}] * 20_000 + [{"n": 0.5, "late": np.eye(2, dtype=np.int8)}]
+    found = there_and_back(iter(rows))
+    assert (found.num_rows, found.to_pylist()[-1]) == (20_001, {"n": 0.5, "late": [[1, 0], [0, 1]]})
+
+
+def test_dicts_with_a_schema_are_written_as_they_come(tmp_path):
+    staged = []
+
+    def rows():
+        for index in range(400):
+            staged.append(len(list(tmp_path.rglob("*.tmp"))))
+            yield {"blob": bytes(100_000), "tags": {"k": index}}
+
+    shardmill.write(rows(), tmp_path / "out", schema=Schema.of({"blob": "binary", "tags": "map<string, int16>"}), shard_size="4MB")
+    assert staged[-1] > 5
+    assert shardmill.read(tmp_path / "out", ["tags"]).read_all().to_pylist()[-1] == {"tags": [("k", 399)]}
+
+
+@pytest.mark.parametrize(
+    ("data", "options", "kind", "message"),
+    [
+        ([{"a": 1}, {"a": "x"}], {}, DataError, "column 'a'"),
+        ([{"a": 1}] * 99 + [{"a": 1.5}], {"schema": Schema.of({"a": "int64"})}, DataError, "row 100, column 'a'"),
+        ([{"a": 1}], {"schema": Schema.of({"b": "int64"})}, SchemaError, "no input has it"),
+        ({"a": [1], "b": [1, 2]}, {}, DataError, "differ in length"),
+        ([1, 2], {}, UsageError, "cannot write a int"),
+        (TABLE, {"compresion": "gzip"}, UsageError, "Did you mean 'compression'"),
+    ],
+)
+def test_what_cannot_be_written_leaves_nothing(tmp_path, data, options, kind, message):
+    with pytest.raises(kind, match=message):
+        shardmill.write(data, tmp_path / "out", **options)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_source_that_fails_leaves_nothing(tmp_path):
+    def rows():
+        yield from [{"a": 1}] * 99_999
+        raise KeyError("mine")
+
+    with pytest.raises(KeyError, match="mine"):
+        shardmill.write(rows(), tmp_path / "out", schema=Schema.of({"a": "int64"}))
+    assert not list(tmp_path.iterdir())
+
+
+def test_read_streams_chosen_columns(tmp_path):
+    shardmill.write(TABLE, tmp_path / "out", num_shards=3)
+    reader = shardmill.read(tmp_path / "out", columns=["name"])
+    assert isinstance(reader, pa.RecordBatchReader)
+    assert [batch.to_pydict() for batch in reader] == [{"name": [name]} for name in ("a", None, "c")]
+    with pytest.raises(SchemaError, match="Did you mean 'name'"):
+        shardmill.read(tmp_path / "out", columns=["nmae"])
