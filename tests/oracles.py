@@ -42,7 +42,9 @@ def payloads_in(path):
     return [
         payload
         for name, data in contents
-        for payload in unframed(zlib.decompress(data) if name.endswith(".deflate") else inflate.get(data[:3], bytes)(data))
+        for payload in unframed(
+            zlib.decompress(data) if name.endswith(".deflate") else inflate.get(data[:3], bytes)(data)
+        )
     ]
 
 

@@ -18,7 +18,13 @@ TEMPORALS = [
     pa.timestamp("us", "Europe/Paris"),
     pa.duration("us"),
 ]
-DECIMALS = [pa.decimal128(10, 2), pa.decimal128(38, 20), pa.decimal256(70, 30), pa.decimal32(5, 1), pa.decimal128(5, -2)]
+DECIMALS = [
+    pa.decimal128(10, 2),
+    pa.decimal128(38, 20),
+    pa.decimal256(70, 30),
+    pa.decimal32(5, 1),
+    pa.decimal128(5, -2),
+]
 BYTES = [pa.string(), pa.large_string(), pa.binary(), pa.large_binary(), pa.binary(3)]
 USUAL = [pa.bool_(), pa.float16(), pa.float32(), pa.float64(), *INTEGERS, *TEMPORALS, *DECIMALS, *BYTES]
 UNUSUAL = [
@@ -36,9 +42,13 @@ def _nested(inner):
         return pa.field(name, type_, nullable or type_ == pa.null())
 
     item = st.builds(field, st.just("item"), inner, st.sampled_from([True, True, False]))
-    members = st.lists(st.builds(field, NAMES, inner, st.booleans()), min_size=1, max_size=3, unique_by=lambda f: f.name)
+    members = st.lists(
+        st.builds(field, NAMES, inner, st.booleans()), min_size=1, max_size=3, unique_by=lambda f: f.name
+    )
     return st.one_of(
-        st.builds(lambda make, item: make(item), st.sampled_from([pa.list_, pa.list_, pa.large_list, pa.list_view]), item),
+        st.builds(
+            lambda make, item: make(item), st.sampled_from([pa.list_, pa.list_, pa.large_list, pa.list_view]), item
+        ),
         st.builds(pa.list_, item, st.integers(1, 3)),
         st.builds(pa.struct, members),
         st.builds(pa.map_, st.sampled_from([pa.string(), pa.int32()]), inner),

@@ -16,7 +16,9 @@ def test_the_summary(cli, saved, tmp_path):
     source = saved("in.csv", "a;b\n" + "1;0.123456789\n" * 2000)
     status, text, _ = cli("convert", source, tmp_path / "out", "--shard-size", "20-40kB")
     assert status == 0
-    assert re.match(r"Wrote 2,000 rows to \d shards, [\d.]+ kB \([\d.]+ kB to [\d.]+ kB each\), in [\d.]+ s \(.*/s\)", text)
+    assert re.match(
+        r"Wrote 2,000 rows to \d shards, [\d.]+ kB \([\d.]+ kB to [\d.]+ kB each\), in [\d.]+ s \(.*/s\)", text
+    )
     assert "separated by semicolons" in text
     assert re.search(r"Companions.* about 3\d% of the bytes", text)
     assert text.endswith(f"For trainers: {tmp_path}/out/part-*.tfrecord\n")
@@ -26,8 +28,11 @@ def test_the_summary(cli, saved, tmp_path):
 
 def test_bad_input_is_status_1_with_a_remedy_and_no_output(saved, tmp_path):
     source, schema = saved("in.csv", "a\n1\n\x1b[2J\n"), saved("schema.yaml", "features: {a: int64}")
-    done = subprocess.run(["shardmill", "convert", source, tmp_path / "out", "--schema", schema], capture_output=True, text=True)
-    message = f"error: {source}, line 3, column 'a': '\\x1b[2J' is not a valid int64. Mend the value, or declare a type that holds it."
+    done = subprocess.run(
+        ["shardmill", "convert", source, tmp_path / "out", "--schema", schema], capture_output=True, text=True
+    )
+    message = f"error: {source}, line 3, column 'a': '\\x1b[2J' is not a valid int64."
+    message += " Mend the value, or declare a type that holds it."
     assert (done.returncode, done.stdout, done.stderr.splitlines()[-1]) == (1, "", message)
     assert "Traceback" not in done.stderr
     assert not (tmp_path / "out").exists()
@@ -54,7 +59,8 @@ def test_bad_usage_is_status_2(cli, arguments, message):
 
 
 @pytest.mark.parametrize(
-    ("names", "message"), [([], "no file, folder or glob"), (["a.csv", "b.txt"], "mixes formats"), (["a.dat"], "--from")]
+    ("names", "message"),
+    [([], "no file, folder or glob"), (["a.csv", "b.txt"], "mixes formats"), (["a.dat"], "--from")],
 )
 def test_an_input_that_cannot_be_told(cli, saved, tmp_path, names, message):
     for name in names:
@@ -145,7 +151,8 @@ def test_help_imports_nothing_heavy():
 
 @pytest.mark.parametrize(("engine", "module"), [("spark", "pyspark"), ("beam", "apache_beam")], ids=["one", "other"])
 def test_a_missing_extra_names_its_install_command(engine, module):
-    script = f"import sys; sys.modules[{module!r}] = None; from shardmill.cli import main; main(['convert', 'a', 'b', '--engine', {engine!r}])"
+    script = f"import sys; sys.modules[{module!r}] = None; from shardmill.cli import main;"
+    script += f"main(['convert', 'a', 'b', '--engine', {engine!r}])"
     done = run_python(script, stderr=subprocess.PIPE)
     assert (done.returncode, f"pip install '.[{engine}]'" in done.stderr) == (2, True)
 

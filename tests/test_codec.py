@@ -49,7 +49,9 @@ FEATURE_VALUES = {
     "b": (pa.binary(), "bytes_list", st.binary(max_size=200)),
 }
 ROWS = st.lists(
-    st.fixed_dictionaries({}, optional={key: st.lists(values, max_size=90) for key, (_, _, values) in FEATURE_VALUES.items()}),
+    st.fixed_dictionaries(
+        {}, optional={key: st.lists(values, max_size=90) for key, (_, _, values) in FEATURE_VALUES.items()}
+    ),
     max_size=6,
 )
 LISTS = pa.schema({key: pa.list_(type_) for key, (type_, _, _) in FEATURE_VALUES.items()})
@@ -145,7 +147,10 @@ def test_floats_that_others_wrote_are_widened_plainly():
 
 
 def test_decimals_are_their_values_to_a_trainer():
-    wide, narrow = pa.array([Decimal("1.5")], pa.decimal128(38, 20)), pa.array([Decimal("12.34")], pa.decimal128(10, 2))
+    wide, narrow = (
+        pa.array([Decimal("1.5")], pa.decimal128(38, 20)),
+        pa.array([Decimal("12.34")], pa.decimal128(10, 2)),
+    )
     (record,) = written(wide=wide, narrow=narrow)
     assert (record["wide"], record["narrow"]) == ([1.5], [np.float32(12.34)])
     assert "narrow#digits" not in record
@@ -155,7 +160,9 @@ TENSORS = pa.FixedShapeTensorArray.from_numpy_ndarray(np.arange(12.0).reshape(2,
 MEMBERS = [pa.array([1, 2]), pa.array(["a", None])]
 RARE_COLUMNS = {
     "tensor": TENSORS,
-    "named tensor": pa.ExtensionArray.from_storage(pa.fixed_shape_tensor(pa.float64(), [2, 3], ["h", "w"]), TENSORS.storage),
+    "named tensor": pa.ExtensionArray.from_storage(
+        pa.fixed_shape_tensor(pa.float64(), [2, 3], ["h", "w"]), TENSORS.storage
+    ),
     "uuid": pa.array([b"0123456789abcdef", None], pa.uuid()),
     "json": pa.array(['{"a": 1}', None], pa.json_()),
     "bool8": pa.ExtensionArray.from_storage(pa.bool8(), pa.array([1, 0], pa.int8())),
@@ -187,7 +194,10 @@ def test_a_feature_list_has_a_feature_for_each_step():
 
 def test_decoding_can_choose_columns():
     table = pa.table({"a": [1], "b": ["x"], "c": [2.5]})
-    assert Codec(table.schema, ["c", "a"]).decode(Codec(table.schema).encode(table)).to_pydict() == {"c": [2.5], "a": [1]}
+    assert Codec(table.schema, ["c", "a"]).decode(Codec(table.schema).encode(table)).to_pydict() == {
+        "c": [2.5],
+        "a": [1],
+    }
 
 
 @pytest.mark.parametrize(

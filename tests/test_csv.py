@@ -80,7 +80,10 @@ def test_files_may_differ_in_their_columns(saved, tmp_path):
     ("cells", "expected"),
     [
         (["1", "-5", "", "NA", str(2**63 - 1), str(-(2**63))], [1, -5, None, None, 2**63 - 1, -(2**63)]),
-        *[(["1", cell], ["1", cell]) for cell in ("007", "0x1F", "+49301234", "1" * 23, str(2**63), "12e345", "1_0", "1e999")],
+        *[
+            (["1", cell], ["1", cell])
+            for cell in ("007", "0x1F", "+49301234", "1" * 23, str(2**63), "12e345", "1_0", "1e999")
+        ],
         (["NA", "DE", "", '""'], ["NA", "DE", None, ""]),
         (["1", "2", "0.5"], [1.0, 2.0, 0.5]),
         (["9007199254740993", "0.5"], [Decimal("9007199254740993.0"), Decimal("0.5")]),
@@ -91,7 +94,10 @@ def test_files_may_differ_in_their_columns(saved, tmp_path):
         (["2023-02-29"], ["2023-02-29"]),
         (["01/02/2024"], ["01/02/2024"]),
         (['"1,234"'], ["1,234"]),
-        (["2024-01-01 10:00:00", "2024-01-01T10:00:00.5"], [datetime(2024, 1, 1, 10), datetime(2024, 1, 1, 10, 0, 0, 500000)]),
+        (
+            ["2024-01-01 10:00:00", "2024-01-01T10:00:00.5"],
+            [datetime(2024, 1, 1, 10), datetime(2024, 1, 1, 10, 0, 0, 500000)],
+        ),
         (["2024-01-01T10:00:00Z"], [datetime(2024, 1, 1, 10, tzinfo=UTC)]),
         (["2024-01-01T10:00:00+02:00"], ["2024-01-01T10:00:00+02:00"]),
     ],
@@ -167,7 +173,11 @@ def test_cut_at_every_offset_it_gives_the_rows_of_pythons_csv(tmp_path_factory, 
         found = []
         for split in splits:
             source.splits = [split]
-            found += [[cell or "" for cell in row.values()] for batch in batches(source, schema, None) for row in batch.to_pylist()]
+            found += [
+                [cell or "" for cell in row.values()]
+                for batch in batches(source, schema, None)
+                for row in batch.to_pylist()
+            ]
         assert found == expected
 
 
@@ -179,7 +189,10 @@ def test_csv_and_json_lines_keep_every_value_under_the_same_schema(tmp_path_fact
 
 
 def test_csv_output_spells_nested_values_as_json_and_bytes_as_base64(tmp_path):
-    shardmill.write({"l": [[1, None]], "s": [{"k": "é"}], "b": [b"\x00\xff"], "f": [2.0], "e": [""], "n": [None]}, tmp_path / "out.csv")
+    shardmill.write(
+        {"l": [[1, None]], "s": [{"k": "é"}], "b": [b"\x00\xff"], "f": [2.0], "e": [""], "n": [None]},
+        tmp_path / "out.csv",
+    )
     assert (tmp_path / "out.csv").read_text() == 'l,s,b,f,e,n\n"[1,null]","{""k"":""é""}",AP8=,2.0,"",\n'
 
 
@@ -194,7 +207,9 @@ def test_public_files_get_the_types_that_a_person_would_choose(samples):
     typed = {field.name: str(field.type) for field in penguins.schema if field.type != pa.string()}
     assert typed == {
         **dict.fromkeys(["Sample Number", "Flipper Length (mm)", "Body Mass (g)"], "int64"),
-        **dict.fromkeys(["Culmen Length (mm)", "Culmen Depth (mm)", "Delta 15 N (o/oo)", "Delta 13 C (o/oo)"], "double"),
+        **dict.fromkeys(
+            ["Culmen Length (mm)", "Culmen Depth (mm)", "Delta 15 N (o/oo)", "Delta 13 C (o/oo)"], "double"
+        ),
         "Date Egg": "date32[day]",
     }
     for path in (samples / "public").glob("spectrum_*.csv"):

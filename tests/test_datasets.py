@@ -2,6 +2,7 @@
 
 import json
 import zlib
+from contextlib import suppress
 
 import crc32c
 import numpy as np
@@ -36,7 +37,11 @@ def uneven_input(request, tmp_path_factory):
     table = blobs([20] * 9000 + [30_000] * 60 + [400] * 2000 if request.param == "skewed rows" else [200] * 10_000)
     step = 5 if request.param == "thousands of tiny files" else len(table)
     for start in range(0, len(table), step):
-        pq.write_table(table.slice(start, step), folder / f"{start}.parquet", row_group_size=3000 if request.param == "skewed rows" else None)
+        pq.write_table(
+            table.slice(start, step),
+            folder / f"{start}.parquet",
+            row_group_size=3000 if request.param == "skewed rows" else None,
+        )
     return folder, table
 
 
@@ -52,8 +57,13 @@ def test_every_shard_is_in_range_and_in_order(uneven_input, tmp_path, compressio
 
 
 def test_shards_are_sized_by_output_and_not_by_input(tmp_path):
-    pq.write_table(pa.table({f"a rather long name {index}": [1] * 300 for index in range(100)}), tmp_path / "in.parquet")
-    assert all(100_000 <= shard.bytes <= 200_000 for shard in shardmill.convert(tmp_path / "in.parquet", tmp_path / "out", **RANGE).shards)
+    pq.write_table(
+        pa.table({f"a rather long name {index}": [1] * 300 for index in range(100)}), tmp_path / "in.parquet"
+    )
+    assert all(
+        100_000 <= shard.bytes <= 200_000
+        for shard in shardmill.convert(tmp_path / "in.parquet", tmp_path / "out", **RANGE).shards
+    )
 
 
 def test_only_a_record_over_the_maximum_exceeds_it(tmp_path):
@@ -61,7 +71,9 @@ def test_only_a_record_over_the_maximum_exceeds_it(tmp_path):
     assert [shard.records for shard in manifest.shards] == [150, 1, 150]
 
 
-@pytest.mark.parametrize(("compression", "suffix", "bits"), [("gzip", ".tfrecord.gz", 31), ("zlib", ".tfrecord.deflate", 15)])
+@pytest.mark.parametrize(
+    ("compression", "suffix", "bits"), [("gzip", ".tfrecord.gz", 31), ("zlib", ".tfrecord.deflate", 15)]
+)
 def test_a_compressed_shard_is_one_stream(tmp_path, compression, suffix, bits):
     shardmill.write(blobs([500] * 9000), tmp_path / "out", compression=compression, num_shards=7)
     for shard in shards(tmp_path / "out"):
@@ -78,14 +90,20 @@ def test_the_manifest_describes_each_shard(tmp_path, rows, count, expected):
     names = [f"part-{index:05}-{run}.tfrecord" for index in range(count)]
     contents = [(out / name).read_bytes() for name in names]
     assert set(tree(out)) == {*names, "_manifest.json", "_SUCCESS"}
-    assert (manifest["format_version"], manifest["records"], manifest["schema"]["features"]) == (1, rows, {"id": "int64"})
+    assert (manifest["format_version"], manifest["records"], manifest["schema"]["features"]) == (
+        1,
+        rows,
+        {"id": "int64"},
+    )
     assert manifest["shards"] == [
         {"path": name, "records": records, "bytes": len(data), "crc32c": crc32c.crc32c(data)}
         for name, records, data in zip(names, expected, contents, strict=True)
     ]
 
 
-@pytest.mark.parametrize(("name", "options"), [("a.tfrecord", {}), ("a.tfrecord.gz", {}), ("train", {"single_file": True})])
+@pytest.mark.parametrize(
+    ("name", "options"), [("a.tfrecord", {}), ("a.tfrecord.gz", {}), ("train", {"single_file": True})]
+)
 def test_a_single_file_keeps_its_manifest_beside_it(tmp_path, name, options):
     table = pa.table({"small": pa.array([1, 2], pa.int8())})
     shardmill.write(table, tmp_path / name, **options)
@@ -111,7 +129,12 @@ def test_the_modes(tmp_path, name):
 
 
 def test_overwrite_removes_other_tools_shards_but_nothing_else(saved, tmp_path):
-    for name in ("part-r-00000.gz", "._SUCCESS.crc", "day=x/.part-00000-c000.tfrecord.crc", "a.tfrecord-00000-of-00002"):
+    for name in (
+        "part-r-00000.gz",
+        "._SUCCESS.crc",
+        "day=x/.part-00000-c000.tfrecord.crc",
+        "a.tfrecord-00000-of-00002",
+    ):
         saved(f"out/{name}", "old")
     for name in ("notes.txt", "valid.tfrecord", "2024/part-00000-a.tfrecord"):
         precious = saved(f"out/{name}", "precious")
@@ -155,10 +178,8 @@ def test_a_commit_stopped_at_any_step_is_old_new_or_incomplete(tmp_path, monkeyp
         with monkeypatch.context() as patch:
             for step in ("move", "remove", "remove_folder"):
                 patch.setattr(files, step, stopping(getattr(files, step), limit))
-            try:
+            with suppress(Killed):
                 shardmill.write({"id": [4, 5, 6]}, tmp_path / name, **options)
-            except Killed:
-                pass
         try:
             outcomes.add(tuple(ids_in(tmp_path / name)))
         except DataError as error:
@@ -170,7 +191,10 @@ def test_a_commit_stopped_at_any_step_is_old_new_or_incomplete(tmp_path, monkeyp
     ("harm", "message"),
     [
         (lambda first, second: first.unlink(), "it is missing"),
-        (lambda first, second: first.write_bytes(first.read_bytes()[: first.stat().st_size // 2]), "bytes, but its manifest says"),
+        (
+            lambda first, second: first.write_bytes(first.read_bytes()[: first.stat().st_size // 2]),
+            "bytes, but its manifest says",
+        ),
         (lambda first, second: first.write_bytes(second.read_bytes()), "it was altered"),
         (lambda first, second: first.with_name("part-9.tfrecord").touch(), "does not list it"),
         (lambda first, second: first.with_name("_manifest.json").write_text("{"), "manifest is damaged"),

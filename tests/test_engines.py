@@ -58,7 +58,9 @@ def test_every_engine_writes_the_same_shards_and_reads_them_back(inputs, tmp_pat
 def test_bad_data_gives_the_same_error_and_no_output(saved, tmp_path, engine):
     source = saved("in.csv", "a\n" + "1\n" * 30_000 + "x\n" + "1\n" * 9000)
     with pytest.raises(DataError, match=r"in.csv, line 30002, column 'a': 'x' is not a valid int64"):
-        shardmill.convert(source, tmp_path / "new/out", schema=Schema.of({"a": "int64"}), engine=engine, shard_size="300kB")
+        shardmill.convert(
+            source, tmp_path / "new/out", schema=Schema.of({"a": "int64"}), engine=engine, shard_size="300kB"
+        )
     assert list(tmp_path.iterdir()) == [source]
 
 
@@ -78,7 +80,9 @@ def test_commit_fails_where_workers_wrote_to_another_disk(inputs, tmp_path):
 def test_a_task_that_ran_twice_adds_no_rows(inputs, tmp_path):
     spec = JobSpec.of(input=inputs / "in.csv", output=tmp_path / "out", shard_size="400kB")
     job = stages.plan(stages.Run.of(spec))
-    stages.run_stages(job, lambda stage, shared, tasks: [stage.run(shared, task, lambda _: None) for task in tasks * 2][: len(tasks)])
+    stages.run_stages(
+        job, lambda stage, shared, tasks: [stage.run(shared, task, lambda _: None) for task in tasks * 2][: len(tasks)]
+    )
     stages.commit(job)
     assert_same(shardmill.read(tmp_path / "out").read_all(), TABLE)
 
@@ -137,7 +141,7 @@ def test_beam_on_two_worker_processes(samples, taxi_pipeline):
 
 
 def test_the_beam_launcher_takes_only_flags_as_dataflow_passes_them(inputs, tmp_path):
-    flags = f"--input={inputs / 'in.csv'}", f"--output={tmp_path / 'out'}", "--num_shards=2", "--job_name=nightly"
+    flags = (f"--input={inputs / 'in.csv'}", f"--output={tmp_path / 'out'}", "--num_shards=2", "--job_name=nightly")
     assert launched(sys.executable, ROOT / "jobs/beam_job.py", *flags).returncode == 0
     assert len(shards(tmp_path / "out")) == 2
     again = launched(sys.executable, ROOT / "jobs/beam_job.py", *flags)

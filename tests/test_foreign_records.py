@@ -33,7 +33,9 @@ def as_protobuf_has_it(value):
 
 
 def test_every_sample_reads_as_protobuf_reads_it(samples):
-    paths = [path for path in (samples / "public").iterdir() if path.suffix not in (".csv", ".parquet", ".pbtxt", ".tsv")]
+    paths = [
+        path for path in (samples / "public").iterdir() if path.suffix not in (".csv", ".parquet", ".pbtxt", ".tsv")
+    ]
     paths += (samples / "spark-tfrecord").iterdir()
     assert len(paths) >= 15
     for path in paths:
@@ -108,7 +110,9 @@ def test_a_key_may_be_both_a_feature_and_a_feature_list(saved):
 def test_conflicting_kinds_name_both_places(saved, tmp_path):
     saved("in/a.tfrecord", framed(example({"id": [1]}), example({"id": [2], "x": [1]})))
     saved("in/b.tfrecord", framed(*[example({"id": [3]})] * 2, example({"x": [1.5]})))
-    with pytest.raises(DataError, match=r"'x': .*int64_list at .*a.tfrecord, record 2 but float_list at .*b.tfrecord, record 3"):
+    with pytest.raises(
+        DataError, match=r"'x': .*int64_list at .*a.tfrecord, record 2 but float_list at .*b.tfrecord, record 3"
+    ):
         rows_of(tmp_path / "in")
     assert len(rows_of(tmp_path / "in", schema=Schema.of({"id": "int8"}))) == 5
 

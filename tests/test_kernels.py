@@ -111,7 +111,9 @@ def test_a_truncated_cache_mends_itself(tmp_path, suffix):
 
 @pytest.fixture
 def copied_package(tmp_path):
-    shutil.copytree(Path(shardmill.__file__).parent, tmp_path / "shardmill", ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(
+        Path(shardmill.__file__).parent, tmp_path / "shardmill", ignore=shutil.ignore_patterns("__pycache__")
+    )
     return tmp_path
 
 

@@ -35,15 +35,21 @@ def test_the_pipeline_gives_each_layout_and_each_sample_back(cli, tmp_path, engi
         assert (out / name).read_bytes() == (SAMPLES / name).read_bytes()
 
     lines = (SAMPLES / "lines.txt").read_bytes().splitlines()
-    expected = [{"idx": [index], "fields_num": [line.count(b",") + 1], "data": [line]} for index, line in enumerate(lines)]
+    expected = [
+        {"idx": [index], "fields_num": [line.count(b",") + 1], "data": [line]} for index, line in enumerate(lines)
+    ]
     assert records_in(out / "lines") == expected
     retention = np.loadtxt(SAMPLES / "retention.csv", np.float32, delimiter=",", skiprows=1)
     assert retention.shape[1] == 43
     assert records_in(out / "retention") == [{"user_data": row} for row in retention.tolist()]
     named = list(csv.DictReader((SAMPLES / "named.csv").read_text().splitlines()))
     expected = [{"sex": [int(row["sex"])], "age": [int(row["age"])], "label": [float(row["label"])]} for row in named]
-    assert repr([sorted(each.items()) for each in records_in(out / "named")]) == repr([sorted(each.items()) for each in expected])
-    matrices = [{"matrix": json.loads(each["img_raw"][0]), "label": each["label"][0]} for each in records_in(out / "matrix")]
+    assert repr([sorted(each.items()) for each in records_in(out / "named")]) == repr(
+        [sorted(each.items()) for each in expected]
+    )
+    matrices = [
+        {"matrix": json.loads(each["img_raw"][0]), "label": each["label"][0]} for each in records_in(out / "matrix")
+    ]
     assert matrices == list(map(json.loads, (SAMPLES / "matrix.jsonl").read_text().splitlines()))
     session = json.loads((SAMPLES / "sessions.jsonl").read_text().splitlines()[0])
     assert feature_lists_of(payloads_in(out / "sessions")[0]) == {key: session[key] for key in ("basket", "position")}
@@ -52,7 +58,9 @@ def test_the_pipeline_gives_each_layout_and_each_sample_back(cli, tmp_path, engi
     assert (listings["id"][0].as_py(), listings["rooms"].null_count) == ("0007", 0)
 
 
-@pytest.mark.parametrize("content", [b"a,b\r\n\r\nc\r\n", b"\xef\xbb\xbfa\nb", b"a\r\nb", b"\n", b"", b"a\rb\n" * 3000 + b"z"])
+@pytest.mark.parametrize(
+    "content", [b"a,b\r\n\r\nc\r\n", b"\xef\xbb\xbfa\nb", b"a\r\nb", b"\n", b"", b"a\rb\n" * 3000 + b"z"]
+)
 def test_lines_come_back_byte_for_byte(saved, tmp_path, content):
     shardmill.convert(saved("in.txt", content), tmp_path / "out", schema=ROOT / "schemas/lines.yaml", shard_size="20kB")
     shardmill.convert(tmp_path / "out", tmp_path / "back.txt")
@@ -67,18 +75,33 @@ def test_from_fill_format_and_required(saved, tmp_path):
     }
     source = saved("in.csv", " city  NAME,rooms,day\nLyon,,01/02/2024\nOslo,3,3/4/2024\n")
     shardmill.convert(source, tmp_path / "out", schema={"features": features})
-    assert records_in(tmp_path / "out")[0] == {"city": [b"Lyon"], "rooms": [0], "day": [(date(2024, 2, 1) - date(1970, 1, 1)).days]}
+    assert records_in(tmp_path / "out")[0] == {
+        "city": [b"Lyon"],
+        "rooms": [0],
+        "day": [(date(2024, 2, 1) - date(1970, 1, 1)).days],
+    }
     shardmill.convert(tmp_path / "out", tmp_path / "back.csv")
     assert (tmp_path / "back.csv").read_text() == "City Name,rooms,day\nLyon,0,01/02/2024\nOslo,3,03/04/2024\n"
-    for row, message in ((",1,01/02/2024", "'City Name': it is null"), ("a,1,31/02/2024", "'day': '31/02/2024' is not a valid date")):
+    for row, message in (
+        (",1,01/02/2024", "'City Name': it is null"),
+        ("a,1,31/02/2024", "'day': '31/02/2024' is not a valid date"),
+    ):
         with pytest.raises(DataError, match=f"bad.csv, line 2, column {message}"):
-            shardmill.convert(saved("bad.csv", f"City Name,rooms,day\n{row}\n"), tmp_path / "bad", schema={"features": features})
+            shardmill.convert(
+                saved("bad.csv", f"City Name,rooms,day\n{row}\n"), tmp_path / "bad", schema={"features": features}
+            )
 
 
 def test_extra_columns(cli, saved, tmp_path):
     source = saved("in.csv", "a,b,c\n1,2.5,x\n")
-    schemas = {rule: saved(f"{rule}.yaml", f"extra_columns: {rule}\nfeatures: {{b: float32}}") for rule in ("ignore", "include", "error")}
-    assert "leaves out 2 column(s): 'a', 'c'" in cli("convert", source, tmp_path / "ignore", "--schema", schemas["ignore"])[1]
+    schemas = {
+        rule: saved(f"{rule}.yaml", f"extra_columns: {rule}\nfeatures: {{b: float32}}")
+        for rule in ("ignore", "include", "error")
+    }
+    assert (
+        "leaves out 2 column(s): 'a', 'c'"
+        in cli("convert", source, tmp_path / "ignore", "--schema", schemas["ignore"])[1]
+    )
     assert rows_of(tmp_path / "ignore") == [{"b": 2.5}]
     shardmill.convert(source, tmp_path / "all", schema=schemas["include"])
     for each in (source, tmp_path / "all"):
@@ -100,7 +123,9 @@ def test_a_column_that_the_whole_input_lacks(saved, tmp_path, name):
 
 def test_pack_takes_scalars_lists_and_ranges(tmp_path):
     vectors = pa.array([[1, 2], [3, 4]], pa.list_(pa.float32(), 2))
-    table = pa.table({"ok": [True, False], "v": vectors, "left": [7, 8], "middle": pa.array([0.5, None], "f4"), "right": [9, 2**24]})
+    table = pa.table(
+        {"ok": [True, False], "v": vectors, "left": [7, 8], "middle": pa.array([0.5, None], "f4"), "right": [9, 2**24]}
+    )
     schema = Schema.of({"all": {"type": "float32", "pack": ["ok", "v", "left..right"], "fill": -1}})
     shardmill.write(table, tmp_path / "out", schema=schema)
     assert records_in(tmp_path / "out") == [{"all": [1, 1, 2, 7, 0.5, 9]}, {"all": [0, 3, 4, 8, -1, 2**24]}]

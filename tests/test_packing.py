@@ -23,7 +23,11 @@ def units(recipe):
     """Each byte of a shard as (piece, offset), where every row is one byte."""
     if isinstance(recipe, Piece):
         return [(recipe.path, offset) for offset in range(recipe.size)]
-    return [(span.path, span.start + offset) for span in recipe for offset in range(*span.rows or (span.blocks[:, 1].sum(),))]
+    return [
+        (span.path, span.start + offset)
+        for span in recipe
+        for offset in range(*span.rows or (span.blocks[:, 1].sum(),))
+    ]
 
 
 def can_fit(sizes):
@@ -31,7 +35,8 @@ def can_fit(sizes):
     def fits(first):
         stops = range(first + 1, len(sizes) + 1)
         return first == len(sizes) or any(
-            (LEAST <= sum(sizes[first:stop]) <= MOST or (stop == first + 1 and sizes[first] > MOST)) and fits(stop) for stop in stops
+            (LEAST <= sum(sizes[first:stop]) <= MOST or (stop == first + 1 and sizes[first] > MOST)) and fits(stop)
+            for stop in stops
         )
 
     return fits(0)

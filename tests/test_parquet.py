@@ -29,13 +29,21 @@ def test_an_int96_year_9999_does_not_wrap_around(tmp_path):
     moments = [datetime(2024, 1, 1, 0, 0, 0, 1), datetime(9999, 12, 31)]
     (tmp_path / "in").mkdir()
     for index, moment in enumerate(moments):
-        pq.write_table(pa.table({"at": [moment], "s": [{"at": moment}]}), tmp_path / f"in/{index}.parquet", use_deprecated_int96_timestamps=True)
-    assert there_and_back(tmp_path / "in", tmp_path).to_pylist() == [{"at": each, "s": {"at": each}} for each in moments]
+        pq.write_table(
+            pa.table({"at": [moment], "s": [{"at": moment}]}),
+            tmp_path / f"in/{index}.parquet",
+            use_deprecated_int96_timestamps=True,
+        )
+    assert there_and_back(tmp_path / "in", tmp_path).to_pylist() == [
+        {"at": each, "s": {"at": each}} for each in moments
+    ]
 
 
 @pytest.mark.parametrize("ordered", [False, True])
 def test_a_dictionary_keeps_its_codes_and_its_order(tmp_path, ordered):
-    sizes = pa.DictionaryArray.from_arrays(pa.array([2, None, 0], pa.int8()), ["small", "medium", "large"], ordered=ordered)
+    sizes = pa.DictionaryArray.from_arrays(
+        pa.array([2, None, 0], pa.int8()), ["small", "medium", "large"], ordered=ordered
+    )
     pq.write_table(pa.table({"size": sizes}), tmp_path / "in.parquet")
     assert there_and_back(tmp_path / "in.parquet", tmp_path) == pq.read_table(tmp_path / "in.parquet")
     assert shardmill.read(tmp_path / "shards").read_all()["size"].chunk(0) == sizes

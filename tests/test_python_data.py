@@ -48,18 +48,27 @@ def test_each_form_of_a_table(there_and_back, form):
 
 def test_pandas_keeps_a_named_index_and_its_categories(there_and_back):
     sizes = pd.Categorical(["L", "S", None], ["S", "M", "L"], ordered=True)
-    frame = pd.DataFrame({"size": sizes, "at": pd.date_range("2024", periods=3, tz="Asia/Tokyo")}, pd.Index([7, 8, 9], name="id"))
+    frame = pd.DataFrame(
+        {"size": sizes, "at": pd.date_range("2024", periods=3, tz="Asia/Tokyo")}, pd.Index([7, 8, 9], name="id")
+    )
     pd.testing.assert_frame_equal(there_and_back(frame).to_pandas().set_index("id"), frame)
 
 
 def test_polars(there_and_back):
-    frame = pl.DataFrame({"s": ["a", None], "l": [[1], []], "e": pl.Series(["y", "x"], dtype=pl.Categorical), "t": [{"a": 1.5}, None]})
+    frame = pl.DataFrame(
+        {"s": ["a", None], "l": [[1], []], "e": pl.Series(["y", "x"], dtype=pl.Categorical), "t": [{"a": 1.5}, None]}
+    )
     assert pl.from_arrow(there_and_back(frame)).equals(frame)
 
 
 def test_numpy_arrays_of_any_rank(there_and_back):
     images = np.arange(48, dtype=np.uint8).reshape(2, 2, 4, 3)
-    data = {"image": images, "turned": images.transpose(0, 3, 1, 2), "column": np.array([[0.1], [0.2]], ">f8"), "raw": np.array([b"a\0b", b""])}
+    data = {
+        "image": images,
+        "turned": images.transpose(0, 3, 1, 2),
+        "column": np.array([[0.1], [0.2]], ">f8"),
+        "raw": np.array([b"a\0b", b""]),
+    }
     found = there_and_back(data)
     assert found.to_pydict() == {name: values.tolist() for name, values in data.items()}
     assert found["image"].type == pa.list_(pa.list_(pa.list_(pa.uint8(), 3), 4), 2)
@@ -79,7 +88,9 @@ def test_dicts_with_a_schema_are_written_as_they_come(tmp_path):
             staged.append(len(list(tmp_path.rglob("*.tmp"))))
             yield {"blob": bytes(100_000), "tags": {"k": index}}
 
-    shardmill.write(rows(), tmp_path / "out", schema=Schema.of({"blob": "binary", "tags": "map<string, int16>"}), shard_size="4MB")
+    shardmill.write(
+        rows(), tmp_path / "out", schema=Schema.of({"blob": "binary", "tags": "map<string, int16>"}), shard_size="4MB"
+    )
     assert staged[-1] > 5
     assert shardmill.read(tmp_path / "out", ["tags"]).read_all().to_pylist()[-1] == {"tags": [("k", 399)]}
 

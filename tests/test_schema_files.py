@@ -29,7 +29,10 @@ def test_any_type_survives_a_schema_file(name, type_):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("features:\n  a: int64\n  b: flaot32", r"line 3: features.b.type: 'flaot32' is not a type. Did you mean 'float32'\?"),
+        (
+            "features:\n  a: int64\n  b: flaot32",
+            r"line 3: features.b.type: 'flaot32' is not a type. Did you mean 'float32'\?",
+        ),
         ("features:\n  a:\n    type: int64\n    requird: true", r"line 4: .*Did you mean 'required'\?"),
         ("featurs:\n  a: int64", r"line 1: .*Did you mean 'features'\?"),
         ("features: {a: int64}\nextra_columns: inclde", r"line 2: .*Did you mean 'include'\?"),
@@ -65,7 +68,10 @@ def test_an_alias_bomb_is_refused(saved):
 def test_yaml_does_not_reinterpret_words(saved):
     text = "\ufefffeatures:\r\n  no: &s {type: string, fill: 007, from: 2020}\r\n  on: {<<: *s, fill: no}\r\n"
     features = Schema.load(saved("schema.yaml", text)).features
-    assert {name: (each.fill, each.source) for name, each in features.items()} == {"no": ("007", "2020"), "on": ("no", "2020")}
+    assert {name: (each.fill, each.source) for name, each in features.items()} == {
+        "no": ("007", "2020"),
+        "on": ("no", "2020"),
+    }
 
 
 def test_published_json_schemas_are_current_and_take_the_examples():
@@ -75,7 +81,10 @@ def test_published_json_schemas_are_current_and_take_the_examples():
     for path in EXAMPLES:
         jsonschema.validate(yaml.safe_load(path.read_text()), of_schema)
     jsonschema.validate(yaml.safe_load((ROOT / "pipeline.yaml").read_text()), of_pipeline)
-    for wrong, rules in (({"features": {"a": {"typo": "int64"}}}, of_schema), ({"jobs": {"a": {"mode": "x"}}}, of_pipeline)):
+    for wrong, rules in (
+        ({"features": {"a": {"typo": "int64"}}}, of_schema),
+        ({"jobs": {"a": {"mode": "x"}}}, of_pipeline),
+    ):
         with pytest.raises(jsonschema.ValidationError):
             jsonschema.validate(wrong, rules)
 
@@ -92,14 +101,23 @@ def test_the_tfmd_export(cli, saved):
     tensors = proto.tensor_representation_group[""].tensor_representation
     assert (status, shaped) == (0, {"id": 1})
     assert tensors["age"].dense_tensor.default_value.int_value == -1
-    assert [(each.row_length, each.uniform_row_length) for each in tensors["grid"].ragged_tensor.partition] == [("grid#lengths1", 0), ("", 2)]
+    assert [(each.row_length, each.uniform_row_length) for each in tensors["grid"].ragged_tensor.partition] == [
+        ("grid#lengths1", 0),
+        ("", 2),
+    ]
     assert tensors["bag"].sparse_tensor.index_column_names == ["bag/indices"]
     back = Schema.load(saved("schema.pbtxt", text)).features
-    assert (back["id"].required, back["age"].default, back["age"].shape, back["grid"].shape) == (True, -1, None, (None,))
+    assert (back["id"].required, back["age"].default, back["age"].shape, back["grid"].shape) == (
+        True,
+        -1,
+        None,
+        (None,),
+    )
 
 
 @pytest.mark.parametrize(
-    ("data", "schema"), [("tfx_taxi_csvexamplegen.gz", "tfx_taxi_schema.pbtxt"), ("tfx_sequence.gz", "tfx_sequence_schema.pbtxt")]
+    ("data", "schema"),
+    [("tfx_taxi_csvexamplegen.gz", "tfx_taxi_schema.pbtxt"), ("tfx_sequence.gz", "tfx_sequence_schema.pbtxt")],
 )
 def test_a_tfmd_schema_reads_its_records(samples, data, schema):
     inferred = shardmill.read(samples / "public" / data).read_all()
@@ -125,5 +143,7 @@ def test_the_spark_export_is_a_struct_type(cli, saved):
       s: "struct<a: dictionary<int8, string>>" """
     _, text, _ = cli("schema", "export", saved("schema.yaml", features), "--as", "spark")
     struct = StructType.fromJson(json.loads(text))
-    assert struct.simpleString() == "struct<id:bigint,at:timestamp,m:map<string,array<decimal(9,2)>>,s:struct<a:string>>"
+    assert (
+        struct.simpleString() == "struct<id:bigint,at:timestamp,m:map<string,array<decimal(9,2)>>,s:struct<a:string>>"
+    )
     assert not struct["id"].nullable

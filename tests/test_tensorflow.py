@@ -119,7 +119,11 @@ def test_sequence_examples_with_fixed_and_ragged_steps():
     context, lists = tf.io.parse_single_sequence_example(records[0], *parse_spec(schema))
     assert (as_lists(context), as_lists(lists)) == ({"user": 1}, {name: values[0] for name, values in rows.items()})
     context, lists, lengths = tf.io.parse_sequence_example(records, *parse_spec(schema))
-    assert as_lists(lists) == {"times": [[0.5, 1.5], [0, 0]], "places": [[[1, 2]], [[0, 0]]], "baskets": rows["baskets"]}
+    assert as_lists(lists) == {
+        "times": [[0.5, 1.5], [0, 0]],
+        "places": [[[1, 2]], [[0, 0]]],
+        "baskets": rows["baskets"],
+    }
     assert listed(lengths["times"]) == [2, 0]
 
 
@@ -141,8 +145,7 @@ def test_defaults_fills_and_shapes():
 
 
 @pytest.mark.parametrize(
-    ("sparse", "columns"),
-    [(True, {"v": [[0, 0, 0, 2, 0], None]}), (["i", "v"], {"i": [[3], None], "v": [[2], None]})],
+    ("sparse", "columns"), [(True, {"v": [[0, 0, 0, 2, 0], None]}), (["i", "v"], {"i": [[3], None], "v": [[2], None]})]
 )
 def test_sparse_features(sparse, columns):
     codec = Codec(Schema.of({"v": {"type": "float32", "shape": [5], "sparse": sparse}}))
@@ -164,7 +167,9 @@ def _as_trainer_sees(scalar, type_, path, repeated):
     if pa.types.is_dictionary(type_):
         return _as_trainer_sees(None if is_null else scalar.value, type_.value_type, path, repeated)
     if pa.types.is_struct(type_) and type_.num_fields:
-        fields = [_as_trainer_sees(None if is_null else scalar[f.name], f.type, f"{path}/{f.name}", repeated) for f in type_]
+        fields = [
+            _as_trainer_sees(None if is_null else scalar[f.name], f.type, f"{path}/{f.name}", repeated) for f in type_
+        ]
         return {key: value for field in fields for key, value in field.items()}
     if type_.num_fields:
         item = type_.field(0).type
@@ -172,7 +177,10 @@ def _as_trainer_sees(scalar, type_, path, repeated):
         parts = [_as_trainer_sees(each, item, path, True) for each in items]
         keys = _as_trainer_sees(None, item, path, True)
         # A null list has no elements, unless every axis is fixed or it lies inside another list.
-        return {key: [] if is_null and not repeated and not _is_dense(type_, path, key) else [part[key] for part in parts] for key in keys}
+        return {
+            key: [] if is_null and not repeated and not _is_dense(type_, path, key) else [part[key] for part in parts]
+            for key in keys
+        }
     if pa.types.is_null(type_) and not repeated:
         return {}
     if pa.types.is_floating(type_) or pa.types.is_decimal(type_):
@@ -181,7 +189,9 @@ def _as_trainer_sees(scalar, type_, path, repeated):
     if "string" in str(type_) or "binary" in str(type_):
         value = b"" if is_null else scalar.as_py()
         return {path: value.encode() if isinstance(value, str) else value}
-    number = 0 if is_null or pa.types.is_struct(type_) else scalar.value if pa.types.is_temporal(type_) else scalar.as_py()
+    number = (
+        0 if is_null or pa.types.is_struct(type_) else scalar.value if pa.types.is_temporal(type_) else scalar.as_py()
+    )
     return {path: int(number) - 2**64 * (number >= 2**63)}
 
 
@@ -194,7 +204,9 @@ def _is_dense(type_, path, key):
 
 def _has_plain_names(type_):
     fields = [type_.field(index) for index in range(type_.num_fields)]
-    return "fixed_size_binary" not in str(type_) and all("/" not in f.name and "#" not in f.name and _has_plain_names(f.type) for f in fields)
+    return "fixed_size_binary" not in str(type_) and all(
+        "/" not in f.name and "#" not in f.name and _has_plain_names(f.type) for f in fields
+    )
 
 
 @given(strategies.tables(strategies.NESTED_TYPES.filter(_has_plain_names)))

@@ -68,8 +68,21 @@ def test_json_lines_are_typed_by_all_their_values(saved):
     ]
     first, *_, last = rows = rows_of(saved("in.jsonl", "\n".join(lines)))
     assert len(rows) == 5
-    assert first == {"id": 2**53 + 1, "x": 1, "day": "2024-01-01", "l": [None, "a"], "o": {"a": 1, "b": None}, "big": None, "s": None}
-    assert (last["x"], last["big"], last["o"]["b"], last["s"]) == (100, Decimal("12345678901234567890123"), [[], [True]], "😀\n")
+    assert first == {
+        "id": 2**53 + 1,
+        "x": 1,
+        "day": "2024-01-01",
+        "l": [None, "a"],
+        "o": {"a": 1, "b": None},
+        "big": None,
+        "s": None,
+    }
+    assert (last["x"], last["big"], last["o"]["b"], last["s"]) == (
+        100,
+        Decimal("12345678901234567890123"),
+        [[], [True]],
+        "😀\n",
+    )
 
 
 def test_a_schema_reads_objects_as_maps_and_skips_unruly_keys(saved):
@@ -121,6 +134,9 @@ def test_the_tokenizer_accepts_what_pythons_json_accepts(value, at, inserted, re
 
 
 def test_json_lines_output_is_what_python_reads(tmp_path):
-    rows = [{"s": 'q"\\\x01\u2028é', "f": 1e-7, "l": [{"a": None}], "b": True}, {"s": None, "f": -float("inf"), "l": [], "b": None}]
+    rows = [
+        {"s": 'q"\\\x01\u2028é', "f": 1e-7, "l": [{"a": None}], "b": True},
+        {"s": None, "f": -float("inf"), "l": [], "b": None},
+    ]
     shardmill.write(rows, tmp_path / "out.jsonl")
     assert list(map(json.loads, (tmp_path / "out.jsonl").read_bytes().splitlines())) == rows

@@ -155,7 +155,14 @@ def mutated(payload, rng):
     for _ in range(rng.choice([0, 1, 1, 1, 2, 5])):
         at = rng.randrange(len(data) + 1)
         other = rng.randrange(len(data) + 1)
-        new = rng.choice([rng.randbytes(1), bytes([rng.choice(b"\x00\x01\x08\x0a\x12\x1a\x7f\x80\xff")]), data[other : other + 9], b""])
+        new = rng.choice(
+            [
+                rng.randbytes(1),
+                bytes([rng.choice(b"\x00\x01\x08\x0a\x12\x1a\x7f\x80\xff")]),
+                data[other : other + 9],
+                b"",
+            ]
+        )
         data[at : at + rng.choice([0, 1, 1, 1, 3])] = new
     return bytes(data)
 
@@ -165,7 +172,10 @@ def test_damaged_examples_read_as_protobuf_reads_them_or_are_refused():
     rng, fenced = random.Random(5), Fenced()
     codec = Codec(Schema.of({"x": "list<int64>", "s": "list<binary>"}))
     seeds = [payload for payload, _ in VARIATIONS.values()]
-    seeds += [example({"x": [rng.getrandbits(64) - 2**63 >> rng.randrange(64) for _ in range(n)], "s": [b"ab", b""]}) for n in (1, 9, 70)]
+    seeds += [
+        example({"x": [rng.getrandbits(64) - 2**63 >> rng.randrange(64) for _ in range(n)], "s": [b"ab", b""]})
+        for n in (1, 9, 70)
+    ]
     agreed = 0
     for round_ in range(ROUNDS):
         payloads = [mutated(rng.choice(seeds), rng), *[example({"p": [b"." * 99]})] * (round_ % 3 == 0)]
@@ -190,8 +200,8 @@ def test_damaged_examples_read_as_protobuf_reads_them_or_are_refused():
 def test_no_damage_makes_the_decoder_or_the_survey_leave_its_buffer():
     rng, fenced = random.Random(6), Fenced()
     row = {
-        "i": 300, "s": "text" * 9, "ü": "ü" * 70, "f": 0.1 + 0.2, "n": [[1.5, None], None], "v": list(range(0, 9000, 99)),
-        "t": {"u": ["a", None], "w": {"z": None}},
+        "i": 300, "s": "text" * 9, "ü": "ü" * 70, "f": 0.1 + 0.2, "n": [[1.5, None], None],
+        "v": list(range(0, 9000, 99)), "t": {"u": ["a", None], "w": {"z": None}},
     }  # fmt: skip
     table = pa.Table.from_pylist([row, {"i": 1}, {"s": ""}, {"f": 1.0}, {"ü": "üüüüü"}])
     codecs = [Codec(Schema.from_arrow(table.schema, record)) for record in ("sequence_example", "example")]

@@ -31,7 +31,7 @@ _EXPORTS = {
     "read": "job.api",
     "write": "job.api",
 }
-_SUBPACKAGES = ("beam", "codec", "spark", "tensorflow")
+_SUBPACKAGES = ("airflow", "beam", "codec", "spark", "tensorflow")
 
 
 def __getattr__(name: str) -> Any:

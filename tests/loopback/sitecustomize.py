@@ -6,6 +6,4 @@ Tests and benchmarks put this folder on the PYTHONPATH of the processes that run
 import grpc._server
 
 _bind = grpc._server._Server.add_insecure_port
-grpc._server._Server.add_insecure_port = lambda server, address: _bind(
-    server, address.replace("[::]", "localhost")
-)
+grpc._server._Server.add_insecure_port = lambda server, address: _bind(server, address.replace("[::]", "localhost"))

@@ -25,10 +25,7 @@ def run_job(run: Run, progress: Progress) -> Outcome | None:
     # DirectRunner would first try to download Prism.
     defaults = ["--runner=FnApiRunner"]
     if _is_local(PipelineOptions([*defaults, *run.spec.engine_args])):
-        defaults += [
-            f"--direct_num_workers={run.spec.workers or cores()}",
-            "--direct_running_mode=multi_threading",
-        ]
+        defaults += [f"--direct_num_workers={run.spec.workers or cores()}", "--direct_running_mode=multi_threading"]
     options = PipelineOptions([*defaults, *run.spec.engine_args])
     is_template = bool(options.view_as(GoogleCloudOptions).template_location)
     pipeline = beam.Pipeline(options=options)
@@ -77,9 +74,7 @@ def _tasks(state: bytes) -> Iterator[tuple[int, bytes]]:
     yield from enumerate(map(pickle.dumps, job.tasks if isinstance(job, Job) else ()))
 
 
-def _run_task(
-    indexed: tuple[int, Iterable[bytes]], stage: str, staging: str, shared: bytes
-) -> tuple[int, bytes]:
+def _run_task(indexed: tuple[int, Iterable[bytes]], stage: str, staging: str, shared: bytes) -> tuple[int, bytes]:
     index, tasks = indexed
     return index, remote.run_task(stage, staging, shared, next(iter(tasks)))
 
@@ -122,9 +117,7 @@ def _report(run: Run, content: dict[str, Any]) -> None:
 def _collect(run: Run) -> Outcome:
     if files.size(_report_path(run)) is None:
         cause = "the pipeline ended, but its report is not here"
-        raise StorageError(
-            cause, "Give an output that the workers and the launcher share.", path=run.spec.output
-        )
+        raise StorageError(cause, "Give an output that the workers and the launcher share.", path=run.spec.output)
     report = json.loads(files.read_bytes(_report_path(run)))
     if "error" in report:
         kinds = {kind.__name__: kind for kind in ShardmillError.__subclasses__()}

@@ -50,9 +50,7 @@ def _show_version(is_asked: bool) -> None:
 
 @app.callback()
 def _common(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
-    ] = False,
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
     verbose: Annotated[bool, typer.Option("--verbose", help="Show an error's traceback.")] = False,
 ) -> None:
     """Both are dealt with before any command runs."""
@@ -90,19 +88,17 @@ def convert(
     """
     if len(paths) < 2:
         raise UsageError("convert takes an input and an output", "Run: shardmill convert INPUT... OUTPUT")
-    run_and_report(
-        context.obj.applied({**options, "input": paths[:-1], "output": paths[-1]}), as_json=as_json
-    )
+    run_and_report(context.obj.applied({**options, "input": paths[:-1], "output": paths[-1]}), as_json=as_json)
 
 
 @app.command()
 def run(
     context: typer.Context,
     pipeline: Annotated[str, typer.Argument(metavar="PIPELINE.yaml")],
-    settings: Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Set a variable. Repeatable.")] = None,
-    job: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Run only this job. Repeatable.")
+    settings: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Set a variable. Repeatable.")
     ] = None,
+    job: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Run only this job. Repeatable.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Run a pipeline file's jobs, in order."""
@@ -138,9 +134,7 @@ def export(
     schema: Annotated[str, typer.Argument(metavar="SCHEMA", help="A schema file, or a dataset.")],
     target: Annotated[
         Literal["tf", "tfmd", "spark"],
-        typer.Option(
-            "--as", help="Python for a trainer, a TFMD schema.pbtxt, or a Spark StructType as JSON."
-        ),
+        typer.Option("--as", help="Python for a trainer, a TFMD schema.pbtxt, or a Spark StructType as JSON."),
     ],
 ) -> None:
     """Print a schema in another tool's language."""

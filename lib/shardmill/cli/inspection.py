@@ -64,15 +64,11 @@ def print_tables(found: Inspection) -> None:
     console, records = Console(highlight=False, markup=False, emoji=False), _records(found)
     size = size_text(sum(file.bytes for file in found.files))
     amount = "" if records is None else f"{counted(records, 'record')} in "
-    console.print(
-        f"{amount}{counted(len(found.files), 'file')}, {size}; record type: {found.schema.record}\n"
-    )
+    console.print(f"{amount}{counted(len(found.files), 'file')}, {size}; record type: {found.schema.record}\n")
     shards = _table("file", "records", "size")
     for file in found.files[:_MOST_FILES]:
         shards.add_row(
-            _cell(files.name(file.path)),
-            "?" if file.records is None else f"{file.records:,}",
-            size_text(file.bytes),
+            _cell(files.name(file.path)), "?" if file.records is None else f"{file.records:,}", size_text(file.bytes)
         )
     if len(found.files) > _MOST_FILES:
         shards.add_row(f"and {len(found.files) - _MOST_FILES:,} more")

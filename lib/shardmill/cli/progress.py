@@ -41,15 +41,8 @@ def _draw_bar(counter: _Counter, ended: threading.Event) -> None:
     from rich import progress
     from rich.console import Console
 
-    columns = (
-        "{task.description}",
-        progress.BarColumn(),
-        progress.TaskProgressColumn(),
-        progress.TimeElapsedColumn(),
-    )
-    with progress.Progress(
-        *columns, console=Console(stderr=True), transient=True, redirect_stdout=False
-    ) as bar:
+    columns = ("{task.description}", progress.BarColumn(), progress.TaskProgressColumn(), progress.TimeElapsedColumn())
+    with progress.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
         while not ended.is_set():
             stage, total = counter.stage, counter.total
             task = bar.add_task(stage, total=total)

@@ -51,9 +51,7 @@ def job_text(summary: dict[str, Any]) -> str:
     is_tfrecord, seconds = summary["format"] == "tfrecord", max(summary["seconds"], 0.001)
     spread = f" ({size_text(summary['smallest_shard'])} to {size_text(summary['largest_shard'])} each)"
     compression = (
-        ""
-        if summary["compression"] == "none"
-        else f' with compression_type="{summary["compression"].upper()}"'
+        "" if summary["compression"] == "none" else f' with compression_type="{summary["compression"].upper()}"'
     )
     lines = [
         f"Wrote {counted(summary['rows'], 'row')} to {counted(summary['shards'], 'shard' if is_tfrecord else 'file')},"
@@ -68,7 +66,8 @@ def job_text(summary: dict[str, Any]) -> str:
 def verdict_text(verdict: "Verdict") -> str:
     if verdict.faults:
         return f"Found {counted(len(verdict.faults), 'fault')}."
-    text = f"Intact: {counted(verdict.records, 'record')} in {counted(verdict.files, 'file')}, {size_text(verdict.bytes)}."
+    amount = f"{counted(verdict.records, 'record')} in {counted(verdict.files, 'file')}"
+    text = f"Intact: {amount}, {size_text(verdict.bytes)}."
     if verdict.unlisted:
         text += f"\nNo manifest lists {counted(verdict.unlisted, 'file')}, so a cut between two records would not show."
     return text

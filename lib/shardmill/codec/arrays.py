@@ -134,8 +134,7 @@ def make_struct(type_: pa.DataType, children: list[pa.Array], length: int, valid
             cause = f"its field {field.name!r} is required, but is null"
             refuse(~known if valid is None else valid & ~known, cause, "Remove `required` from its type.")
     children = [
-        child if field.nullable else with_valid(child, None)
-        for field, child in zip(type_, children, strict=True)
+        child if field.nullable else with_valid(child, None) for field, child in zip(type_, children, strict=True)
     ]
     return pa.Array.from_buffers(type_, length, [bitmap(valid)], children=children)
 
@@ -199,9 +198,7 @@ def inside_lists(offsets: Ints | None) -> Iterator[None]:
         raise
 
 
-def checked(
-    convert: Callable[[pa.Array], pa.Array], array: pa.Array, target: pa.DataType, remedy: str
-) -> pa.Array:
+def checked(convert: Callable[[pa.Array], pa.Array], array: pa.Array, target: pa.DataType, remedy: str) -> pa.Array:
     """Convert an array. Where that raises ValueError, find the first value that it refuses."""
     try:
         return convert(array)

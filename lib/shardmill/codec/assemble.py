@@ -37,12 +37,8 @@ class Assembler:
         for leaf, (own, steps) in parts.items():
             own_counts = np.diff(own.offsets)
             omitted = (own_counts == 0) & leaf.is_companion
-            arrays.refuse(
-                (own_counts != counts) & ~omitted, f"{leaf.key!r} has another number of steps", _MISFIT
-            )
-            cells[leaf] = (
-                steps if len(steps) == rows.offsets[-1] else arrays.spread(steps, np.repeat(~omitted, counts))
-            )
+            arrays.refuse((own_counts != counts) & ~omitted, f"{leaf.key!r} has another number of steps", _MISFIT)
+            cells[leaf] = steps if len(steps) == rows.offsets[-1] else arrays.spread(steps, np.repeat(~omitted, counts))
         with arrays.inside_lists(rows.offsets):
             steps = Assembler(cells, np.repeat(self._marked, counts)).feature(node)
         if steps.type != type_.value_type:
@@ -82,9 +78,7 @@ class Assembler:
         inner, values = self._repeated(node.children[0])
         if node.lengths is None:
             size, counts = node.type.list_size, np.diff(inner.offsets)
-            arrays.refuse(
-                counts % size != 0, lambda row: f"its {counts[row]} values do not fill the shape", _MISFIT
-            )
+            arrays.refuse(counts % size != 0, lambda row: f"its {counts[row]} values do not fill the shape", _MISFIT)
             array = pa.Array.from_buffers(node.type, len(values) // size, [None], children=[values])
             return Rows(inner.offsets // size, inner.present), array
         rows, stored = _split(self._leaves[node.lengths])
@@ -108,9 +102,7 @@ class Assembler:
         own, values = _split(stored)
         counts = np.diff(rows.offsets)
         expected = counts if present is None else counts * present
-        arrays.refuse(
-            np.diff(own.offsets) != expected, f"{leaf.key!r} has another length than its feature", _MISFIT
-        )
+        arrays.refuse(np.diff(own.offsets) != expected, f"{leaf.key!r} has another length than its feature", _MISFIT)
         if len(values) == rows.offsets[-1]:
             return arrays.numbers(values, np.int64), present
         dense = np.zeros(rows.offsets[-1], np.int64)
@@ -142,13 +134,7 @@ class Assembler:
         else:
             rest, wild = np.zeros_like(result) if rest is None else rest, np.empty(count, bool)
             xor_decimals(
-                source,
-                arrays.address(rest),
-                arrays.address(result),
-                count,
-                words,
-                type_.scale,
-                arrays.address(wild),
+                source, arrays.address(rest), arrays.address(result), count, words, type_.scale, arrays.address(wild)
             )
         array = pa.Array.from_buffers(type_, count, [singles.buffers()[0], pa.py_buffer(result)])
         with arrays.inside_lists(offsets):
@@ -177,9 +163,7 @@ def _from_wire(values: pa.Array, node: Node) -> pa.Array:
     if types.is_text(type_):
         offsets = values.buffers()[1].address
         if (row := first_invalid_string(offsets, len(values), arrays.data_address(values))) >= 0:
-            raise DataError(
-                f"{arrays.shown(values, row)} is not UTF-8 text", "Declare it as binary.", row=row
-            )
+            raise DataError(f"{arrays.shown(values, row)} is not UTF-8 text", "Declare it as binary.", row=row)
         return values.view(pa.string()).cast(type_)
     if isinstance(type_, pa.StructType):
         return arrays.make_struct(type_, [], len(values), arrays.valid_mask(values))

@@ -101,9 +101,7 @@ def fold(target: pa.DataType, offsets: arrays.Ints, values: pa.Array, valid: arr
 def _cast_scalars(array: pa.Array, target: pa.DataType) -> pa.Array:
     source = array.type
     is_float = pa.types.is_floating(source)
-    if (is_float and pa.types.is_decimal(target)) or (
-        pa.types.is_decimal(source) and pa.types.is_floating(target)
-    ):
+    if (is_float and pa.types.is_decimal(target)) or (pa.types.is_decimal(source) and pa.types.is_floating(target)):
         try:  # by way of text, which rounds correctly and gives 0.1 for 0.1
             return spelling.from_text(array.cast(pa.string()), target)
         except DataError:
@@ -118,9 +116,7 @@ def _cast_scalars(array: pa.Array, target: pa.DataType) -> pa.Array:
     if pa.types.is_integer(source) and pa.types.is_decimal(target):
         return array.cast(pa.decimal128(20, 0)).cast(target)
     result = array.cast(target)
-    if not (pa.types.is_integer(source) and pa.types.is_integer(target)) and not result.cast(source).equals(
-        array
-    ):
+    if not (pa.types.is_integer(source) and pa.types.is_integer(target)) and not result.cast(source).equals(array):
         raise ValueError
     return result
 

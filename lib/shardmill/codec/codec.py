@@ -28,9 +28,7 @@ class Codec:
         """`columns` chooses what `decode` gives; other features are skipped."""
         self.schema = schema if isinstance(schema, Schema) else Schema.from_arrow(schema)
         self._nodes = lay_out(self.schema)
-        self._conversions = {
-            name: Conversion(name, feature) for name, feature in self.schema.features.items()
-        }
+        self._conversions = {name: Conversion(name, feature) for name, feature in self.schema.features.items()}
         givers = self.schema.givers()
         for column in columns or ():
             if column not in givers:
@@ -43,9 +41,7 @@ class Codec:
         """Framed records, as one buffer. `first_row` is where `derive: row_number` starts."""
         return self._pending(batch, first_row).buffer()
 
-    def encode_blocks(
-        self, batch: pa.RecordBatch | pa.Table, size: int, first_row: int = 0
-    ) -> Iterator[Block]:
+    def encode_blocks(self, batch: pa.RecordBatch | pa.Table, size: int, first_row: int = 0) -> Iterator[Block]:
         """The same records in blocks of about `size` bytes, each valid until the next."""
         return self._pending(batch, first_row).blocks(size)
 
@@ -73,9 +69,7 @@ class Codec:
             for name in self._read:
                 feature, node = self.schema.features[name], self._nodes[name]
                 stored[name] = (
-                    assembler.steps(node, feature.stored_type)
-                    if feature.sequence
-                    else assembler.feature(node)
+                    assembler.steps(node, feature.stored_type) if feature.sequence else assembler.feature(node)
                 )
         except DataError as error:
             error.column = name
@@ -92,9 +86,7 @@ class Codec:
         plain = [(leaf, array) for leaf, array in every if not leaf.is_companion]
         if len(plain) == len(every):
             return 0
-        whole, bare = (
-            self._encoder.pending(leaves, batch.num_rows).buffer().size for leaves in (every, plain)
-        )
+        whole, bare = (self._encoder.pending(leaves, batch.num_rows).buffer().size for leaves in (every, plain))
         return float(1 - bare / whole)
 
     @cached_property
@@ -146,9 +138,7 @@ class Codec:
         if conversion.feature.derive:
             return [derived(conversion.feature, columns, first_row, rows)]
         if conversion.feature.if_missing == "error":
-            raise missing_column(
-                next(name for name in conversion.columns if name not in columns), list(columns), None
-            )
+            raise missing_column(next(name for name in conversion.columns if name not in columns), list(columns), None)
         return [columns.get(name, pa.nulls(rows)) for name in conversion.columns]
 
     def _restore(self, stored: dict[str, pa.Array], rows: int) -> pa.RecordBatch:

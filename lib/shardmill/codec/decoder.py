@@ -30,7 +30,7 @@ class Decoded(NamedTuple):
 
 def key_slots(table: Ints, count: int) -> Ints:
     """The hash table over the first rows of a kernel's table, with room for all of them."""
-    slots = np.zeros(1 << (4 * len(table)).bit_length(), np.int64)
+    slots = np.zeros(1 << (4 * len(table) + 512).bit_length(), np.int64)
     keys.fill_slots(arrays.address(slots), len(slots) - 1, arrays.address(table), count, 8 * table.shape[1])
     return slots
 
@@ -58,9 +58,7 @@ class Decoder:
     def decode(self, block: Block) -> Decoded:
         rows, size = block.rows, block.data.size
         if size >= 2**31 + 16:
-            raise DataError(
-                "these records are over 2 GiB, the limit for one batch", "Decode fewer at a time."
-            )
+            raise DataError("these records are over 2 GiB, the limit for one batch", "Decode fewer at a time.")
         table = self._blank.copy()
         present = np.zeros((len(table), rows), bool)
         row_sizes = np.zeros((np.count_nonzero(~self._is_scalar), rows + 1), np.int64)
@@ -88,9 +86,7 @@ class Decoder:
                     step_offsets = arrays.offsets_from(np.maximum(counts, 0))
                     array = arrays.make_list(pa.large_list(array.type), step_offsets, array, counts >= 0)
                 parts = [bitmap, pa.py_buffer(next(offsets))]
-                array = pa.Array.from_buffers(
-                    pa.large_list(array.type), rows, parts, nulls[index], children=[array]
-                )
+                array = pa.Array.from_buffers(pa.large_list(array.type), rows, parts, nulls[index], children=[array])
             leaves[leaf] = array
         return Decoded(leaves, traits & decode.MARKED != 0, bool((traits & decode.HAS_FEATURE_LISTS).any()))
 
@@ -110,13 +106,7 @@ class Decoder:
     def _run(self, block: Block, table: Ints, buffers: list[list[Any]]) -> NDArray[np.uint8]:
         slots, traits = key_slots(table, len(table)), np.zeros(block.rows, np.uint8)
         start, limit = block.data.address, block.data.address + block.data.size
-        fixed = (
-            arrays.address(table),
-            len(table),
-            arrays.address(slots),
-            len(slots) - 1,
-            arrays.address(traits),
-        )
+        fixed = (arrays.address(table), len(table), arrays.address(slots), len(slots) - 1, arrays.address(traits))
         row, at = 0, start
         while True:
             code, row, at, leaf = decode.decode_rows(*fixed, row, block.rows, at, limit)
@@ -130,25 +120,17 @@ class Decoder:
             expected = wanted * min(1.15 * block.data.size / max(at - start, 1), 16)
             room = max(wanted, min(int(max(expected, 1.5 * wanted)), block.data.size))
             old = buffers[index][which]
-            new = buffers[index][which] = pa.allocate_buffer(
-                int(self._widths[index, which]) * (room + 1) + 256
-            )
+            new = buffers[index][which] = pa.allocate_buffer(int(self._widths[index, which]) * (room + 1) + 256)
             kept = min(old.size, new.size)
             memoryview(new)[:kept] = memoryview(old)[:kept]
             table[index, [_ADDRESSES[which], _ROOMS[which]]] = new.address, room
 
     def _error(self, code: int, row: int, table: Ints, index: int) -> DataError:
         if code == status.SEVERAL_VALUES:
-            cause, remedy = (
-                "it has several values where one belongs",
-                "Give the feature a shape, such as [null].",
-            )
+            cause, remedy = ("it has several values where one belongs", "Give the feature a shape, such as [null].")
         elif code == status.WRONG_KIND:
             found, wanted = Kind(table[index, decode.FOUND_KIND]), self._leaves[index].kind
-            cause, remedy = (
-                f"the record holds {found!s} where its type takes {wanted!s}",
-                "Mend the feature's type.",
-            )
+            cause, remedy = (f"the record holds {found!s} where its type takes {wanted!s}", "Mend the feature's type.")
         else:
             return records.fault(code, row)
         return DataError(cause, remedy, row=row, column=self._leaves[index].key)

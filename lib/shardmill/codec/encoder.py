@@ -20,9 +20,7 @@ def _varint(value: int) -> bytes:
 
 class Encoder:
     def __init__(self, leaves: list[Leaf], *, is_sequence: bool, marked: bool) -> None:
-        fields = [
-            bytes([ENTRY_KEY]) + _varint(len(key)) + key for key in (leaf.key.encode() for leaf in leaves)
-        ]
+        fields = [bytes([ENTRY_KEY]) + _varint(len(key)) + key for key in (leaf.key.encode() for leaf in leaves)]
         self._keys = pa.py_buffer(b"".join(fields) + bytes(32))
         starts = arrays.offsets_from(np.array([len(field) for field in fields], np.int64)).tolist()
         self._heads = {

@@ -32,9 +32,7 @@ class Conversion:
         self._fill = None if feature.fill is None else scalar(feature.fill, self._element)
         self._categories = None
         if feature.categories is not None:
-            self._categories = pa.array(
-                [scalar(value, self._element) for value in feature.categories], self._element
-            )
+            self._categories = pa.array([scalar(value, self._element) for value in feature.categories], self._element)
         # Most features are their column as it is, and wide tables cannot afford to find that out each batch.
         special = feature.pack or feature.sparse or feature.encoding or feature.fill is not None
         self._is_direct = not special and self._plain == feature.value_type
@@ -76,9 +74,7 @@ class Conversion:
 
     def _required(self, array: pa.Array) -> pa.Array:
         if self.feature.required and array.null_count:
-            _refuse_nulls(
-                array, "it is null, but the feature is required", f"Remove `required`. Or: {_NEEDS_FILL}"
-            )
+            _refuse_nulls(array, "it is null, but the feature is required", f"Remove `required`. Or: {_NEEDS_FILL}")
         return array
 
     def _pack(self, columns: list[pa.Array]) -> pa.Array:
@@ -91,13 +87,9 @@ class Conversion:
             except DataError as error:
                 error.column = field.name
                 raise
-            matrix[:, start : start + member.width] = arrays.numbers(values, matrix.dtype).reshape(
-                count, member.width
-            )
+            matrix[:, start : start + member.width] = arrays.numbers(values, matrix.dtype).reshape(count, member.width)
             start += member.width
-        return arrays.make_list(
-            self._plain, np.arange(count + 1) * width, arrays.from_numbers(matrix.ravel())
-        )
+        return arrays.make_list(self._plain, np.arange(count + 1) * width, arrays.from_numbers(matrix.ravel()))
 
     def _member_values(self, column: pa.Array, own_type: pa.DataType, *, is_typed: bool) -> pa.Array:
         own_element, shape = types.axes(types.plain(own_type))
@@ -106,9 +98,7 @@ class Conversion:
             own_element = given
         column = cast(column, types.shaped(own_element, shape))
         if shape:
-            column = arrays.make_list(
-                column.type, *arrays.list_parts(column), arrays.valid_mask(column)
-            ).values
+            column = arrays.make_list(column.type, *arrays.list_parts(column), arrays.valid_mask(column)).values
         with arrays.inside_lists(np.arange(0, len(column) + 1, shape[0]) if shape and shape[0] else None):
             values = cast(column, self._element)
             if pa.types.is_integer(own_element) and pa.types.is_floating(self._element):
@@ -138,9 +128,7 @@ class Conversion:
             plain = types.plain(field.type)
             has_nan = pa.types.is_floating(types.axes(plain)[0])
             values = arrays.from_numbers(part, None if has_nan else part == part)
-            lists = arrays.make_list(
-                pa.large_list(values.type), offsets // width * member.width, values, valid
-            )
+            lists = arrays.make_list(pa.large_list(values.type), offsets // width * member.width, values, valid)
             columns.append(from_plain(cast(lists, plain), field.type))
         return columns
 
@@ -155,16 +143,12 @@ class Conversion:
         """TensorFlow checks neither the bounds of indices nor their repetition."""
         (offsets, indices), (value_offsets, _) = map(arrays.list_parts, pairs.flatten())
         remedy = "Mend the row, or the feature's shape."
-        arrays.refuse(
-            np.diff(offsets) != np.diff(value_offsets), "its indices and values differ in number", remedy
-        )
+        arrays.refuse(np.diff(offsets) != np.diff(value_offsets), "its indices and values differ in number", remedy)
         places, size = arrays.numbers(indices, np.int64), self._plain.list_size
         with arrays.inside_lists(offsets):
             _refuse_nulls(indices, "an index is null", remedy)
             arrays.refuse(
-                (places < 0) | (places >= size),
-                lambda at: f"the index {places[at]} is outside [{size}]",
-                remedy,
+                (places < 0) | (places >= size), lambda at: f"the index {places[at]} is outside [{size}]", remedy
             )
         return pairs
 
@@ -181,11 +165,7 @@ def _filled(array: pa.Array, fill: pa.Scalar) -> pa.Array:
     offsets, values = arrays.list_parts(array)
     valid, size = arrays.valid_mask(array), types.list_size(array.type)
     if size is not None and valid is not None:
-        offsets, values, valid = (
-            np.arange(len(array) + 1) * size,
-            arrays.spread(values, np.repeat(valid, size)),
-            None,
-        )
+        offsets, values, valid = (np.arange(len(array) + 1) * size, arrays.spread(values, np.repeat(valid, size)), None)
     return arrays.make_list(array.type, offsets, _filled(values, fill), valid)
 
 
@@ -225,13 +205,8 @@ def _sparsified(dense: pa.Array, stored: pa.DataType) -> pa.Array:
         kept |= ~known
     places = np.flatnonzero(kept)
     offsets, valid = np.searchsorted(places, offsets), arrays.valid_mask(dense)
-    parts = (
-        arrays.from_numbers(places % max(dense.type.list_size, 1)),
-        values.take(arrays.from_numbers(places)),
-    )
-    fields = [
-        arrays.make_list(field.type, offsets, part, valid) for field, part in zip(stored, parts, strict=True)
-    ]
+    parts = (arrays.from_numbers(places % max(dense.type.list_size, 1)), values.take(arrays.from_numbers(places)))
+    fields = [arrays.make_list(field.type, offsets, part, valid) for field, part in zip(stored, parts, strict=True)]
     return arrays.make_struct(stored, fields, len(dense), valid)
 
 
@@ -249,9 +224,7 @@ def _densified(pairs: pa.Array, type_: pa.DataType) -> pa.Array:
         )
     zero = arrays.from_numbers(np.zeros(1, values.type.to_pandas_dtype()))
     dense = pa.concat_arrays([zero, values]).take(arrays.from_numbers(picks))
-    return pa.Array.from_buffers(
-        type_, len(pairs), [arrays.bitmap(arrays.valid_mask(pairs))], children=[dense]
-    )
+    return pa.Array.from_buffers(type_, len(pairs), [arrays.bitmap(arrays.valid_mask(pairs))], children=[dense])
 
 
 def derived(feature: Feature, columns: Mapping[str, pa.Array], first_row: int, count: int) -> pa.Array:

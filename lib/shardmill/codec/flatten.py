@@ -21,8 +21,7 @@ Leaves = Iterator[tuple[Leaf, pa.Array]]
 
 # Types that the kernel takes as they are.
 WIRE_TYPES = frozenset(
-    type_.id
-    for type_ in (pa.int64(), pa.float32(), pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
+    type_.id for type_ in (pa.int64(), pa.float32(), pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 )
 
 

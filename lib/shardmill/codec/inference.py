@@ -74,11 +74,7 @@ class Surveyor:
         self._grow(0)
 
     def _count(self) -> int:
-        return (
-            int(self._header[survey.ROWS] - arrays.address(self._table)) // survey.STRIDE
-            if len(self._table)
-            else 0
-        )
+        return int(self._header[survey.ROWS] - arrays.address(self._table)) // survey.STRIDE if len(self._table) else 0
 
     def _grow(self, key_room: int) -> None:
         count = self._count()
@@ -95,9 +91,7 @@ class Surveyor:
         row, at = self._rows, block.data.address
         limit = at + block.data.size
         while True:
-            code, row, at = survey.survey_rows(
-                arrays.address(self._header), row, self._rows + block.rows, at, limit
-            )
+            code, row, at = survey.survey_rows(arrays.address(self._header), row, self._rows + block.rows, at, limit)
             if code == status.DONE:
                 break
             if code != status.NEEDS_ROOM:

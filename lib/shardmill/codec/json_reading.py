@@ -41,8 +41,7 @@ class JsonFacts:
     def type(self) -> pa.DataType:
         if len(self.kinds) > 1:
             raise DataError(
-                "it holds "
-                + " but ".join(f"{_KIND_NAMES[kind]} at {place}" for kind, place in self.kinds.items()),
+                "it holds " + " but ".join(f"{_KIND_NAMES[kind]} at {place}" for kind, place in self.kinds.items()),
                 "Give a schema that declares it as string, if all are scalars, or that leaves it out.",
             )
         kind = next(iter(self.kinds), NULL)
@@ -50,9 +49,7 @@ class JsonFacts:
             return pa.struct({key: facts.type() for key, facts in self.members.items()})
         if self.item:
             return pa.list_(self.item.type())
-        return {NULL: pa.null(), BOOL: pa.bool_(), STRING: pa.string()}.get(kind) or self.numbers.type(
-            are_numbers=True
-        )
+        return {NULL: pa.null(), BOOL: pa.bool_(), STRING: pa.string()}.get(kind) or self.numbers.type(are_numbers=True)
 
 
 class Documents:
@@ -96,9 +93,7 @@ class Documents:
 
     def _children(self, nodes: Ints) -> tuple[Ints, Ints]:
         starts = self._children_start[nodes + 1]
-        counts = (
-            (self._children_start[nodes + 2] - starts) * (nodes >= 0) if len(self._by_parent) else nodes * 0
-        )
+        counts = (self._children_start[nodes + 2] - starts) * (nodes >= 0) if len(self._by_parent) else nodes * 0
         offsets = arrays.offsets_from(counts)
         return offsets, self._by_parent[np.repeat(starts - offsets[:-1], counts) + np.arange(offsets[-1])]
 
@@ -113,9 +108,7 @@ class Documents:
         for index, key in enumerate(keys.dictionary.to_pylist()):
             group = order[ends[index] : ends[index + 1]]
             if (twice := np.flatnonzero(np.diff(owners[group]) == 0)).size:
-                raise DataError(
-                    f"the key {key!r} is given twice", "Keep one.", row=int(owners[group[twice[0]]])
-                )
+                raise DataError(f"the key {key!r} is given twice", "Keep one.", row=int(owners[group[twice[0]]]))
             yield key, owners[group], children[group]
 
     def members(self, nodes: Ints, wanted: list[str]) -> list[Ints]:
@@ -155,9 +148,7 @@ class Documents:
             self._expect(nodes, (BOOL, NUMBER, STRING), types.spell(type_))
             return spelling.from_text(self._text(nodes, valid), type_, format)
         item = type_.value_type
-        is_map = (
-            isinstance(item, pa.StructType) and item.names == ["key", "value"] and (kinds == OBJECT).any()
-        )
+        is_map = isinstance(item, pa.StructType) and item.names == ["key", "value"] and (kinds == OBJECT).any()
         self._expect(nodes, (OBJECT if is_map else ARRAY,), "an object" if is_map else "an array")
         offsets, children = self._children(nodes)
         with arrays.inside_lists(offsets):

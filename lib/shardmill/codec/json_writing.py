@@ -25,9 +25,7 @@ def to_json(array: pa.Array, format: str | None = None) -> pa.Array:
         lists = arrays.make_list(pa.large_list(TEXT), offsets, items, arrays.valid_mask(array))
         return joined("[", pc.binary_join(lists, literal(",")), "]")
     text = to_text(array, format)
-    if pa.types.is_floating(type_) and holds_byte(
-        text, b"n"
-    ):  # JSON has no word for these; Python's are usual
+    if pa.types.is_floating(type_) and holds_byte(text, b"n"):  # JSON has no word for these; Python's are usual
         return pc.replace_substring(pc.replace_substring(text, "nan", "NaN"), "inf", "Infinity")
     is_quoted = types.is_text(type_) or types.is_bytes(type_) or pa.types.is_temporal(type_)
     return respelt(escapes.quote_json, text, 6) if is_quoted and not pa.types.is_duration(type_) else text
@@ -38,8 +36,5 @@ def json_objects(keys: list[str], members: list[pa.Array], count: int) -> pa.Arr
         return arrays.make_strings(TEXT, np.arange(count + 1) * 2, b"{}" * count)
     parts: list[pa.Array | str] = []
     for key, member in zip(keys, members, strict=True):
-        parts += [
-            f"{',' if parts else '{'}{json.dumps(key, ensure_ascii=False)}:",
-            member.fill_null(literal("null")),
-        ]
+        parts += [f"{',' if parts else '{'}{json.dumps(key, ensure_ascii=False)}:", member.fill_null(literal("null"))]
     return joined(*parts, "}")

@@ -44,11 +44,7 @@ def _union_to_struct(array: pa.Array, target: pa.DataType) -> pa.Array:
     stop = array.offset + len(array)
     codes = np.frombuffer(buffers[1] or b"", np.int8, stop)[array.offset :]
     is_dense = array.type.mode == "dense"
-    places = (
-        np.frombuffer(buffers[2] or b"", np.int32, stop)[array.offset :]
-        if is_dense
-        else np.arange(len(array))
-    )
+    places = np.frombuffer(buffers[2] or b"", np.int32, stop)[array.offset :] if is_dense else np.arange(len(array))
     members = [
         to_plain(array.field(index)).take(arrays.from_numbers(places, codes == code))
         for index, code in enumerate(array.type.type_codes)
@@ -75,9 +71,7 @@ def from_plain(array: pa.Array, type_: pa.DataType, categories: pa.Array = None)
         return pa.Array.from_buffers(type_, len(array), [arrays.bitmap(valid)], children=fields)
     if isinstance(type_, pa.FixedSizeListType):
         size = type_.list_size
-        values = from_plain(
-            array.values.slice(array.offset * size, len(array) * size), type_.value_type, categories
-        )
+        values = from_plain(array.values.slice(array.offset * size, len(array) * size), type_.value_type, categories)
         return pa.Array.from_buffers(type_, len(array), [arrays.bitmap(valid)], children=[values])
     if types.is_list(array.type):
         offsets, values = arrays.list_parts(array)
@@ -112,9 +106,7 @@ def _dictionary(array: pa.Array, type_: pa.DataType, categories: pa.Array) -> pa
             f"{len(values)} distinct values are too many for {types.spell(type_)}",
             "Read it with a schema that gives the dictionary int32 indices.",
         ) from None
-    return pa.DictionaryArray.from_arrays(
-        indices, from_plain(values, type_.value_type), ordered=type_.ordered
-    )
+    return pa.DictionaryArray.from_arrays(indices, from_plain(values, type_.value_type), ordered=type_.ordered)
 
 
 def _struct_to_union(array: pa.Array, type_: pa.DataType) -> pa.Array:

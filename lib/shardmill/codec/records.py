@@ -19,7 +19,7 @@ _FAULTS = {
     status.BAD_PAYLOAD_CRC: ("its checksum is wrong, so the file is damaged", _RESTORE),
     status.TOO_LONG: ("it is over 2 GiB, the limit for a record", "Split the value over several rows."),
     status.MALFORMED: ("it is not a well-formed Example", _NOT_EXAMPLES),
-    status.NOT_AN_EXAMPLE: ("it has none of an Example's fields", _NOT_EXAMPLES),
+    status.NOT_AN_EXAMPLE: ("it is some other message than an Example", _NOT_EXAMPLES),
     status.KEY_NOT_UTF8: ("it is not an Example, as a key is not UTF-8", _NOT_EXAMPLES),
 }
 _UNLIMITED = 2**62
@@ -95,9 +95,7 @@ class Pending:
         offsets = arrays.offsets_of(values)
 
         def write(row: int, stop: int, at: int, end: int) -> tuple[int, int]:
-            return framing.frame(
-                arrays.address(offsets), arrays.data_address(values), row, stop, at, end - SLACK
-            )
+            return framing.frame(arrays.address(offsets), arrays.data_address(values), row, stop, at, end - SLACK)
 
         return cls(len(values), write)
 

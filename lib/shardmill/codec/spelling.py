@@ -35,10 +35,7 @@ def holds_byte(strings: pa.Array, byte: bytes) -> bool:
 
 
 def respelt(
-    kernel: Callable[[int, int, int, int, int], int],
-    strings: pa.Array,
-    growth: int,
-    type_: pa.DataType = TEXT,
+    kernel: Callable[[int, int, int, int, int], int], strings: pa.Array, growth: int, type_: pa.DataType = TEXT
 ) -> pa.Array:
     """Run a kernel of `escapes`, which makes at most growth * n + 2 bytes of n."""
     offsets = arrays.offsets_of(strings)
@@ -75,10 +72,7 @@ def to_text(array: pa.Array, format: str | None = None) -> pa.Array:
         _refuse_far_dates(array)
     if format is not None:
         return arrays.checked(
-            lambda part: _formatted(part, format),
-            array,
-            type_,
-            f"Its format, {format!r}, cannot spell it whole.",
+            lambda part: _formatted(part, format), array, type_, f"Its format, {format!r}, cannot spell it whole."
         )
     if getattr(type_, "tz", None):  # in UTC, since text cuts old offsets to whole minutes
         return joined(array.view(pa.timestamp(type_.unit)).cast(TEXT), "Z")
@@ -138,9 +132,7 @@ def from_text(strings: pa.Array, type_: pa.DataType, format: str | None = None) 
         remedy = "Mend the value, or declare a type that holds it."
         if pa.types.is_temporal(type_) and not pa.types.is_duration(type_):
             remedy = f"Mend the value, or give the feature {'another' if format else 'a'} `format`."
-        return arrays.checked(
-            lambda part: _parse(_tidied(part, type_), type_, format), strings, type_, remedy
-        )
+        return arrays.checked(lambda part: _parse(_tidied(part, type_), type_, format), strings, type_, remedy)
 
 
 def _tidied(strings: pa.Array, type_: pa.DataType) -> pa.Array:

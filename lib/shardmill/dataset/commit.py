@@ -21,9 +21,7 @@ from shardmill.storage import files
 # Shards and markers as Shardmill, Spark, Hadoop, Beam and TFDS name them, and Hadoop's checksums of those.
 _SHARD = r"part-(?:[mr]-)?[0-9]{5,}(?:[-.][^/]*)?|[^/]*-[0-9]{5,}-of-[0-9]{5,}(?:\.[^/]*)?"
 _MARKER = rf"{SUCCESS}|_(?:started|committed)_[^/]+"
-_OWN = re.compile(
-    rf"(?:[^/=]+=[^/]*/)*(?:{_SHARD}|{_MARKER}|\.(?:{_SHARD}|{_MARKER})\.crc)|{re.escape(MANIFEST)}"
-)
+_OWN = re.compile(rf"(?:[^/=]+=[^/]*/)*(?:{_SHARD}|{_MARKER}|\.(?:{_SHARD}|{_MARKER})\.crc)|{re.escape(MANIFEST)}")
 _HARMLESS = (".DS_Store", "Thumbs.db")
 
 
@@ -33,27 +31,17 @@ def make_way(place: Place, mode: Mode, inputs: Iterable[str]) -> list[str]:
     path = place.path
     if place.is_file:
         if files.is_folder(path):
-            raise StorageError(
-                "it is a folder, but this job writes one file", "Choose another output.", path=path
-            )
+            raise StorageError("it is a folder, but this job writes one file", "Choose another output.", path=path)
         old = [files.name(path)] if files.size(path) is not None else []
     else:
         if files.size(path) is not None:
-            raise StorageError(
-                "it is a file, but this job writes a folder", "Choose another output.", path=path
-            )
+            raise StorageError("it is a file, but this job writes a folder", "Choose another output.", path=path)
         names = (files.relative(file.path, path) for file in files.children(path, recursive=True)[0])
-        old = sorted(
-            name for name in names if not name.startswith(f"{WORK}/") and files.name(name) not in _HARMLESS
-        )
+        old = sorted(name for name in names if not name.startswith(f"{WORK}/") and files.name(name) not in _HARMLESS)
     if old and mode == "error":
-        raise StorageError(
-            "the output already exists", "Pass --mode overwrite, or choose another output.", path=path
-        )
+        raise StorageError("the output already exists", "Pass --mode overwrite, or choose another output.", path=path)
     if not place.is_file and (others := [name for name in old if not _OWN.fullmatch(name)]):
-        cause = (
-            f"overwrite removes only a dataset's own files, and this folder also holds {listing(others, 3)}"
-        )
+        cause = f"overwrite removes only a dataset's own files, and this folder also holds {listing(others, 3)}"
         raise StorageError(cause, "Move them away, or choose another output.", path=path)
     if old:
         doomed = {files.identity(files.join(place.folder, name)) for name in old}
@@ -73,8 +61,7 @@ def commit(place: Place, mode: Mode, manifest: Manifest, pieces: list[Piece], in
             raise missing_piece(piece.path)
     old = make_way(place, mode, inputs)
     published = {
-        shard.path: files.relative(piece.path, place.work)
-        for shard, piece in zip(manifest.shards, pieces, strict=True)
+        shard.path: files.relative(piece.path, place.work) for shard, piece in zip(manifest.shards, pieces, strict=True)
     }
     intent = {
         "publish": published,
@@ -119,9 +106,7 @@ def _carry_out(place: Place, intent: dict[str, Any], *, keeps_work: bool = False
             files.move(staged, final)
         elif files.size(final) is None:
             raise StorageError(
-                "an unfinished commit has lost this shard",
-                "Delete the output and write it again.",
-                path=final,
+                "an unfinished commit has lost this shard", "Delete the output and write it again.", path=final
             )
 
     success = files.join(place.folder, SUCCESS)

@@ -51,10 +51,7 @@ def discover(
         named, folders = expand(path)
         if named and named[0].path != path:
             named = [file for file in named if not finder.is_output(file.path)]
-        sources = [
-            *map(finder.file, named),
-            *(source for folder in folders for source in finder.folder(folder)),
-        ]
+        sources = [*map(finder.file, named), *(source for folder in folders for source in finder.folder(folder))]
         if not sources and not finder.faults:
             cause = "it holds no data files" if folders else "no file, folder or glob matches this"
             raise StorageError(cause, "Check the path.", path=path)
@@ -118,9 +115,7 @@ class _Finder:
         # An output inside the input folder is no input, unless it is that very folder.
         excludes = folder != self._output and not self.is_output(folder)
         every = [
-            file
-            for file in files.children(folder, recursive=True)[0]
-            if not (excludes and self.is_output(file.path))
+            file for file in files.children(folder, recursive=True)[0] if not (excludes and self.is_output(file.path))
         ]
         paths = {file.path for file in every}
         datasets = []
@@ -132,11 +127,7 @@ class _Finder:
                 datasets.append(home)
                 for shard in self._listed(Place(home)) or ():
                     if shard not in paths:
-                        self._fault(
-                            DataError(
-                                "its manifest lists this shard, but it is missing", _REWRITE, path=shard
-                            )
-                        )
+                        self._fault(DataError("its manifest lists this shard, but it is missing", _REWRITE, path=shard))
         sources = []
         for file in every:
             if is_hidden(files.relative(file.path, folder)):
@@ -146,9 +137,7 @@ class _Finder:
                 self.skipped.append(file.path)
             elif source.manifest is None and files.parent(file.path) in datasets:
                 remedy = "Move it away, or name the files to read with a glob."
-                self._fault(
-                    DataError("it lies in a dataset whose manifest does not list it", remedy, path=file.path)
-                )
+                self._fault(DataError("it lies in a dataset whose manifest does not list it", remedy, path=file.path))
             else:
                 sources.append(source)
         return sources
@@ -178,8 +167,7 @@ def common_format(sources: list[Source]) -> Format:
             first.setdefault(format, source.file.path)
     if len(first) > 1:
         raise DataError(
-            "the input mixes formats: "
-            + " but ".join(f"{path} is {format}" for format, path in first.items()),
+            "the input mixes formats: " + " but ".join(f"{path} is {format}" for format, path in first.items()),
             "Choose the files with a glob, or read them all one way with --from.",
         )
     return next(iter(first), "tfrecord")

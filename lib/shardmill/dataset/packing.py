@@ -51,9 +51,7 @@ class _Run:
         while first < stop:
             piece, base = self._pieces[index], int(self._firsts[index])
             blocks = piece.blocks[first - base : stop - base]
-            spans.append(
-                Span(piece.path, piece.start + int(piece.blocks[: first - base, SIZE].sum()), blocks)
-            )
+            spans.append(Span(piece.path, piece.start + int(piece.blocks[: first - base, SIZE].sum()), blocks))
             first, index = first + len(blocks), index + 1
         return spans
 
@@ -110,14 +108,7 @@ def by_count(pieces: list[Piece], count: int) -> list[Recipe]:
         def part(block: int, start: int = start, stop: int = stop) -> list[Span]:
             (span,) = run.spans(block, block + 1)
             base = int(ends[block])
-            return [
-                Span(
-                    span.path,
-                    span.start,
-                    span.blocks,
-                    (max(start - base, 0), min(stop, ends[block + 1]) - base),
-                )
-            ]
+            return [Span(span.path, span.start, span.blocks, (max(start - base, 0), min(stop, ends[block + 1]) - base))]
 
         if start == stop:
             recipes.append([])
@@ -135,9 +126,7 @@ def without_ending(pieces: list[Piece], size: int) -> list[Span]:
     """All the blocks, less their last bytes."""
     run = _Run(pieces)
     count = len(run.column(ROWS))
-    last = [
-        Span(span.path, span.start, span.blocks, unended=size) for span in run.spans(max(count - 1, 0), count)
-    ]
+    last = [Span(span.path, span.start, span.blocks, unended=size) for span in run.spans(max(count - 1, 0), count)]
     return [*run.spans(0, count - 1), *last] if count else []
 
 
@@ -174,7 +163,5 @@ def _read(span: Span) -> Iterator[tuple[pa.Buffer, list[list[int]]]]:
         raise missing_piece(span.path)
     with files.reporting(span.path, "read"), files.open_read(span.path) as source:
         source.seek(span.start)
-        for first, stop in pairwise(
-            cutting.even_cuts(span.blocks[:, SIZE], 1 + int(ends[-1]) // _COPY_BYTES)
-        ):
+        for first, stop in pairwise(cutting.even_cuts(span.blocks[:, SIZE], 1 + int(ends[-1]) // _COPY_BYTES)):
             yield source.read_buffer(int(ends[stop] - ends[first])), span.blocks[first:stop].tolist()

@@ -49,9 +49,7 @@ class StagedFile:
     def close(self, rows: int = 0, start: int = 0, blocks: Iterable[Iterable[int]] = ()) -> Piece:
         with files.reporting(self.path, "write"):
             self._stream.close()
-        return Piece(
-            self.path, self.size, self.crc32c, rows, start, np.array(blocks, np.int64).reshape(-1, 4)
-        )
+        return Piece(self.path, self.size, self.crc32c, rows, start, np.array(blocks, np.int64).reshape(-1, 4))
 
 
 class PieceFile:
@@ -85,9 +83,7 @@ class PieceFile:
 
 def stored_form(block: Block, compression: Compression) -> tuple[Any, list[list[int]]]:
     stored = block.data if compression == "none" else deflating.deflate(block.data)
-    return stored, [
-        [block.rows, len(stored), block.data.size, deflating.Trailer(compression).checksum(block.data)]
-    ]
+    return stored, [[block.rows, len(stored), block.data.size, deflating.Trailer(compression).checksum(block.data)]]
 
 
 def joined(blocks: Iterable[Block], size: int) -> Iterator[Block]:

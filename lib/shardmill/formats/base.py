@@ -111,9 +111,7 @@ class Reader(ABC):
         packed = {member.column for feature in schema.features.values() for member in feature.members}
         declared = schema.sources().keys() - packed
         ranged = any(".." in column for column in packed) or schema.extra_columns == "include"
-        found = self.found(
-            splits, facts, lambda column: column in packed or (ranged and column not in declared)
-        )
+        found = self.found(splits, facts, lambda column: column in packed or (ranged and column not in declared))
         return bind(schema, self.renamed(found, schema), (splits[0].file.path or None) if splits else None)
 
     def renamed(self, found: Schema, schema: Schema) -> Schema:
@@ -159,9 +157,7 @@ def batch_of(columns: dict[str, pa.Array], wanted: list[str], rows: int) -> pa.R
     """A column that this file lacks is null."""
     if not wanted:
         return arrays.make_batch([], pa.schema([]), rows)
-    return pa.RecordBatch.from_arrays(
-        [columns[name] if name in columns else pa.nulls(rows) for name in wanted], wanted
-    )
+    return pa.RecordBatch.from_arrays([columns[name] if name in columns else pa.nulls(rows) for name in wanted], wanted)
 
 
 def batch_bytes(columns: int) -> int:

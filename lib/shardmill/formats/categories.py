@@ -39,9 +39,7 @@ class Categories:
     def _extend(self, name: str, more: dict[str, None] | None) -> None:
         known = self.values.get(name, {})
         both = None if known is None or more is None else known | more
-        self.values[name] = (
-            both if both is None or name in self.ordered or len(both) <= _MOST_UNORDERED else None
-        )
+        self.values[name] = both if both is None or name in self.ordered or len(both) <= _MOST_UNORDERED else None
 
     def merged(self, other: "Categories") -> "Categories":
         both = Categories(dict(self.values), self.ordered | other.ordered)

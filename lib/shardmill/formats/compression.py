@@ -18,11 +18,7 @@ _WINDOW_BITS = {"gzip": 31, "zlib": 15}
 _FINAL_BLOCK = b"\x03\x00"
 _ADLER_BASE = 65521
 
-HEADERS: dict[Compression, bytes] = {
-    "none": b"",
-    "gzip": b"\x1f\x8b\x08" + bytes(6) + b"\xff",
-    "zlib": b"\x78\x01",
-}
+HEADERS: dict[Compression, bytes] = {"none": b"", "gzip": b"\x1f\x8b\x08" + bytes(6) + b"\xff", "zlib": b"\x78\x01"}
 
 
 def deflate(data: pa.Buffer) -> bytes:

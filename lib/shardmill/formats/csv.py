@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import pairwise, groupby, islice
+from itertools import groupby, islice, pairwise
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -17,16 +17,7 @@ from shardmill.codec.kernels import escapes
 from shardmill.codec.kernels.lines import count_lines, scan_quotes
 from shardmill.errors import DataError, SchemaError, in_column
 from shardmill.formats import csv_dialect
-from shardmill.formats.base import (
-    Advance,
-    Chunk,
-    Split,
-    batch_bytes,
-    batch_of,
-    coalesced,
-    located,
-    source_readings,
-)
+from shardmill.formats.base import Advance, Chunk, Split, batch_bytes, batch_of, coalesced, located, source_readings
 from shardmill.formats.csv_dialect import Dialect, Row
 from shardmill.formats.lines import BOM, LineReader, Lines, LineStyle, LineWriter, line_start
 from shardmill.formats.streams import whole_rows
@@ -47,9 +38,7 @@ class CsvFacts:
     columns: dict[str, CellFacts] = field(default_factory=dict)
 
     def merged(self, other: "CsvFacts") -> "CsvFacts":
-        both = {
-            name: facts.merged(self.columns.get(name, CellFacts())) for name, facts in other.columns.items()
-        }
+        both = {name: facts.merged(self.columns.get(name, CellFacts())) for name, facts in other.columns.items()}
         return CsvFacts(self.columns | both)
 
 
@@ -68,9 +57,7 @@ class CsvReader(LineReader):
                 if is_whole:
                     return []
                 if size >= 1 << 24:
-                    raise DataError(
-                        "its first 16 MB hold no whole row", "Look for an unclosed quote.", path=file.path
-                    )
+                    raise DataError("its first 16 MB hold no whole row", "Look for an unclosed quote.", path=file.path)
             size *= 16
 
     def needs_scan(self, split: Split) -> bool:
@@ -103,9 +90,7 @@ class CsvReader(LineReader):
                 first_row, quoted = next(results)[quoted]
                 starts += [] if first_row is None else [first_row]
             cuts = [*starts, own[0].file.size]
-            aligned += [
-                replace(own[0], start=a, stop=b, weight=b - a) for a, b in pairwise(cuts)
-            ]
+            aligned += [replace(own[0], start=a, stop=b, weight=b - a) for a, b in pairwise(cuts)]
         return aligned
 
     def bounds(self, stream: pa.NativeFile, split: Split) -> tuple[int, int]:
@@ -134,9 +119,7 @@ class CsvReader(LineReader):
             if data[:3].to_pybytes() == BOM:  # Arrow would drop it from this cell
                 data = pa.py_buffer(BOM + data.to_pybytes())
             if data.size:
-                reading = csv.ReadOptions(
-                    use_threads=False, block_size=data.size + 1, column_names=dialect.names
-                )
+                reading = csv.ReadOptions(use_threads=False, block_size=data.size + 1, column_names=dialect.names)
                 try:
                     table = csv.read_csv(data, reading, parsing, converting)
                 except pa.ArrowInvalid as error:
@@ -164,18 +147,14 @@ class CsvReader(LineReader):
             unnamed = {name for dialect in dialects for name in dialect.unnamed}
             found = {name: facts.columns[name].type() for name in found}
             # A spreadsheet's stray delimiters make columns with neither a name nor a value.
-            found = {
-                name: type_ for name, type_ in found.items() if name not in unnamed or type_ != pa.null()
-            }
+            found = {name: type_ for name, type_ in found.items() if name not in unnamed or type_ != pa.null()}
         return Schema.from_arrow(pa.schema(found))
 
     def renamed(self, found: Schema, schema: Schema) -> Schema:
         # Files may spell one column in several ways, so each spelling is matched by itself.
         sources = list(schema.sources())
         spellings = _spellings(sources)
-        names = {
-            name: name if name in sources else spellings.get(_folded(name), name) for name in found.features
-        }
+        names = {name: name if name in sources else spellings.get(_folded(name), name) for name in found.features}
         return Schema.of({names[name]: feature for name, feature in found.features.items()})
 
     def notes(self, splits: list[Split], facts: Any) -> list[str]:
@@ -230,9 +209,7 @@ def _matched(split: Split, wanted: Any, spellings: dict[str, str]) -> dict[str, 
         if name not in exact and column is not None and column not in exact:
             if column in loose:
                 cause = f"both {loose[column]!r} and {name!r} could be it"
-                raise SchemaError(
-                    cause, "Name one exactly, with `from`.", path=split.file.path, column=column
-                )
+                raise SchemaError(cause, "Name one exactly, with `from`.", path=split.file.path, column=column)
             loose[column] = name
     return exact | loose
 
@@ -261,9 +238,7 @@ def _misshapen(split: Split, lines: Lines, error: Exception) -> DataError:
     width = len(split.detail.names)
     row = next((row for row in _rows(split.detail, lines) if max(len(row.cells), 1) != width), None)
     return DataError(
-        f"the row has {len(row.cells)} cell(s), but the header has {width}"
-        if row
-        else f"it is not CSV: {error}",
+        f"the row has {len(row.cells)} cell(s), but the header has {width}" if row else f"it is not CSV: {error}",
         "Mend the row or its quotes. If the header was misjudged, pass --delimiter or --skip-rows.",
         path=split.file.path,
         place=f"line {lines.first_line() + row.line}" if row else None,
@@ -279,8 +254,7 @@ class CsvWriter(LineWriter):
         # Any usual delimiter gets a name quoted, so that a reader cannot mistake the dialect.
         special = {*csv_dialect.DELIMITERS, delimiter, '"', "\n", "\r"}
         names = [
-            name if name and special.isdisjoint(name) else '"' + name.replace('"', '""') + '"'
-            for name in self.formats
+            name if name and special.isdisjoint(name) else '"' + name.replace('"', '""') + '"' for name in self.formats
         ]
         self.header = (delimiter.join(names) + "\n").encode()
 
@@ -291,8 +265,6 @@ class CsvWriter(LineWriter):
                 text = spell_cells(column, self.formats[name])
             is_bare = pa.types.is_integer(column.type) or pa.types.is_floating(column.type)
             cells.append(
-                text
-                if is_bare
-                else spelling.respelt(partial(escapes.quote_csv, ord(self._delimiter)), text, 2)
+                text if is_bare else spelling.respelt(partial(escapes.quote_csv, ord(self._delimiter)), text, 2)
             )
         return pc.binary_join_element_wise(*cells, spelling.literal(self._delimiter), null_handling="replace")

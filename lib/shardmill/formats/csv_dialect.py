@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import pairwise, islice, takewhile
+from itertools import islice, pairwise, takewhile
 from typing import NamedTuple
 
 from shardmill.errors import DataError, excerpt
@@ -58,9 +58,7 @@ class _Reading(NamedTuple):
     agreement: float  # the share of the rows below that are as wide as the header
 
 
-def _read_as(
-    head: bytes, is_whole: bool, start: int, delimiter: str, options: ReadOptions
-) -> _Reading | None:
+def _read_as(head: bytes, is_whole: bool, start: int, delimiter: str, options: ReadOptions) -> _Reading | None:
     skipped = options.skip_rows or 0
     sample = list(islice(rows(head, delimiter, start), skipped + _SAMPLE_ROWS))
     sample = [row for row in sample if is_whole or row.stop < len(head)]
@@ -93,12 +91,7 @@ def _choose(readings: list[_Reading], usual: str) -> _Reading:
     def rank(reading: _Reading) -> tuple[bool, float, int, int]:
         width = len(reading.header.cells)
         is_table = width > 1 and (reading.agreement >= 0.5 or reading.delimiter == usual)
-        return (
-            is_table,
-            reading.agreement if is_table else 0,
-            -reading.header.start * is_table,
-            width * is_table,
-        )
+        return (is_table, reading.agreement if is_table else 0, -reading.header.start * is_table, width * is_table)
 
     best = max(readings, key=rank)  # the usual delimiter is first, so it wins where none makes a table
     rivals = [reading for reading in readings if rank(reading) == rank(best)]
@@ -133,11 +126,7 @@ def detect(head: bytes, is_whole: bool, path: str, options: ReadOptions) -> Dial
     except DataError as error:
         error.place = f"line {header.line + 1 + bool(hint)}"
         raise
-    names = (
-        [cell or other for cell, other in zip(cells, positional, strict=True)]
-        if cells.count("") > 1
-        else cells
-    )
+    names = [cell or other for cell, other in zip(cells, positional, strict=True)] if cells.count("") > 1 else cells
     unnamed = frozenset(name for name, cell in zip(names, cells, strict=True) if not cell)
     return Dialect(reading.delimiter, tuple(names), unnamed, skipped, header.stop)
 
@@ -146,16 +135,12 @@ def _names(header: Row, *, check: bool) -> list[str]:
     try:
         cells = [cell.encode("latin-1").decode() for cell in header.cells]
     except UnicodeDecodeError:
-        raise DataError(
-            "it is not UTF-8 text", "Name its encoding with --encoding, such as cp1252."
-        ) from None
+        raise DataError("it is not UTF-8 text", "Name its encoding with --encoding, such as cp1252.") from None
     if any("\0" in cell for cell in cells):
         raise DataError("it is not UTF-8 text", "Name its encoding with --encoding, such as utf-16-le.")
     numbers = [cell for cell in cells if _NUMBER.fullmatch(cell)]
     is_counting = all(cell.isdigit() for cell in numbers) and len(numbers) > 1
-    is_counting = is_counting and all(
-        int(b) == int(a) + 1 for a, b in pairwise(numbers)
-    )
+    is_counting = is_counting and all(int(b) == int(a) + 1 for a, b in pairwise(numbers))
     if check and numbers and 2 * len(numbers) >= header.filled and not is_counting:
         raise DataError(
             f"the first row looks like data, not names: it holds {excerpt(numbers[0])}",
@@ -165,7 +150,5 @@ def _names(header: Row, *, check: bool) -> list[str]:
     cells = stripped if len(set(stripped)) == len(set(cells)) else cells
     for name, count in Counter(filter(None, cells)).items():
         if count > 1:
-            raise DataError(
-                f"the header names {excerpt(name)} {count} times", "Give each column its own name."
-            )
+            raise DataError(f"the header names {excerpt(name)} {count} times", "Give each column its own name.")
     return cells

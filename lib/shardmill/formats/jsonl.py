@@ -10,16 +10,7 @@ from shardmill.codec.arrays import Ints
 from shardmill.codec.json_reading import Documents, JsonFacts
 from shardmill.codec.json_writing import json_objects, to_json
 from shardmill.errors import in_column
-from shardmill.formats.base import (
-    Advance,
-    Chunk,
-    Split,
-    batch_bytes,
-    batch_of,
-    coalesced,
-    located,
-    source_readings,
-)
+from shardmill.formats.base import Advance, Chunk, Split, batch_bytes, batch_of, coalesced, located, source_readings
 from shardmill.formats.lines import LineReader, Lines, LineWriter, line_place, split_lines
 from shardmill.schema.model import Schema
 from shardmill.storage.files import File

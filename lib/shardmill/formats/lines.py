@@ -69,9 +69,7 @@ class LineReader(Reader):
             try:
                 yield pa.transcoding_input_stream(stream, self.options.encoding, "utf-8")
             except UnicodeError as error:
-                raise DataError(
-                    f"it is not {self.options.encoding} text: {error}", _ENCODING_REMEDY
-                ) from error
+                raise DataError(f"it is not {self.options.encoding} text: {error}", _ENCODING_REMEDY) from error
             except OSError as error:
                 if codec is None or error.errno:
                     raise
@@ -96,9 +94,7 @@ class LineReader(Reader):
     def whole_lines(self, buffer: pa.Buffer, is_last: bool) -> int:
         return int(buffer.size if is_last else kernels.after_last_line(buffer.address, buffer.size))
 
-    def lines(
-        self, split: Split, size: int, cut: Callable[[pa.Buffer, bool], int] | None = None
-    ) -> Iterator[Lines]:
+    def lines(self, split: Split, size: int, cut: Callable[[pa.Buffer, bool], int] | None = None) -> Iterator[Lines]:
         file = split.file
         with self.opened(file) as stream:
             if split.stop < 0:
@@ -133,9 +129,7 @@ def line_start(stream: pa.NativeFile, offset: int) -> int:
 
 
 def split_lines(data: pa.Buffer) -> pa.Array:
-    count = kernels.count_lines(data.address, data.size) + (
-        data.size > 0 and data[data.size - 1] != kernels.NEWLINE
-    )
+    count = kernels.count_lines(data.address, data.size) + (data.size > 0 and data[data.size - 1] != kernels.NEWLINE)
     offsets, text = np.zeros(count + 1, np.int64), arrays.allocate(data.size + 1, np.uint8)
     kernels.split_lines(data.address, data.size, arrays.address(offsets), arrays.address(text))
     return arrays.make_strings(pa.string(), offsets, text)

@@ -9,16 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.errors import DataError, UsageError
-from shardmill.formats.base import (
-    Advance,
-    Chunk,
-    Reader,
-    ReadOptions,
-    Split,
-    batch_bytes,
-    batch_of,
-    rows_from,
-)
+from shardmill.formats.base import Advance, Chunk, Reader, ReadOptions, Split, batch_bytes, batch_of, rows_from
 from shardmill.formats.categories import Categories
 from shardmill.schema.binding import missing_column, needs_types, refuse_extra
 from shardmill.schema.merging import merge_fields
@@ -74,9 +65,7 @@ class _TableReader(_MemoryReader):
         rows, size = self._table.num_rows, max(_size(self._table), self._table.num_rows, 1)
         step = max(1, self.options.split_bytes * rows // size)
         spans = [(start, min(start + step, rows)) for start in range(0, rows, step)]
-        return [
-            Split(file, start, stop, (stop - start) * size // rows, stop - start) for start, stop in spans
-        ]
+        return [Split(file, start, stop, (stop - start) * size // rows, stop - start) for start, stop in spans]
 
     def read(self, splits: list[Split], schema: Schema) -> Iterator[Chunk]:
         start, stop = splits[0].start, splits[-1].stop
@@ -107,9 +96,7 @@ def _chunks(batches: Iterable[pa.RecordBatch], schema: Schema, first: int) -> It
         first += batch.num_rows
 
 
-def open_data(
-    data: Any, schema: Schema | None, options: ReadOptions, spool: Any
-) -> tuple[Reader, list[Split]]:
+def open_data(data: Any, schema: Schema | None, options: ReadOptions, spool: Any) -> tuple[Reader, list[Split]]:
     """`spool` is an empty binary file, for a one-shot input whose types must be known first."""
     reader: Reader
     if isinstance(data, pa.Table | pa.RecordBatch | Mapping):
@@ -149,16 +136,11 @@ def _pandas_reader(frame: Any, options: ReadOptions) -> Reader:
     try:
         schema = pa.Schema.from_pandas(frame, preserve_index=False)
     except (pa.ArrowException, ValueError, OverflowError) as error:
-        raise DataError(
-            f"Arrow cannot hold this DataFrame: {error}", "Give each column one type and name."
-        ) from error
+        raise DataError(f"Arrow cannot hold this DataFrame: {error}", "Give each column one type and name.") from error
     frame = frame.set_axis(schema.names, axis=1)
     step = max(1024, (1 << 20) // max(len(schema), 1))
     starts = range(0, max(len(frame), 1), step)
-    tables = (
-        pa.Table.from_pandas(frame.iloc[start : start + step], schema, preserve_index=False)
-        for start in starts
-    )
+    tables = (pa.Table.from_pandas(frame.iloc[start : start + step], schema, preserve_index=False) for start in starts)
     first, categories = next(tables), Categories()
     for batch in first.to_batches():
         categories.add(batch)
@@ -193,14 +175,10 @@ def _column(name: str, values: Any, type_: pa.DataType = None) -> pa.Array:
         array = _from_python(flat.tolist(), None) if flat.dtype.kind in "OSUT" else pa.array(flat)
         for axis in range(values.ndim - 1, 0, -1):
             count = int(np.prod(values.shape[:axis]))
-            array = pa.Array.from_buffers(
-                pa.list_(array.type, values.shape[axis]), count, [None], children=[array]
-            )
+            array = pa.Array.from_buffers(pa.list_(array.type, values.shape[axis]), count, [None], children=[array])
         return array
     except (pa.ArrowException, OverflowError, TypeError) as error:
-        raise DataError(
-            f"Arrow cannot hold its values: {error}", "Give them all one type.", column=name
-        ) from error
+        raise DataError(f"Arrow cannot hold its values: {error}", "Give them all one type.", column=name) from error
 
 
 def _from_python(values: Any, type_: pa.DataType) -> pa.Array:
@@ -219,9 +197,7 @@ def _unstacked(value: Any) -> Any:
 
 def _tables(items: Iterable[Any], schema: Schema | None) -> Iterator[pa.Table]:
     # Python's dicts would be taken for structs.
-    maps = {
-        field.name: field.type for field in (schema.to_arrow() if schema else ()) if "map<" in str(field.type)
-    }
+    maps = {field.name: field.type for field in (schema.to_arrow() if schema else ()) if "map<" in str(field.type)}
     source, count = iter(items), 16
     for first in source:
         if isinstance(first, pa.Table | pa.RecordBatch) or _is_pandas(first):
@@ -231,13 +207,9 @@ def _tables(items: Iterable[Any], schema: Schema | None) -> Iterator[pa.Table]:
         if wrong := [row for row in rows if not isinstance(row, Mapping)]:
             raise _unknown(wrong[0])
         keys = dict.fromkeys(chain.from_iterable(rows))
-        table = pa.table(
-            {_name(key): _column(key, [row.get(key) for row in rows], maps.get(key)) for key in keys}
-        )
+        table = pa.table({_name(key): _column(key, [row.get(key) for row in rows], maps.get(key)) for key in keys})
         yield table if keys else pa.Table.from_struct_array(pa.array(rows, pa.struct([])))
-        count = max(
-            1, min(_MOST_DICTS, 8 * count, batch_bytes(len(keys)) * len(rows) // max(table.nbytes, 1))
-        )
+        count = max(1, min(_MOST_DICTS, 8 * count, batch_bytes(len(keys)) * len(rows) // max(table.nbytes, 1)))
 
 
 def _watched(tables: Iterable[pa.Table], schema: Schema) -> Iterator[pa.Table]:

@@ -11,17 +11,7 @@ import pyarrow.compute as pc
 from pyarrow import parquet
 
 from shardmill.errors import DataError
-from shardmill.formats.base import (
-    Advance,
-    Chunk,
-    Reader,
-    Split,
-    batch_bytes,
-    batch_of,
-    coalesced,
-    located,
-    rows_from,
-)
+from shardmill.formats.base import Advance, Chunk, Reader, Split, batch_bytes, batch_of, coalesced, located, rows_from
 from shardmill.formats.categories import Categories
 from shardmill.schema import types
 from shardmill.schema.binding import needs_types
@@ -46,9 +36,7 @@ class ParquetFacts:
     far_timestamps: bool = False  # some INT96 value is beyond what nanoseconds can count
 
     def merged(self, other: "ParquetFacts") -> "ParquetFacts":
-        return ParquetFacts(
-            self.categories.merged(other.categories), self.far_timestamps or other.far_timestamps
-        )
+        return ParquetFacts(self.categories.merged(other.categories), self.far_timestamps or other.far_timestamps)
 
 
 @contextmanager
@@ -123,9 +111,7 @@ class ParquetReader(Reader):
 
     def needs_survey(self, splits: list[Split], schema: Schema | None) -> bool:
         footers = {split.detail for split in splits}
-        return needs_types(schema) and any(
-            footer.int96 or Categories.columns(footer.schema) for footer in footers
-        )
+        return needs_types(schema) and any(footer.int96 or Categories.columns(footer.schema) for footer in footers)
 
     def survey(self, split: Split, advance: Advance) -> tuple[int, Any]:
         facts = ParquetFacts(far_timestamps=_has_far_timestamps(split))
@@ -164,12 +150,8 @@ class ParquetReader(Reader):
                 for batch in _batches(source, split, columns or split.detail.schema.names[:1]):
                     rows = batch.num_rows
                     if batch.schema.names != wanted:
-                        batch = batch_of(
-                            dict(zip(batch.schema.names, batch.columns, strict=True)), wanted, rows
-                        )
-                    yield Chunk(
-                        batch, split.weight * rows // (split.rows or 1), split.file.path, rows_from(first)
-                    )
+                        batch = batch_of(dict(zip(batch.schema.names, batch.columns, strict=True)), wanted, rows)
+                    yield Chunk(batch, split.weight * rows // (split.rows or 1), split.file.path, rows_from(first))
                     first += rows
 
 
@@ -208,6 +190,4 @@ class ParquetWriter:
 
 
 def _unwritable(error: Exception) -> DataError:
-    return DataError(
-        f"Parquet cannot hold this table: {error}", "Leave that column out, or write JSON Lines."
-    )
+    return DataError(f"Parquet cannot hold this table: {error}", "Leave that column out, or write JSON Lines.")

@@ -15,7 +15,5 @@ def reader_class(format: Format) -> type[Reader]:
 
 
 def line_writer_class(format: Format) -> type[LineWriter]:
-    found: type[LineWriter] = getattr(
-        import_module(f"shardmill.formats.{format}"), f"{_PREFIXES[format]}Writer"
-    )
+    found: type[LineWriter] = getattr(import_module(f"shardmill.formats.{format}"), f"{_PREFIXES[format]}Writer")
     return found

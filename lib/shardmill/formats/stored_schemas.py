@@ -87,12 +87,7 @@ def decoder(stored: Schema, wanted: Schema, columns: list[str] | None) -> Callab
             features[own] = wanted.features[own]
             continue
         column = f"\0{index}" if own is None else wanted.features[own].columns(own)[0].name
-        as_written = {
-            "type": types.spell(written.stored_type),
-            "sequence": sequence,
-            "key": key,
-            "from": column,
-        }
+        as_written = {"type": types.spell(written.stored_type), "sequence": sequence, "key": key, "from": column}
         features[f"\0{index}" if own is None else own] = Feature.model_validate(as_written)
     features |= {name: wanted.features[name] for name in asked.values()}
     conforming = Codec(wanted, columns)

@@ -54,10 +54,7 @@ class TextReader(LineReader):
             for lines in self.lines(split, batch_bytes(1)):
                 text = split_lines(lines.data)
                 yield Chunk(
-                    batch_of({column: text}, wanted, len(text)),
-                    lines.weight,
-                    split.file.path,
-                    line_place(lines),
+                    batch_of({column: text}, wanted, len(text)), lines.weight, split.file.path, line_place(lines)
                 )
 
 
@@ -79,12 +76,8 @@ class TextWriter(LineWriter):
         with in_column(self._column):
             text = cast(columns[self._column], spelling.TEXT, self.formats[self._column])
             if (valid := arrays.valid_mask(text)) is not None:
-                arrays.refuse(
-                    ~valid, "it is null, and a line cannot be", "Give it a `fill`, or write JSON Lines."
-                )
+                arrays.refuse(~valid, "it is null, and a line cannot be", "Give it a `fill`, or write JSON Lines.")
             if spelling.holds_byte(text, b"\n"):
                 broken = pc.match_substring(text, "\n").to_numpy(False)
-                arrays.refuse(
-                    broken, "it holds a line break, so it would come back as two rows", "Write JSON Lines."
-                )
+                arrays.refuse(broken, "it holds a line break, so it would come back as two rows", "Write JSON Lines.")
         return text

@@ -88,9 +88,7 @@ def blocks(split: Split, size: int, most_rows: int = _MOST_CELLS) -> Iterator[Ch
     with files.reporting(path, "read"), files.open_read(path) as raw:
         found = _detect(raw)
         if found is None:
-            cause = (
-                "it does not start with a record's length and checksum, so it is damaged or is not TFRecord"
-            )
+            cause = "it does not start with a record's length and checksum, so it is damaged or is not TFRecord"
             raise DataError(cause, "Check the path and --from.", path=path, place="byte 0")
         tally, is_compressed = _Tally(raw, sums=stored is not None), found != "none"
         stream: Stream = compression.Inflater(tally, found) if is_compressed else tally
@@ -100,9 +98,7 @@ def blocks(split: Split, size: int, most_rows: int = _MOST_CELLS) -> Iterator[Ch
                 yield Chunk(block, weight, path, partial(_place, first, offset, data, is_compressed))
                 first, offset, reported = first + block.rows, offset + data.size, tally.size
     if stored and first != stored.records:
-        raise DataError(
-            f"it has {first} records, but its manifest says {stored.records}", _RESTORE, path=path
-        )
+        raise DataError(f"it has {first} records, but its manifest says {stored.records}", _RESTORE, path=path)
     if stored and tally.crc32c != stored.crc32c:
         raise DataError("its checksum is not the manifest's, so it was altered", _RESTORE, path=path)
 
@@ -161,9 +157,7 @@ class TFRecordReader(Reader):
     def found(self, splits: list[Split], facts: Any, wanted: Callable[[str], bool]) -> Schema:
         schemas = self._stored(splits)
         if facts is not None and (facts.keys or not schemas):
-            schemas.append(
-                (next(split.file.path for split in splits if not split.stored), facts.schema(wanted))
-            )
+            schemas.append((next(split.file.path for split in splits if not split.stored), facts.schema(wanted)))
         return merge_schemas(schemas)
 
     def resolve(self, splits: list[Split], facts: Any, schema: Schema | None) -> Binding:
@@ -181,9 +175,7 @@ class TFRecordReader(Reader):
             return Binding(schema, [])
         facts = facts or self.glimpse(splits)
         own = partial(self.found, splits, facts)
-        return stored_schemas.bind(
-            schema, self._keys(splits, facts), self._stored(splits), own, splits[0].file.path
-        )
+        return stored_schemas.bind(schema, self._keys(splits, facts), self._stored(splits), own, splits[0].file.path)
 
     def passes_through(self, splits: list[Split], schema: Schema) -> bool:
         """Whether the records, as they are, mean the same under the job's schema."""
@@ -204,9 +196,7 @@ class TFRecordReader(Reader):
             if id(stored) not in decoders:
                 same = stored is schema or stored == schema
                 decoders[id(stored)] = (
-                    Codec(schema, columns).decode_block
-                    if same
-                    else stored_schemas.decoder(stored, schema, columns)
+                    Codec(schema, columns).decode_block if same else stored_schemas.decoder(stored, schema, columns)
                 )
             for chunk in blocks(split, batch_bytes(width), max(_MOST_CELLS // width, 1)):
                 with chunk.located():

@@ -27,9 +27,7 @@ def convert(input: Path | Sequence[Path], output: Path, **options: Any) -> Manif
     """Convert files, folders or globs. The options are the command line's, with `from_` for `--from`."""
     outcome = engines.run_job(JobSpec.of(input=input, output=output, **options), Progress())
     if outcome is None:
-        raise UsageError(
-            "the job was only staged as a template, so it has no manifest yet", "Use the Beam launcher."
-        )
+        raise UsageError("the job was only staged as a template, so it has no manifest yet", "Use the Beam launcher.")
     return _reported(outcome)
 
 
@@ -57,9 +55,7 @@ def read(
     source = open_input(ReadSpec.of(input=path, schema=schema, **options))
     settled = local.settle(source, Progress())
     chosen = None if columns is None else [columns] if isinstance(columns, str) else list(columns)
-    return pa.RecordBatchReader.from_batches(
-        Codec(settled, chosen).arrow_schema, batches(source, settled, chosen)
-    )
+    return pa.RecordBatchReader.from_batches(Codec(settled, chosen).arrow_schema, batches(source, settled, chosen))
 
 
 def batches(source: Reading, schema: Schema, columns: list[str] | None) -> Iterator[pa.RecordBatch]:

@@ -50,23 +50,15 @@ def inspect(spec: ReadSpec, count: int) -> Inspection:
     head, rows = [], 0
     for batch in batches(source, schema, None) if count else ():
         head.append(batch.slice(0, count - rows))
-        if (
-            rows := rows + batch.num_rows
-        ) >= count or is_sampled:  # later records might not fit a sample's types
+        if (rows := rows + batch.num_rows) >= count or is_sampled:  # later records might not fit a sample's types
             break
-    return Inspection(
-        schema, is_sampled, list(listed.values()), pa.Table.from_batches(head, schema.to_arrow())
-    )
+    return Inspection(schema, is_sampled, list(listed.values()), pa.Table.from_batches(head, schema.to_arrow()))
 
 
 def schema_at(path: str) -> Schema:
     """The schema in a schema file, or that of some data."""
     if path.lower().endswith((".yaml", ".yml", ".json", ".pbtxt")):
-        return (
-            Manifest.load(files.absolute(path)).schema
-            if path.endswith("manifest.json")
-            else Schema.load(path)
-        )
+        return Manifest.load(files.absolute(path)).schema if path.endswith("manifest.json") else Schema.load(path)
     return local.settle(open_input(ReadSpec.of(input=path)), Progress())
 
 
@@ -113,6 +105,4 @@ def _check_whole(path: str, expected: int, advance: Advance) -> None:
             found = crc32c.crc32c(data, found)
             advance(len(data))
     if found != expected:
-        raise DataError(
-            "its checksum is not the manifest's, so it was altered", "Write the dataset again.", path=path
-        )
+        raise DataError("its checksum is not the manifest's, so it was altered", "Write the dataset again.", path=path)

@@ -11,11 +11,7 @@ from shardmill.job.spec import JobSpec
 from shardmill.job.stages import Outcome, Run
 
 # Each module has run_job(run, progress). It returns None where it has only submitted the job.
-_ENGINES = {
-    "local": "shardmill.job.local",
-    "spark": "shardmill.spark.engine",
-    "beam": "shardmill.beam.engine",
-}
+_ENGINES = {"local": "shardmill.job.local", "spark": "shardmill.spark.engine", "beam": "shardmill.beam.engine"}
 
 
 @contextmanager

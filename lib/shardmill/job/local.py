@@ -19,11 +19,7 @@ def cores() -> int:
 
 
 def map_tasks(
-    call: Callable[[Any, Any, Advance], Any],
-    shared: Any,
-    tasks: list[Any],
-    workers: int | None,
-    progress: Progress,
+    call: Callable[[Any, Any, Advance], Any], shared: Any, tasks: list[Any], workers: int | None, progress: Progress
 ) -> list[Any]:
     """The first failure in task order is raised, and stops the tasks after it at their next batch."""
     stopped = threading.Event()

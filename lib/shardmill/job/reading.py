@@ -49,11 +49,7 @@ class Reading:
         features = self.schema.features.values() if self.schema else ()
         numbers_rows = any(feature.derive == "row_number" for feature in features) and self.reader.derives
         lacks_counts = numbers_rows and any(split.rows is None for split in self.splits)
-        return (
-            _grouped(self.splits)
-            if lacks_counts or self.reader.needs_survey(self.splits, self.schema)
-            else []
-        )
+        return _grouped(self.splits) if lacks_counts or self.reader.needs_survey(self.splits, self.schema) else []
 
     def count(self, results: list[tuple[list[int], Any]]) -> Any:
         """Note each split's rows, and return the merged facts."""
@@ -99,9 +95,7 @@ def _grouped(splits: list[Split]) -> list[list[Split]]:
     if not splits:
         return []
     weights = np.array([split.weight + 1 for split in splits])
-    count = min(
-        max(int(weights.sum()) // _TASK_BYTES, _FEWEST_TASKS), len(splits), 1 + int(weights.sum()) // 4096
-    )
+    count = min(max(int(weights.sum()) // _TASK_BYTES, _FEWEST_TASKS), len(splits), 1 + int(weights.sum()) // 4096)
     return [splits[first:stop] for first, stop in pairwise(cutting.even_cuts(weights, count).tolist())]
 
 
@@ -114,13 +108,9 @@ def given_schema(spec: ReadSpec) -> Schema | None:
     elif isinstance(given, Mapping):
         given = Schema.from_dict(given)
     elif not isinstance(given, Schema | None):
-        raise UsageError(
-            f"a {type(given).__name__} is not a schema", "Give a path, a Schema or an Arrow schema."
-        )
+        raise UsageError(f"a {type(given).__name__} is not a schema", "Give a path, a Schema or an Arrow schema.")
     if given is not None and spec.record_type not in (None, given.record):
-        raise UsageError(
-            f"the schema's records are {given.record}", "Set `record` there, and leave out --record-type."
-        )
+        raise UsageError(f"the schema's records are {given.record}", "Set `record` there, and leave out --record-type.")
     return cast(Schema | None, given)
 
 
@@ -151,15 +141,11 @@ def open_input(spec: ReadSpec, output: str | None = None, split_bytes: int = SPL
         schema = schema.as_record(spec.record_type or schema.record)
     if not splits and schema is None:
         raise DataError(
-            "it is empty, so it has no columns",
-            "Check the path, or give a schema.",
-            path=sources[0].file.path,
+            "it is empty, so it has no columns", "Check the path, or give a schema.", path=sources[0].file.path
         )
     reading = Reading(spec, reader, splits, schema)
     if inputs.skipped:
-        reading.notes.append(
-            f"Skipped files that hold no rows: {listing(map(files.name, inputs.skipped), 4)}."
-        )
+        reading.notes.append(f"Skipped files that hold no rows: {listing(map(files.name, inputs.skipped), 4)}.")
     styles = {manifest.line_style for _, manifest in manifests.values()} or {
         each.detail if format == "text" else None for each in splits
     }

@@ -18,9 +18,7 @@ def run_task(stage_name: str, staging: str, shared: bytes, task: bytes) -> bytes
     try:
         # Once one task has failed, those still waiting need not run.
         is_needed = files.size(failed) is None
-        result = (
-            stage.run(pickle.loads(shared), pickle.loads(task), lambda _: None) if is_needed else _Skipped()
-        )
+        result = stage.run(pickle.loads(shared), pickle.loads(task), lambda _: None) if is_needed else _Skipped()
     except ShardmillError as error:
         result = error
         with suppress(ShardmillError):
@@ -39,7 +37,5 @@ def unpack_results(indexed: list[tuple[int, bytes]]) -> list[Any]:
         if isinstance(result, ShardmillError):
             raise result
     if any(isinstance(result, _Skipped) for result in results):  # the failed task passed when it was retried
-        raise ShardmillError(
-            "a task failed on its first attempt, which stopped the others", "Run the job again."
-        )
+        raise ShardmillError("a task failed on its first attempt, which stopped the others", "Run the job again.")
     return results

@@ -37,15 +37,11 @@ class SizeRange(NamedTuple):
     def parse(cls, text: str) -> "SizeRange":
         match = re.fullmatch(f"{_SIZE}(?:-{_SIZE})?", text.lower())
         if not match:
-            raise ValueError(
-                f"{text!r} is not a size. Write one such as 150MB, or a range such as 100MB-200MB"
-            )
+            raise ValueError(f"{text!r} is not a size. Write one such as 150MB, or a range such as 100MB-200MB")
         low, low_unit, in_bytes, high, high_unit, _ = match.groups("")
         first = float(low) * _UNITS[low_unit or ("" if in_bytes else high_unit)]  # 100-200MB shares its unit
         third = round(first / 3)
-        sizes = (
-            cls(round(first), round(float(high) * _UNITS[high_unit])) if high else cls(2 * third, 4 * third)
-        )
+        sizes = cls(round(first), round(float(high) * _UNITS[high_unit])) if high else cls(2 * third, 4 * third)
         if sizes.most < 2 * sizes.least:
             raise ValueError(
                 "the maximum must be at least twice the minimum, or some totals could not be cut. Widen it"
@@ -67,23 +63,13 @@ class ReadSpec(Model):
     input_format: Format | None = Field(
         default=None, alias="from", description="The input's format. Default: from its names."
     )
-    record_type: RecordType | None = Field(
-        default=None, description="The kind of record, for an inferred schema."
-    )
-    floats: Literal["exact", "float32"] = Field(
-        default="exact", description="float32 rounds doubles and decimals."
-    )
+    record_type: RecordType | None = Field(default=None, description="The kind of record, for an inferred schema.")
+    floats: Literal["exact", "float32"] = Field(default="exact", description="float32 rounds doubles and decimals.")
     text_field: str = Field(default="text", description="The column that holds a text file's lines.")
     encoding: str = Field(default="utf-8", description="The encoding of CSV, JSON Lines and text input.")
-    delimiter: str | None = Field(
-        default=None, description="What separates a CSV input's cells. Default: detected."
-    )
-    header: bool | None = Field(
-        default=None, description="Whether a CSV input has a header. Default: it must."
-    )
-    skip_rows: NonNegativeInt | None = Field(
-        default=None, description="Rows above a CSV's header. Default: detected."
-    )
+    delimiter: str | None = Field(default=None, description="What separates a CSV input's cells. Default: detected.")
+    header: bool | None = Field(default=None, description="Whether a CSV input has a header. Default: it must.")
+    skip_rows: NonNegativeInt | None = Field(default=None, description="Rows above a CSV's header. Default: detected.")
     workers: PositiveInt | None = Field(default=None, description="How many cores to use here. Default: all.")
 
     @classmethod
@@ -91,9 +77,7 @@ class ReadSpec(Model):
         """Takes `shard-size` and `from_` for `shard_size` and `from`, and path objects for paths."""
         if not isinstance(given, Mapping):
             return given
-        options = {
-            str(key).replace("-", "_").removesuffix("_"): _unwrapped(value) for key, value in given.items()
-        }
+        options = {str(key).replace("-", "_").removesuffix("_"): _unwrapped(value) for key, value in given.items()}
         if isinstance(options.get("input"), str):
             options["input"] = [options["input"]]
         return {key: value for key, value in options.items() if value is not None}
@@ -112,9 +96,7 @@ class ReadSpec(Model):
             "".encode(name)
             return codecs.lookup(name).name.removesuffix("-sig")
         except LookupError:
-            raise ValueError(
-                f"{name!r} is not an encoding. Name one such as utf-8, cp1252 or utf-16"
-            ) from None
+            raise ValueError(f"{name!r} is not an encoding. Name one such as utf-8, cp1252 or utf-16") from None
 
     @field_validator("delimiter")
     @classmethod
@@ -126,9 +108,7 @@ class ReadSpec(Model):
 
     def given(self) -> dict[str, Any]:
         """The options that were set, by their public names."""
-        return {
-            type(self).model_fields[name].alias or name: getattr(self, name) for name in self.model_fields_set
-        }
+        return {type(self).model_fields[name].alias or name: getattr(self, name) for name in self.model_fields_set}
 
     @classmethod
     def of(cls, **options: Any) -> Self:
@@ -151,22 +131,14 @@ def _unwrapped(value: Any) -> Any:
 class JobSpec(ReadSpec):
     """A conversion."""
 
-    output: str = Field(
-        min_length=1, description="A folder, or one file if its name ends as a format's does."
-    )
-    to: Format | None = Field(
-        default=None, description="The output's format. Default: from its name, else tfrecord."
-    )
-    shard_size: str = Field(
-        default=_DEFAULT_SIZES, description="Each shard's size on disk. MB is 10^6 bytes."
-    )
+    output: str = Field(min_length=1, description="A folder, or one file if its name ends as a format's does.")
+    to: Format | None = Field(default=None, description="The output's format. Default: from its name, else tfrecord.")
+    shard_size: str = Field(default=_DEFAULT_SIZES, description="Each shard's size on disk. MB is 10^6 bytes.")
     num_shards: PositiveInt | None = Field(
         default=None, description="Write this many shards, with equal record counts."
     )
     single_file: bool = Field(default=False, description="Write one file, whatever its name.")
-    compression: Compression | None = Field(
-        default=None, description="Default: none, or what a file's name says."
-    )
+    compression: Compression | None = Field(default=None, description="Default: none, or what a file's name says.")
     mode: Mode = Field(default="error", description="What to do where the output exists.")
     engine: Engine = Field(default="local", description="What runs the job.")
     engine_args: tuple[str, ...] = Field(default=(), description="Arguments for Spark or Beam.")
@@ -195,21 +167,12 @@ class JobSpec(ReadSpec):
         if named not in (None, *COMPRESSED_SUFFIXES):
             raise mistake(f"{named} output is not offered. End the name with .gz", "output")
         if named and self.compression not in (None, named):
-            raise mistake(
-                f"the output's name says {named}. Rename it, or leave this option out", "compression"
-            )
+            raise mistake(f"the output's name says {named}. Rename it, or leave this option out", "compression")
         if self.output_format == "parquet" and self.output_compression != "none":
             raise mistake("Parquet compresses its own pages. Leave this option out", "compression")
-        if (
-            self.is_single_file
-            and not named
-            and self.output_format != "tfrecord"
-            and self.output_compression != "none"
-        ):
+        if self.is_single_file and not named and self.output_format != "tfrecord" and self.output_compression != "none":
             suffix = COMPRESSED_SUFFIXES[self.output_compression]
-            raise mistake(
-                f"readers tell compressed text by its name. End the output's with {suffix}", "compression"
-            )
+            raise mistake(f"readers tell compressed text by its name. End the output's with {suffix}", "compression")
         if self.engine_args and self.engine == "local":
             raise mistake("the local engine takes no arguments. Choose spark or beam", "engine")
         return self

@@ -156,12 +156,8 @@ def commit(job: Job) -> Outcome:
     run, shared, notes = job.run, job.shared, job.reading.notes
     pieces = [recipe for recipe in job.recipes if isinstance(recipe, Piece)]
     names = run.place.shard_names(len(pieces), run.id, shared.format, shared.compression)
-    shards = tuple(
-        Shard(name, piece.rows, piece.size, piece.crc32c) for name, piece in zip(names, pieces, strict=True)
-    )
-    manifest = Manifest(
-        shared.format, shared.compression, (run.id,), shared.schema, shards, job.reading.line_style
-    )
+    shards = tuple(Shard(name, piece.rows, piece.size, piece.crc32c) for name, piece in zip(names, pieces, strict=True))
+    manifest = Manifest(shared.format, shared.compression, (run.id,), shared.schema, shards, job.reading.line_style)
     publishing.commit(run.place, run.spec.mode, manifest, pieces, _inputs(job.reading))
     if job.companion_share:
         notes.append(

@@ -41,9 +41,7 @@ class Writing:
     @property
     def block_bytes(self) -> int:
         return (
-            max(1, min(_BLOCK_BYTES, self.sizes.least // 100 or self.sizes.most // 200))
-            if self.sizes
-            else _BLOCK_BYTES
+            max(1, min(_BLOCK_BYTES, self.sizes.least // 100 or self.sizes.most // 200)) if self.sizes else _BLOCK_BYTES
         )
 
     @cached_property
@@ -101,9 +99,7 @@ class Converter:
                 first, self._row = self._row, self._row + chunk.data.num_rows
                 yield from self.codec.encode_blocks(chunk.data, writing.block_bytes, first)
                 if self.companion_share is None and chunk.data.num_rows:
-                    self.companion_share = self.codec.companion_share(
-                        chunk.data.slice(0, _COMPANION_SAMPLE_ROWS)
-                    )
+                    self.companion_share = self.codec.companion_share(chunk.data.slice(0, _COMPANION_SAMPLE_ROWS))
 
 
 def write(writing: Writing, task: WriteTask, advance: Advance) -> Receipt:
@@ -115,9 +111,7 @@ def write(writing: Writing, task: WriteTask, advance: Advance) -> Receipt:
             advance(chunk.weight)
 
     if writing.format == "parquet":
-        return Receipt(
-            [_write_parquet(map(converter.table, chunks()), converter.codec.arrow_schema, writing.staging)]
-        )
+        return Receipt([_write_parquet(map(converter.table, chunks()), converter.codec.arrow_schema, writing.staging)])
     blocks = joined(chain.from_iterable(map(converter.blocks, chunks())), writing.block_bytes)
     limits = _piece_limits(writing.sizes, task.expected_bytes)
     pieces = write_pieces(blocks, writing.staging, writing.compression, writing.header, limits)

@@ -76,9 +76,7 @@ def _included(extra: list[str], schema: Schema, found: Schema) -> dict[str, Feat
         name = givers[column][1]
         if name in schema.features:
             raise SchemaError(
-                "it cannot be included, as another feature has its name",
-                "Rename that feature.",
-                column=column,
+                "it cannot be included, as another feature has its name", "Rename that feature.", column=column
             )
         feature = found.features[name]
         flat = feature.sequence and schema.record != "sequence_example"
@@ -138,7 +136,5 @@ def with_float32(schema: Schema) -> Schema:
     for name, feature in schema.features.items():
         exact = types.parse(feature.type)
         type_ = types.map_scalars(exact, rounded)
-        features[name] = (
-            feature if type_ == exact else feature.changed(type=types.spell(type_), categories=None)
-        )
+        features[name] = feature if type_ == exact else feature.changed(type=types.spell(type_), categories=None)
     return Schema.of(features, record=schema.record)

@@ -108,9 +108,7 @@ class _Keys:
             if repeated and not types.list_size(type_):
                 lengths = Leaf(self._claim(f"{path}#lengths{depth}"), Kind.INT64, form)
         elif type_.num_fields:
-            children = tuple(
-                self.node(child, self._claim(f"{path}/{child.name}"), depth, in_steps) for child in type_
-            )
+            children = tuple(self.node(child, self._claim(f"{path}/{child.name}"), depth, in_steps) for child in type_)
             present = None if repeated else companion("present")
         else:
             values = Leaf(path, kind_of(type_), form)

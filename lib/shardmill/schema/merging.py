@@ -16,10 +16,7 @@ def merge_types(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
     if first == pa.null():
         return second
     if isinstance(first, pa.MapType) and isinstance(second, pa.MapType):
-        key, item = (
-            merge_types(first.key_type, second.key_type),
-            merge_types(first.item_type, second.item_type),
-        )
+        key, item = (merge_types(first.key_type, second.key_type), merge_types(first.item_type, second.item_type))
         return None if key is None or item is None else pa.map_(key, item)
     first, second = (
         type_ if isinstance(type_, pa.StructType) or types.is_list(type_) else types.plain(type_)
@@ -72,10 +69,7 @@ def merge_fields(tables: Iterable[tuple[str, Iterable[pa.Field]]]) -> list[pa.Fi
             lacking.discard(field.name)
             known = merged.get(field.name)
             if known is None:
-                merged[field.name], origins[field.name] = (
-                    field.with_nullable(field.nullable or index > 0),
-                    path,
-                )
+                merged[field.name], origins[field.name] = (field.with_nullable(field.nullable or index > 0), path)
             elif known != field:
                 type_ = merge_types(known.type, field.type)
                 if type_ is None:
@@ -119,9 +113,7 @@ def merge_schemas(schemas: list[tuple[str, Schema]]) -> Schema:
 def _merge_features(first: Feature, second: Feature) -> Feature | None:
     required = first.required and second.required
     if first.value_type == second.value_type and first.categories == second.categories:
-        same_columns = [field.name for field in first.columns("")] == [
-            field.name for field in second.columns("")
-        ]
+        same_columns = [field.name for field in first.columns("")] == [field.name for field in second.columns("")]
         return first.changed(required=required) if same_columns else None
     type_ = merge_types(first.value_type, second.value_type)
     if type_ is None or first.pack or second.pack or first.sparse or second.sparse:

@@ -10,14 +10,7 @@ from typing import Any, Literal, Self
 
 import pyarrow as pa
 import yaml
-from pydantic import (
-    Field,
-    NonNegativeInt,
-    ValidationError,
-    ValidationInfo,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, NonNegativeInt, ValidationError, ValidationInfo, field_validator, model_validator
 
 from shardmill.errors import SchemaError, excerpt
 from shardmill.schema import RecordType, types
@@ -81,38 +74,23 @@ class Feature(Model):
     """How one feature is made from a table's columns, and gives them back."""
 
     type: str = Field(description="The type of its values. The column is cast to it, checked.")
-    shape: Shape | None = Field(
-        default=None, description="Axes around the type; null is ragged. [1] takes a scalar."
-    )
+    shape: Shape | None = Field(default=None, description="Axes around the type; null is ragged. [1] takes a scalar.")
     required: bool = Field(default=False, description="Whether a null is an error.")
     source: str | None = Field(default=None, alias="from", description="The column's name, where it differs.")
-    key: str | None = Field(
-        default=None, description="The key in the record, where it differs from the name."
-    )
+    key: str | None = Field(default=None, description="The key in the record, where it differs from the name.")
     default: Value | None = Field(default=None, description="What the parse spec gives for a null.")
     fill: Value | None = Field(default=None, description="What is written in place of a null.")
-    format: str | None = Field(
-        default=None, description="How text spells a date or time, in strptime's codes."
-    )
+    format: str | None = Field(default=None, description="How text spells a date or time, in strptime's codes.")
     sequence: bool = Field(default=False, description="A feature list, whose first axis is the step.")
-    pack: tuple[Member, ...] | None = Field(
-        default=None, min_length=1, description="Columns laid end to end."
-    )
+    pack: tuple[Member, ...] | None = Field(default=None, min_length=1, description="Columns laid end to end.")
     derive: Literal["row_number", "field_count"] | None = Field(default=None, description="A computed value.")
     delimiter: str = Field(default=",", min_length=1, description="What separates the fields of field_count.")
-    encoding: Literal["raw", "json"] | None = Field(
-        default=None, description="Stores a tensor as one bytes value."
-    )
+    encoding: Literal["raw", "json"] | None = Field(default=None, description="Stores a tensor as one bytes value.")
     sparse: bool | tuple[str, str] = Field(
-        default=False,
-        description="Stores indices and values: of a dense column, or from [indices, values] columns.",
+        default=False, description="Stores indices and values: of a dense column, or from [indices, values] columns."
     )
-    if_missing: Literal["error", "absent"] = Field(
-        default="error", description="For a column that no input has."
-    )
-    categories: tuple[Value, ...] | None = Field(
-        default=None, description="A dictionary's values, in their order."
-    )
+    if_missing: Literal["error", "absent"] = Field(default="error", description="For a column that no input has.")
+    categories: tuple[Value, ...] | None = Field(default=None, description="A dictionary's values, in their order.")
 
     _check_type = field_validator("type")(_checked_type)
 
@@ -198,10 +176,7 @@ class Feature(Model):
         if self.pack:
             element = self.value_type.value_type
             named = [
-                (
-                    member.column,
-                    types.shaped(types.parse(member.type) if member.type else element, member.shape or ()),
-                )
+                (member.column, types.shaped(types.parse(member.type) if member.type else element, member.shape or ()))
                 for member in self.members
             ]
         elif isinstance(self.sparse, tuple):
@@ -253,9 +228,7 @@ class Schema(Model):
         if self.record == "bytes":
             stored = [feature.stored_type for feature in self.features.values()]
             if len(stored) != 1 or not (types.is_bytes(stored[0]) or types.is_text(stored[0])):
-                raise mistake(
-                    "records of bytes hold one binary or string feature. Name just that column", "record"
-                )
+                raise mistake("records of bytes hold one binary or string feature. Name just that column", "record")
         return self
 
     def key(self, name: str) -> str:
@@ -341,15 +314,12 @@ class Schema(Model):
         """The shortest form, as a schema file has it."""
         data = self.model_dump(mode="json", by_alias=True, exclude_defaults=True)
         features = {
-            name: feature["type"] if len(feature) == 1 else feature
-            for name, feature in data.pop("features").items()
+            name: feature["type"] if len(feature) == 1 else feature for name, feature in data.pop("features").items()
         }
         return {"record": self.record, **data, "features": features}
 
     def to_yaml(self) -> str:
-        return yaml.dump(
-            self.to_dict(), Dumper=_LinePerFeature, sort_keys=False, allow_unicode=True, width=2**30
-        )
+        return yaml.dump(self.to_dict(), Dumper=_LinePerFeature, sort_keys=False, allow_unicode=True, width=2**30)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Schema):

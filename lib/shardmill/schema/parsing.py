@@ -48,9 +48,7 @@ def tensors(schema: Schema) -> list[Tensor]:
     return found
 
 
-def _scalars(
-    node: Node, axes: tuple[Axis, ...], nullable: bool
-) -> Iterator[tuple[Kind, str, tuple[Axis, ...], bool]]:
+def _scalars(node: Node, axes: tuple[Axis, ...], nullable: bool) -> Iterator[tuple[Kind, str, tuple[Axis, ...], bool]]:
     """Each scalar's kind, key and axes, and whether a null struct field can leave its key out."""
     if node.values and not (node.type == pa.null() and not axes):
         yield node.values.kind, node.values.key, axes, nullable

@@ -30,8 +30,7 @@ _NAMES = {
 
 def _struct(fields: Any) -> dict[str, Any]:
     described = [
-        {"name": field.name, "type": _type(field.type), "nullable": field.nullable, "metadata": {}}
-        for field in fields
+        {"name": field.name, "type": _type(field.type), "nullable": field.nullable, "metadata": {}} for field in fields
     ]
     return {"type": "struct", "fields": described}
 
@@ -39,22 +38,13 @@ def _struct(fields: Any) -> dict[str, Any]:
 def _type(type_: pa.DataType) -> Any:
     if isinstance(type_, pa.MapType):
         key, value = _type(type_.key_type), _type(type_.item_type)
-        return {
-            "type": "map",
-            "keyType": key,
-            "valueType": value,
-            "valueContainsNull": type_.item_field.nullable,
-        }
+        return {"type": "map", "keyType": key, "valueType": value, "valueContainsNull": type_.item_field.nullable}
     if not (types.is_list(type_) or isinstance(type_, pa.StructType)):
         type_ = types.plain(type_)
     if isinstance(type_, pa.StructType):
         return _struct(type_)
     if types.is_list(type_):
-        return {
-            "type": "array",
-            "elementType": _type(type_.value_type),
-            "containsNull": type_.value_field.nullable,
-        }
+        return {"type": "array", "elementType": _type(type_.value_type), "containsNull": type_.value_field.nullable}
     if types.is_text(type_) or types.is_bytes(type_):
         return "string" if types.is_text(type_) else "binary"
     if pa.types.is_decimal(type_):

@@ -75,4 +75,5 @@ def to_python(schema: Schema) -> str:
     else:
         specs = f"{spec('CONTEXT_FEATURES', False)}\n{spec('SEQUENCE_FEATURES', True)}"
         parser = "parse_sequence_example(records, CONTEXT_FEATURES, SEQUENCE_FEATURES)"
-    return f'import tensorflow as tf\n\n{specs}\n\ndef parse(records):\n    """Takes a batch of records."""\n    return tf.io.{parser}\n'
+    function = f'def parse(records):\n    """Takes a batch of records."""\n    return tf.io.{parser}\n'
+    return f"import tensorflow as tf\n\n{specs}\n\n{function}"

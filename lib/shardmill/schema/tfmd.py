@@ -27,9 +27,7 @@ def to_pbtxt(schema: Schema) -> str:
         for key in counts:
             if (key, tensor.in_steps) not in declared:
                 declared.add((key, tensor.in_steps))
-                domain = (
-                    schema_pb2.IntDomain(min=0, max=tensor.size - 1) if key == tensor.indices_key else None
-                )
+                domain = schema_pb2.IntDomain(min=0, max=tensor.size - 1) if key == tensor.indices_key else None
                 home.feature.add(name=key, type=schema_pb2.INT, int_domain=domain)
         feature = home.feature.add(name=tensor.values_key, type=_TYPES[tensor.kind])
         # TFMD allows a shape only on a feature that every record has.
@@ -85,12 +83,7 @@ def from_pbtxt(content: bytes, path: str) -> Schema:
             for step in filter(_is_live, feature.struct_domain.feature):
                 inner = _feature(step, None, path)
                 shape = [None, *inner.get("shape", ())]
-                features[step.name] = {
-                    "type": inner["type"],
-                    "shape": shape,
-                    "sequence": True,
-                    "if_missing": "absent",
-                }
+                features[step.name] = {"type": inner["type"], "shape": shape, "sequence": True, "if_missing": "absent"}
         else:
             features[feature.name] = _feature(feature, dense.get(feature.name), path)
     return Schema.of(features, record=record)
@@ -102,9 +95,7 @@ def _is_live(feature: Any) -> bool:
 
 def _feature(feature: Any, dense: Any, path: str) -> dict[str, Any]:
     if feature.type not in _TYPE_NAMES:
-        raise SchemaError(
-            "its type is not INT, FLOAT or BYTES", "Give it one.", path=path, column=feature.name
-        )
+        raise SchemaError("its type is not INT, FLOAT or BYTES", "Give it one.", path=path, column=feature.name)
     has_words = feature.WhichOneof("domain_info") in ("domain", "string_domain", "natural_language_domain")
     described: dict[str, Any] = {
         "type": "string" if has_words and feature.type == schema_pb2.BYTES else _TYPE_NAMES[feature.type]
@@ -115,10 +106,10 @@ def _feature(feature: Any, dense: Any, path: str) -> dict[str, Any]:
     elif feature.value_count.max != 1:
         described["shape"] = [None]
     # An environment is how TFMD says that some data, such as serving requests, lacks a feature.
-    if feature.presence.min_fraction == 1 and not (feature.in_environment or feature.not_in_environment):
-        described["required"] = True
-    else:
+    if feature.presence.min_fraction < 1 or feature.in_environment or feature.not_in_environment:
         described["if_missing"] = "absent"
+    elif feature.HasField("shape"):  # without one, a key that holds no values counts as present
+        described["required"] = True
     if dense is not None and (field := dense.default_value.WhichOneof("kind")):
         value = getattr(dense.default_value, field)
         described["default"] = value.decode(errors="backslashreplace") if isinstance(value, bytes) else value

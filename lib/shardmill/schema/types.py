@@ -12,11 +12,7 @@ from shardmill.errors import did_you_mean
 _SIMPLE = {
     "null": pa.null(),
     "bool": pa.bool_(),
-    **{
-        f"{sign}int{bits}": pa.type_for_alias(f"{sign}int{bits}")
-        for sign in ("", "u")
-        for bits in (8, 16, 32, 64)
-    },
+    **{f"{sign}int{bits}": pa.type_for_alias(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)},
     "float16": pa.float16(),
     "float32": pa.float32(),
     "float64": pa.float64(),
@@ -215,9 +211,7 @@ class _Parser:
 
     def take(self) -> str:
         if not self.tokens:
-            raise ValueError(
-                f"the type {self.text!r} is unfinished. Inside {{ }}, put a type with a comma in quotes"
-            )
+            raise ValueError(f"the type {self.text!r} is unfinished. Inside {{ }}, put a type with a comma in quotes")
         return self.tokens.pop()
 
     def accept(self, token: str) -> bool:
@@ -334,13 +328,7 @@ _WITH_ARGUMENTS = {
     "sparse_union": "sparse_union<0 id: int64, 1 name: string>",
     "extension": 'extension<name, binary, "">',
 }
-_OTHER_TOOLS = {
-    "int": "int64",
-    "integer": "int64",
-    "long": "int64",
-    "text": "string",
-    "datetime": "timestamp",
-}
+_OTHER_TOOLS = {"int": "int64", "integer": "int64", "long": "int64", "text": "string", "datetime": "timestamp"}
 
 
 def _nearest_type(name: str) -> str:

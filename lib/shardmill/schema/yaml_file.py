@@ -52,9 +52,7 @@ def mistakes(error: ValidationError) -> Iterator[tuple[Location, str]]:
         context, location = detail.get("ctx", {}), detail["loc"]
         if detail["type"] == "literal_error":
             words = context["expected"].split("'")[1::2]
-            message = (
-                f"{excerpt(detail['input'])} is not allowed. {did_you_mean(str(detail['input']), words)}"
-            )
+            message = f"{excerpt(detail['input'])} is not allowed. {did_you_mean(str(detail['input']), words)}"
         elif detail["type"] == "missing":
             message = "this key is missing. Add it"
         elif detail["type"] in ("value_error", "mistake"):

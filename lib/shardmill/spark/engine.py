@@ -29,9 +29,7 @@ def run_job(run: Run, progress: Progress) -> Outcome:
 
         def map_stage(stage: Stage, shared: Any, tasks: list[Any]) -> list[Any]:
             progress.begin(stage.name, None)
-            work = partial(
-                _run_tasks, stage.name, run.staging, pickle.dumps(shared), list(map(pickle.dumps, tasks))
-            )
+            work = partial(_run_tasks, stage.name, run.staging, pickle.dumps(shared), list(map(pickle.dumps, tasks)))
             # A DataFrame and not an RDD, which Spark Connect lacks.
             indices = spark.range(len(tasks), numPartitions=len(tasks))
             try:
@@ -68,9 +66,7 @@ def _session(spec: JobSpec) -> Iterator[SparkSession]:
         raise UsageError(f"Spark does not take {wrong[0]!r} here", "Pass --master URL and --conf KEY=VALUE.")
     if (active := SparkSession.getActiveSession()) is not None:
         if spec.engine_args:
-            raise UsageError(
-                "a Spark session is already active", "Configure it, and pass no engine arguments."
-            )
+            raise UsageError("a Spark session is already active", "Configure it, and pass no engine arguments.")
         yield active
         return
     builder = SparkSession.builder
@@ -87,9 +83,7 @@ def _session(spec: JobSpec) -> Iterator[SparkSession]:
     try:
         spark = builder.getOrCreate()
     except PySparkException as error:
-        raise ShardmillError(
-            f"Spark did not start: {error}", "Check that Java 17 or later is installed."
-        ) from error
+        raise ShardmillError(f"Spark did not start: {error}", "Check that Java 17 or later is installed.") from error
     try:
         yield spark
     finally:

@@ -12,10 +12,7 @@ _WILDCARD = re.compile(r"[*?\[]")
 
 def is_hidden(relative_path: str) -> bool:
     """Markers, checksums and staging folders, by Hadoop's rule."""
-    return any(
-        part.startswith(".") or (part.startswith("_") and "=" not in part)
-        for part in relative_path.split("/")
-    )
+    return any(part.startswith(".") or (part.startswith("_") and "=" not in part) for part in relative_path.split("/"))
 
 
 def natural_order(path: str) -> list[list[tuple[str, int, str]]]:

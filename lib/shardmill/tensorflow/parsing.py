@@ -32,9 +32,7 @@ def _made(value: Any) -> Any:
     if isinstance(value, Symbol):
         found = attrgetter(value.path)(tf)
         return (
-            found
-            if value.arguments is None
-            else found(**{name: _made(each) for name, each in value.arguments.items()})
+            found if value.arguments is None else found(**{name: _made(each) for name, each in value.arguments.items()})
         )
     if isinstance(value, Repeated):
         return [value.value] * value.times

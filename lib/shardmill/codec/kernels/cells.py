@@ -133,9 +133,7 @@ def _number_readings(at: int, end: int, facts: int, is_number: int) -> int:
         readings |= INTEGER
     store64(facts, WHOLE_DIGITS, max(whole, load64(facts, WHOLE_DIGITS)))
     store64(facts, FRACTION_DIGITS, max(fraction, load64(facts, FRACTION_DIGITS)))
-    if (whole + fraction <= 15 and abs(exponent) < 290) or _survives_as_double(
-        at, cursor, exponent - fraction
-    ):
+    if (whole + fraction <= 15 and abs(exponent) < 290) or _survives_as_double(at, cursor, exponent - fraction):
         readings |= DOUBLE
     return readings
 
@@ -203,9 +201,7 @@ def _other_readings(at: int, end: int, facts: int) -> int:
 
 
 @kernel
-def classify(
-    offsets: int, data: int, valid: int, first: int, count: int, facts: int, are_numbers: int
-) -> None:
+def classify(offsets: int, data: int, valid: int, first: int, count: int, facts: int, are_numbers: int) -> None:
     """Add a string array's cells to a column's facts. JSON says which of its values are numbers."""
     readings = load64(facts, READINGS)
     for index in range(first, first + count):

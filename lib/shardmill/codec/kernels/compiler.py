@@ -24,7 +24,7 @@ def inline(function: F) -> F:
 
 def helper(function: F) -> F:
     """A helper for long or rare work, which the compiler may leave as a call."""
-    return cast(F, numba.njit(function, no_cpython_wrapper=True, **_OPTIONS))
+    return cast(F, numba.njit(function, forceinline=False, no_cpython_wrapper=True, **_OPTIONS))
 
 
 def kernel(function: F) -> F:

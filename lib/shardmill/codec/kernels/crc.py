@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmill.codec.kernels.compiler import helper, inline
-from shardmill.codec.kernels.memory import crc_word, load64, shift_right
+from shardmill.codec.kernels.memory import AHEAD, crc_word, load64, out_of_line, prefetch, shift_right
 
 _POLYNOMIAL = 0x82F63B78
 _ALL_ONES = 0xFFFFFFFF
@@ -59,9 +59,12 @@ def length_crc(length: int) -> int:
 @helper
 def payload_crc(start: int, stop: int) -> int:
     """Reads up to seven bytes before `start`, where a record has its header."""
+    out_of_line()
     crc = _ALL_ONES
     # Three lanes at once hide the instruction's latency.
     while stop - start >= 3 * _LANE:
+        for line in range(0, 3 * _LANE, 64):
+            prefetch(start + AHEAD + line)
         second = third = 0
         for word in range(_LANE // 8):
             crc = _word(crc, load64(start, word))

@@ -2,7 +2,7 @@
 
 from shardmill.codec.kernels.compiler import helper, inline, kernel
 from shardmill.codec.kernels.framing import FOOTER, is_intact, payload
-from shardmill.codec.kernels.keys import find_slot
+from shardmill.codec.kernels.keys import find_slot, is_ascii
 from shardmill.codec.kernels.memory import (
     at_least_mask,
     copy,
@@ -11,6 +11,8 @@ from shardmill.codec.kernels.memory import (
     load8,
     load32,
     load64,
+    out_of_line,
+    short_loop,
     store8,
     store32,
     store64,
@@ -29,9 +31,7 @@ from shardmill.codec.kernels.status import (
 from shardmill.codec.kernels.utf8 import valid_until
 from shardmill.codec.kernels.wire import (
     BYTES,
-    DELIMITED,
     ENTRY,
-    ENTRY_KEY,
     ENTRY_VALUE,
     FEATURE_LISTS,
     FEATURES,
@@ -41,6 +41,7 @@ from shardmill.codec.kernels.wire import (
     ONE_FLOAT,
     ONE_INT64,
     SCALAR,
+    SHORT_ENTRY_REACH,
     STEP,
     STEPS,
     VALUE,
@@ -49,6 +50,7 @@ from shardmill.codec.kernels.wire import (
     read_entry,
     read_field,
     read_varint,
+    short_entry,
 )
 
 # Outputs hold sizes from index 1, which `_finish` turns into offsets. A scalar's value is at its row.
@@ -60,8 +62,8 @@ FIELDS = (
     FORM,
     ROW,  # the last row that had this key
     PRESENT,  # a zeroed byte per row
-    ROW_SIZES,  # a zeroed int64 per row: its values or, in a feature list, its steps
     VALUES,  # int64 or float32 values, or the int32 sizes of bytes values
+    ROW_SIZES,  # a zeroed int64 per row: its values or, in a feature list, its steps
     VALUES_USED,
     VALUES_ROOM,
     VALUES_BEFORE_ROW,
@@ -233,6 +235,7 @@ def _read_steps(leaf: int, at: int, end: int, limit: int) -> int:
 @helper
 def _read_value(leaf: int, row: int, at: int, end: int, limit: int) -> int:
     """Read any entry's value. It replaces an earlier one of the same key and row."""
+    out_of_line()
     form = load64(leaf, FORM)
     if load64(leaf, ROW) != row:
         store64(leaf, ROW, row)
@@ -258,47 +261,53 @@ def _read_value(leaf: int, row: int, at: int, end: int, limit: int) -> int:
     return status
 
 
-@inline
-def _read_short_scalar(leaf: int, row: int, at: int, end: int, limit: int) -> bool:
-    """Most entries of most tables are one short value, in the usual spelling. False for any other."""
-    size, kind = end - at - 6, load64(leaf, KIND)
-    if load64(leaf, FORM) != SCALAR or load64(leaf, ROW) == row or not 0 <= size < 124 or at + 38 > limit:
-        return False
-    lists = ENTRY_VALUE | (size + 4) << 8 | (kind << 3 | DELIMITED) << 16 | (size + 2) << 24
-    if load64(at, 0) & 0xFFFFFFFFFFFF != lists | VALUE << 32 | size << 40:
-        return False
-    at += 6
-    if kind == BYTES:
-        used = load64(leaf, DATA_USED)
-        if used + size > load64(leaf, DATA_ROOM):
-            return False
-        _copy(load64(leaf, DATA) + used, at, size, limit)
-        store64(leaf, DATA_BEFORE_ROW, used)
-        store64(leaf, DATA_USED, used + size)
-        store32(load64(leaf, VALUES), row + 1, size)
-    elif kind == FLOAT:
-        if size != 4:
-            return False
-        store32(load64(leaf, VALUES), row, load32(at, 0))
-    else:
-        value, at = _read_int64(at, end, limit)
-        if at != end:
-            return False
-        store64(load64(leaf, VALUES), row, value)
-    store8(load64(leaf, PRESENT), row, 1)
-    store64(leaf, ROW, row)
-    return True
+@helper
+def _read_short_entries(slots: int, mask: int, row: int, at: int, end: int, limit: int) -> int:
+    """Most entries of most tables are one short value, in the usual spelling. Stops at any other."""
+    out_of_line()
+    last = min(end, limit - SHORT_ENTRY_REACH)
+    while at < last:
+        key_size, value, stop, kind = short_entry(at, end)
+        if not kind:
+            break
+        leaf, size = load64(find_slot(slots, mask, at + 4, key_size, FEATURES), 0), stop - value
+        if not leaf:
+            if not is_ascii(at + 4, key_size):
+                break
+            at = stop
+            continue
+        if load64(leaf, KIND) != kind or load64(leaf, FORM) != SCALAR or load64(leaf, ROW) == row:
+            break
+        if kind == FLOAT:
+            if size != 4:
+                break
+            store32(load64(leaf, VALUES), row, load32(value, 0))
+        elif kind == INT64:
+            number, after = _read_int64(value, stop, limit)
+            if after != stop:
+                break
+            store64(load64(leaf, VALUES), row, number)
+        else:
+            used = load64(leaf, DATA_USED)
+            if used + size > load64(leaf, DATA_ROOM):
+                break
+            _copy(load64(leaf, DATA) + used, value, size, limit)
+            store64(leaf, DATA_BEFORE_ROW, used)
+            store64(leaf, DATA_USED, used + size)
+            store32(load64(leaf, VALUES), row + 1, size)
+        store8(load64(leaf, PRESENT), row, 1)
+        store64(leaf, ROW, row)
+        at = stop
+    return at
 
 
 @inline
-def split_entry(at: int, end: int) -> tuple[int, int, int]:
-    """As `read_entry`, at once for the usual short key followed by a short value."""
-    size = load8(at, 1)
-    value = at + 2 + size
-    if load8(at, 0) == ENTRY_KEY and size < 128 and 2 <= end - value < 130:  # noqa: SIM102
-        if load8(value, 0) == ENTRY_VALUE and load8(value, 1) == end - value - 2:
-            return at + 2, value, value
-    return read_entry(at, end)
+def judge_key(key: int, stop: int, has_value: bool) -> int:
+    """Whether an Example could have this key."""
+    # A message that holds Examples parses as one whose keys are whole entries, with no values.
+    if not has_value and key < stop and load8(key, 0) == ENTRY:
+        return NOT_AN_EXAMPLE
+    return DONE if valid_until(key, stop) == stop else KEY_NOT_UTF8
 
 
 @kernel
@@ -328,19 +337,24 @@ def decode_rows(
                 continue
             is_example = True
             while entry < cursor:
+                if map_tag == FEATURES:
+                    entry = _read_short_entries(slots, mask, row, entry, cursor, limit)
+                    if entry == cursor:
+                        break
                 tag, start, entry = read_field(entry, cursor)
                 if tag and tag != ENTRY:
                     continue
-                key, key_stop, value = split_entry(start, entry)
+                key, key_stop, value = read_entry(start, entry)
                 if not tag or not key:
                     return MALFORMED, row, at, 0
                 if key < 0:
                     continue
                 leaf = load64(find_slot(slots, mask, key, key_stop - key, map_tag), 0)
                 if not leaf:
-                    if valid_until(key, key_stop) != key_stop:
-                        return KEY_NOT_UTF8, row, at, 0
-                elif not _read_short_scalar(leaf, row, value, entry, limit):
+                    status = judge_key(key, key_stop, value < entry)
+                    if status:
+                        return status, row, at, 0
+                else:
                     status = _read_value(leaf, row, value, entry, limit)
                     if status:
                         return status, row, at, leaf
@@ -349,6 +363,7 @@ def decode_rows(
             return NOT_AN_EXAMPLE, row, at, 0
         if faults:
             for leaf in range(leaves, leaves + count * STRIDE, STRIDE):
+                short_loop()
                 if load64(leaf, FAULT):
                     return load64(leaf, FAULT), row, at, leaf
         at = end + FOOTER
@@ -360,6 +375,7 @@ def decode_rows(
 @helper
 def _finish(leaves: int, count: int, rows: int) -> None:
     """Zero the scalars of absent rows, and turn sizes into offsets."""
+    out_of_line()
     for leaf in range(leaves, leaves + count * STRIDE, STRIDE):
         if load64(leaf, FORM) == SCALAR:
             store64(leaf, VALUES_USED, rows)

@@ -2,7 +2,19 @@
 
 from shardmill.codec.kernels.compiler import helper, inline, kernel
 from shardmill.codec.kernels.framing import HEADER, seal
-from shardmill.codec.kernels.memory import copy, copy32, load8, load32, load64, store8, store32
+from shardmill.codec.kernels.memory import (
+    AHEAD,
+    copy,
+    copy32,
+    load8,
+    load32,
+    load64,
+    out_of_line,
+    prefetch,
+    short_loop,
+    store8,
+    store32,
+)
 from shardmill.codec.kernels.wire import (
     BYTES,
     DELIMITED,
@@ -39,6 +51,9 @@ _STRIDE = 8 * len(FIELDS)
 
 # Room kept free at the end of the output, for headers and for writes that overshoot.
 SLACK = 128
+
+# A table has more columns than a CPU follows by itself, so each is prefetched this far.
+_NEAR = 192
 
 
 @inline
@@ -97,6 +112,8 @@ def _write_feature(leaf: int, cell: int, content: int, at: int) -> int:
     elif content:
         at = write_header(at, VALUE, content)
         if kind == FLOAT:
+            for line in range(0, min(content, AHEAD), 64):
+                prefetch(values + 4 * first + AHEAD + line)
             return _copy_bytes(leaf, at, values + 4 * first, content)
         for index in range(first, stop):
             at = write_varint(at, load64(values, index))
@@ -123,6 +140,7 @@ def _open_entry(leaf: int, value_size: int, at: int, end: int) -> int:
 
 @helper
 def _write_entry(leaf: int, row: int, at: int, end: int) -> int:
+    out_of_line()
     content = _content_size(leaf, row)
     at = _open_entry(leaf, delimited_size(_list_size(leaf, content)), at, end)
     return _write_feature(leaf, row, content, at) if at else 0
@@ -152,10 +170,13 @@ def _write_scalar_entry(leaf: int, row: int, at: int, end: int) -> int:
             store32(at, 0, load32(values, row))
             return at + 4
         if kind == INT64:
+            prefetch(values + 8 * row + _NEAR)
             value = load64(values, row)
             return write_varint(_open_short_entry(leaf, 2 + varint_size(value), at), value)
         start = _bytes_offset(leaf, row)
         size = _bytes_offset(leaf, row + 1) - start
+        prefetch(values + 4 * row + _NEAR)
+        prefetch(load64(leaf, DATA) + start + _NEAR)
         if size <= most:
             return _copy_bytes(leaf, _open_short_entry(leaf, 2 + size, at), load64(leaf, DATA) + start, size)
     return _write_entry(leaf, row, at, end)
@@ -163,6 +184,7 @@ def _write_scalar_entry(leaf: int, row: int, at: int, end: int) -> int:
 
 @helper
 def _write_feature_list(leaf: int, row: int, at: int, end: int) -> int:
+    out_of_line()
     steps, present = load64(leaf, ROW_STEPS), load64(leaf, CELL_PRESENT)
     first, stop = load64(steps, row), load64(steps, row + 1)
     size = 0
@@ -192,6 +214,7 @@ def _close_map(field: int, tag: int, guess: int, stop: int, marked: int) -> tupl
     store8(field, 0, tag)
     # A marked length has one byte more than it needs: a final zero, which parsers accept.
     for index in range(1, header):
+        short_loop()
         store8(field, index, (size >> (7 * index - 7)) & 127 | (128 if index < header - 1 else 0))
     return field + header + size, header
 

@@ -9,18 +9,14 @@ from shardmill.codec.kernels.compiler import kernel
 from shardmill.codec.kernels.memory import load8, load64, store8, store64
 
 _QUOTE, _BACKSLASH, _PAD, _NEWLINE, _RETURN = b'"\\=\n\r'
-_ALPHABET = np.frombuffer(
-    b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/", np.uint8
-).copy()
+_ALPHABET = np.frombuffer(b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/", np.uint8).copy()
 _SEXTETS = np.full(256, -1, np.int16)
 _SEXTETS[_ALPHABET] = np.arange(64)
 
 # Each byte's spelling in a JSON string, with its size in the top byte.
 _SHORT = {'"': '\\"', "\\": "\\\\", "\n": "\\n", "\r": "\\r", "\t": "\\t"}
 _SPELLINGS = [_SHORT.get(chr(byte), f"\\u{byte:04x}" if byte < 32 else chr(byte)) for byte in range(256)]
-_IN_JSON = np.array(
-    [int.from_bytes(text.encode("latin-1"), "little") | len(text) << 56 for text in _SPELLINGS]
-)
+_IN_JSON = np.array([int.from_bytes(text.encode("latin-1"), "little") | len(text) << 56 for text in _SPELLINGS])
 
 
 @kernel
@@ -74,9 +70,7 @@ def to_base64(offsets: int, data: int, count: int, new_offsets: int, out: int) -
             for byte in range(size):
                 bits |= load8(data, position + byte) << (16 - 8 * byte)
             for place in range(4):
-                store8(
-                    out, used + place, _ALPHABET[(bits >> (18 - 6 * place)) & 63] if place <= size else _PAD
-                )
+                store8(out, used + place, _ALPHABET[(bits >> (18 - 6 * place)) & 63] if place <= size else _PAD)
             used += 4
         store64(new_offsets, index + 1, used)
     return -1

@@ -39,9 +39,7 @@ def xor_doubles(singles: int, given: int, result: int, count: int) -> None:
 
 
 @kernel
-def xor_decimals(
-    singles: int, given: int, result: int, count: int, words: int, scale: int, wild: int
-) -> None:
+def xor_decimals(singles: int, given: int, result: int, count: int, words: int, scale: int, wild: int) -> None:
     """The same for decimals of `words` int64 words. `wild` gets a 1 for each that has no prediction."""
     for index in range(count):
         number = _predict(load_float(singles, index))

@@ -2,7 +2,7 @@
 
 from shardmill.codec.kernels.compiler import inline, kernel
 from shardmill.codec.kernels.crc import length_crc, payload_crc
-from shardmill.codec.kernels.memory import copy, load32, load64, prefetch, store32, store64
+from shardmill.codec.kernels.memory import AHEAD, copy, load32, load64, prefetch, store32, store64
 from shardmill.codec.kernels.status import BAD_LENGTH_CRC, BAD_PAYLOAD_CRC, DONE, TOO_LONG
 from shardmill.codec.kernels.wire import MOST_RECORD_BYTES
 
@@ -33,7 +33,7 @@ def is_intact(start: int, stop: int) -> bool:
 @kernel
 def count_records(at: int, end: int, most: int) -> tuple[int, int, int]:
     """Walk over whole records, checking each length before using it: (status, count, position)."""
-    count = 0
+    count, fetched, previous = 0, at, 0
     while count < most and end - at >= HEADER:
         length = load64(at, 0)
         if length_crc(length) != load32(at + 8, 0):
@@ -43,8 +43,15 @@ def count_records(at: int, end: int, most: int) -> tuple[int, int, int]:
         size = HEADER + length + FOOTER
         if size > end - at:
             break
-        prefetch(at + 8 * size)
-        at += size
+        # Each length is needed to find the next, so fetch the lines in which lengths will lie.
+        if size == previous or size > AHEAD:
+            prefetch(at + 16 * size)
+        else:
+            fetched = max(at, fetched)
+            while fetched < at + AHEAD:
+                prefetch(fetched)
+                fetched += 64
+        at, previous = at + size, size
         count += 1
     return DONE, count, at
 

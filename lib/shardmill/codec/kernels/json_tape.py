@@ -159,9 +159,7 @@ def _read_document(at: int, end: int, tape: int) -> tuple[int, int]:
             if depth > MOST_DEPTH:
                 return TOO_DEEP, at
         at = _skip_space(at, end)
-        while parent and _peek(at, end) == (
-            _CLOSE_ARRAY if load8(kinds, parent - 1) == ARRAY else _CLOSE_OBJECT
-        ):
+        while parent and _peek(at, end) == (_CLOSE_ARRAY if load8(kinds, parent - 1) == ARRAY else _CLOSE_OBJECT):
             parent, depth, just_opened = load32(parents, parent - 1), depth - 1, False
             at = _skip_space(at + 1, end)
         if not parent:

@@ -5,7 +5,8 @@ bytes before its end.
 """
 
 from shardmill.codec.kernels.compiler import inline, kernel
-from shardmill.codec.kernels.memory import load64, shift_right, store64, wrapping_multiply
+from shardmill.codec.kernels.memory import load64, shift_right, short_loop, store64, wrapping_multiply
+from shardmill.codec.kernels.wire import HIGH_BITS
 
 KEY, KEY_SIZE, MAP = range(3)  # MAP is the tag of the map that holds the key
 _MIXER = 0x9E3779B97F4A7C15 - 2**64
@@ -17,12 +18,25 @@ def _last_word(key: int, size: int) -> int:
 
 
 @inline
+def is_ascii(key: int, size: int) -> bool:
+    bits, offset = _last_word(key, size), 0
+    while offset < size - 8:
+        short_loop()
+        bits |= load64(key + offset, 0)
+        offset += 8
+    return not bits & HIGH_BITS
+
+
+@inline
 def find_slot(slots: int, mask: int, key: int, size: int, map_tag: int) -> int:
     """The address of the slot that holds the key's row, or of the empty slot where it belongs."""
     last = _last_word(key, size)
     mixed = wrapping_multiply(last ^ size, _MIXER)
-    for offset in range(0, size - 8, 8):
+    offset = 0
+    while offset < size - 8:
+        short_loop()
         mixed = wrapping_multiply(mixed ^ shift_right(mixed, 32) ^ load64(key + offset, 0), _MIXER)
+        offset += 8
     index = shift_right(wrapping_multiply(mixed ^ shift_right(mixed, 32), _MIXER), 32)
     while True:
         slot = slots + 8 * (index & mask)
@@ -32,8 +46,11 @@ def find_slot(slots: int, mask: int, key: int, size: int, map_tag: int) -> int:
         if load64(row, KEY_SIZE) == size and load64(row, MAP) == map_tag:
             known = load64(row, KEY)
             difference = _last_word(known, size) ^ last
-            for offset in range(0, size - 8, 8):
+            offset = 0
+            while offset < size - 8:
+                short_loop()
                 difference |= load64(known + offset, 0) ^ load64(key + offset, 0)
+                offset += 8
             if not difference:
                 return slot
         index += 1

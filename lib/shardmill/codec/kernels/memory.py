@@ -15,6 +15,9 @@ _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 _F32, _F64 = ir.FloatType(), ir.DoubleType()
 _INT, _REAL = types.int64, types.float64
 
+# How far ahead to prefetch.
+AHEAD = 4096
+
 Emit = Callable[..., Any]
 
 
@@ -27,8 +30,8 @@ def _instruction(returns: Any, *takes: Any) -> Callable[[Emit], Callable[..., in
             return context.get_dummy_value() if returns == types.none else result
 
         typed = returns(*takes), generate
-        by_arity = [lambda _, a: typed, lambda _, a, b: typed, lambda _, a, b, c: typed]
-        return cast(Callable[..., Any], intrinsic(by_arity[len(takes) - 1]))
+        by_arity = [lambda _: typed, lambda _, a: typed, lambda _, a, b: typed, lambda _, a, b, c: typed]
+        return cast(Callable[..., Any], intrinsic(by_arity[len(takes)]))
 
     return define
 
@@ -80,17 +83,25 @@ def copy(builder: Any, target: Any, source: Any, size: Any) -> None:
 def copy32(builder: Any, target: Any, source: Any) -> None:
     """Copy exactly 32 bytes, which takes no call and no branch."""
     block = ir.VectorType(_I8, 32)
-    builder.store(
-        builder.load(_pointer(builder, source, block), align=1), _pointer(builder, target, block), 1
-    )
+    builder.store(builder.load(_pointer(builder, source, block), align=1), _pointer(builder, target, block), 1)
 
 
 @_instruction(types.none, _INT)
 def prefetch(builder: Any, address: Any) -> None:
     """Any address will do: a prefetch never faults."""
-    _call(
-        builder, "llvm.prefetch.p0", ir.VoidType(), _pointer(builder, address, _I8), _I32(0), _I32(3), _I32(1)
-    )
+    _call(builder, "llvm.prefetch.p0", ir.VoidType(), _pointer(builder, address, _I8), _I32(0), _I32(3), _I32(1))
+
+
+@_instruction(types.none)
+def short_loop(builder: Any) -> None:
+    """Put in a loop that mostly runs once or twice, where vectorising would cost far more than it saves."""
+    builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
+
+
+@_instruction(types.none)
+def out_of_line(builder: Any) -> None:
+    """Keeps the calling function a call, so that it has the registers to itself and takes none of its caller's."""
+    builder.function.attributes.add("noinline")
 
 
 def _compare64(builder: Any, operator: str, address: Any, byte: Any) -> Any:

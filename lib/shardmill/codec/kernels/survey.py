@@ -1,22 +1,23 @@
 """What the keys of unknown Examples hold: their kinds, their counts, and whether their bytes are text."""
 
 from shardmill.codec.kernels.compiler import helper, inline, kernel
-from shardmill.codec.kernels.decode import split_entry
+from shardmill.codec.kernels.decode import judge_key
 from shardmill.codec.kernels.framing import FOOTER, is_intact, payload
 from shardmill.codec.kernels.keys import KEY, KEY_SIZE, MAP, find_slot
-from shardmill.codec.kernels.memory import copy, load8, load64, shift_right, store64, trailing_zeros
-from shardmill.codec.kernels.status import (
-    BAD_PAYLOAD_CRC,
-    DONE,
-    KEY_NOT_UTF8,
-    MALFORMED,
-    NEEDS_ROOM,
-    NOT_AN_EXAMPLE,
+from shardmill.codec.kernels.memory import (
+    copy,
+    load8,
+    load64,
+    out_of_line,
+    shift_right,
+    short_loop,
+    store64,
+    trailing_zeros,
 )
-from shardmill.codec.kernels.utf8 import is_text, valid_until
+from shardmill.codec.kernels.status import BAD_PAYLOAD_CRC, DONE, MALFORMED, NEEDS_ROOM, NOT_AN_EXAMPLE
+from shardmill.codec.kernels.utf8 import is_text
 from shardmill.codec.kernels.wire import (
     BYTES,
-    DELIMITED,
     ENTRY,
     ENTRY_VALUE,
     FEATURE_LISTS,
@@ -26,10 +27,13 @@ from shardmill.codec.kernels.wire import (
     INT64,
     ONE_FLOAT,
     ONE_INT64,
+    SHORT_ENTRY_REACH,
     STEP,
     VALUE,
     kind_of_tag,
+    read_entry,
     read_field,
+    short_entry,
 )
 
 # A key's facts are bits. 1 << kind says that it held values of that kind.
@@ -75,6 +79,7 @@ def _value_facts(kind: int, start: int, stop: int, known: int, limit: int) -> in
     size = min(stop - start, 8)
     first_end = trailing_zeros(shift_right(~load64(start + size - 8, 0) & HIGH_BITS, 64 - 8 * size)) >> 3
     while first_end >= 8 and load8(start, first_end) >= 128:
+        short_loop()
         first_end += 1
     return 1 << INT64 | (SEVERAL if first_end + 1 < stop - start else 0)
 
@@ -82,6 +87,7 @@ def _value_facts(kind: int, start: int, stop: int, known: int, limit: int) -> in
 @helper
 def _feature_facts(at: int, end: int, wrapper: int, known: int, limit: int) -> int:
     """Of the Feature in the `wrapper` fields of a range."""
+    out_of_line()
     facts = found = 0
     while at < end:
         tag, cursor, at = read_field(at, end)
@@ -117,25 +123,9 @@ def _steps_facts(at: int, end: int, known: int, limit: int) -> int:
     return facts
 
 
-@inline
-def _entry_facts(map_tag: int, at: int, end: int, known: int, limit: int) -> int:
-    if map_tag == FEATURE_LISTS:
-        return _steps_facts(at, end, known, limit)
-    size = end - at - 6
-    if 0 < size < 124:  # one short run, in the usual spelling
-        head = shift_right(load64(at - 2, 0), 16)
-        kind = (head >> 19) & 3
-        lists = ENTRY_VALUE | (size + 4) << 8 | (kind << 3 | DELIMITED) << 16 | (size + 2) << 24
-        if kind and head == lists | VALUE << 32 | size << 40:
-            return _value_facts(kind, at + 6, end, known, limit)
-    return _feature_facts(at, end, ENTRY_VALUE, known, limit)
-
-
 @helper
 def _add_key(table: int, slot: int, key: int, size: int, map_tag: int) -> int:
     row, stored = load64(table, ROWS), load64(table, KEYS)
-    if valid_until(key, key + size) != key + size:
-        return KEY_NOT_UTF8
     if row == load64(table, ROWS_END) or stored + size > load64(table, KEYS_END):
         return NEEDS_ROOM
     copy(stored, key, size)
@@ -162,6 +152,22 @@ def _note(leaf: int, row: int, facts: int) -> None:
                 store64(leaf, FIRST_BYTES_ROW + kind - BYTES, row)
 
 
+@helper
+def _survey_short_entries(slots: int, mask: int, row: int, at: int, end: int, limit: int) -> int:
+    """Stops at a new key, and at any entry that is not short and usual."""
+    out_of_line()
+    last = min(end, limit - SHORT_ENTRY_REACH)
+    while at < last:
+        key_size, start, stop, kind = short_entry(at, end)
+        leaf = load64(find_slot(slots, mask, at + 4, key_size, FEATURES), 0) if kind and start < stop else 0
+        facts = _value_facts(kind, start, stop, load64(leaf, FACTS_BEFORE_ROW), limit) if leaf else _BROKEN
+        if facts == _BROKEN:
+            break
+        _note(leaf, row, facts)
+        at = stop
+    return at
+
+
 @kernel
 def survey_rows(table: int, row: int, rows: int, at: int, limit: int) -> tuple[int, int, int]:
     """Survey counted records: (status, row, its position). After NEEDS_ROOM, call again from there."""
@@ -181,21 +187,30 @@ def survey_rows(table: int, row: int, rows: int, at: int, limit: int) -> tuple[i
                 continue
             is_example = True
             while entry < cursor:
+                if map_tag == FEATURES:
+                    entry = _survey_short_entries(slots, mask, row, entry, cursor, limit)
+                    if entry == cursor:
+                        break
                 tag, start, entry = read_field(entry, cursor)
                 if tag and tag != ENTRY:
                     continue
-                key, key_stop, value = split_entry(start, entry)
+                key, key_stop, value = read_entry(start, entry)
                 if not tag or not key:
                     return MALFORMED, row, at
                 if key < 0:
                     continue
                 slot = find_slot(slots, mask, key, key_stop - key, map_tag)
                 if not load64(slot, 0):
-                    status = _add_key(table, slot, key, key_stop - key, map_tag)
+                    status = judge_key(key, key_stop, value < entry)
+                    status = status or _add_key(table, slot, key, key_stop - key, map_tag)
                     if status:
                         return status, row, at
                 leaf = load64(slot, 0)
-                facts = _entry_facts(map_tag, value, entry, load64(leaf, FACTS_BEFORE_ROW), limit)
+                known = load64(leaf, FACTS_BEFORE_ROW)
+                if map_tag == FEATURES:
+                    facts = _feature_facts(value, entry, ENTRY_VALUE, known, limit)
+                else:
+                    facts = _steps_facts(value, entry, known, limit)
                 if facts == _BROKEN:
                     return MALFORMED, row, at
                 _note(leaf, row, facts)

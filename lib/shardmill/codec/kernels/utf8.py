@@ -1,7 +1,7 @@
 """UTF-8 validation, 64 bytes at a time."""
 
 from shardmill.codec.kernels.compiler import helper, inline, kernel
-from shardmill.codec.kernels.memory import at_least_mask, equal_mask, load8, load32, shift_right
+from shardmill.codec.kernels.memory import at_least_mask, equal_mask, load8, load32, out_of_line, shift_right
 
 
 @inline
@@ -62,6 +62,7 @@ def _walk(at: int, stop: int, end: int) -> int:
 @helper
 def valid_until(start: int, end: int) -> int:
     """The position of the first byte that is not valid UTF-8, or `end`."""
+    out_of_line()
     at = _walk(start, min(start + 3, end), end)
     if at - start >= 3 and end - start >= 67:
         skim = at

@@ -1,7 +1,16 @@
 """Protobuf's wire format, and the names of Example's fields."""
 
 from shardmill.codec.kernels.compiler import helper, inline
-from shardmill.codec.kernels.memory import leading_zeros, load8, shift_right, store8, store64
+from shardmill.codec.kernels.memory import (
+    leading_zeros,
+    load8,
+    load32,
+    load64,
+    out_of_line,
+    shift_right,
+    store8,
+    store64,
+)
 from shardmill.schema.layout import Form, Kind
 
 VARINT, FIXED64, DELIMITED, GROUP_START, GROUP_END, FIXED32 = range(6)
@@ -80,6 +89,7 @@ def gather_varint(word: int, size: int) -> int:
 @helper
 def read_varint(at: int, end: int) -> tuple[int, int]:
     """The value and the next position, which is 0 for a varint that does not end in time."""
+    out_of_line()
     value = 0
     for index in range(min(10, end - at)):
         byte = load8(at, index)
@@ -108,6 +118,7 @@ def read_field(at: int, end: int) -> tuple[int, int, int]:
 
 @helper
 def _read_any_field(at: int, end: int) -> tuple[int, int, int]:
+    out_of_line()
     first_tag = start = depth = 0
     while True:
         tag, content = read_varint(at, min(end, at + 5))
@@ -137,13 +148,14 @@ def _read_any_field(at: int, end: int) -> tuple[int, int, int]:
             return first_tag, start, at
 
 
-@inline
+@helper
 def read_entry(at: int, end: int) -> tuple[int, int, int]:
     """A map entry's key, as start and stop, and where to look for its values.
 
     The key's start is 0 for a malformed entry. It is -1 for one with an unknown field, which protobuf
     leaves out of the map.
     """
+    out_of_line()
     key = key_stop = at
     values = end
     foreign = False
@@ -159,6 +171,26 @@ def read_entry(at: int, end: int) -> tuple[int, int, int]:
             return 0, 0, 0
         at = stop
     return -1 if foreign else key, key_stop, values
+
+
+# How many bytes from an entry's start `short_entry` may read.
+SHORT_ENTRY_REACH = 144
+
+
+@inline
+def short_entry(at: int, end: int) -> tuple[int, int, int, int]:
+    """For a key and then one value or packed run, with every length in one byte: (key size, start, stop, kind).
+
+    The key is at `at` + 4. The kind is 0 for any other spelling.
+    """
+    head = load32(at, 0)
+    key_size, stop = (head >> 24) & 127, at + 2 + ((head >> 8) & 127)
+    start = at + 4 + key_size + 6
+    size, found = stop - start, load64(start - 6, 0) & 0xFFFFFFFFFFFF
+    kind = (found >> 19) & 3
+    usual = (ENTRY_VALUE | 4 << 8 | DELIMITED << 16 | 2 << 24 | VALUE << 32) + size * (1 << 8 | 1 << 24 | 1 << 40)
+    is_usual = head & 0x80FF80FF == ENTRY | ENTRY_KEY << 16 and found == usual | kind << 19
+    return key_size, start, stop, kind if is_usual and size >= 0 and stop <= end else 0
 
 
 @inline

@@ -1,0 +1,51 @@
+"""Prints each benchmark as a Markdown table. Every ratio comes from one run."""
+
+import argparse
+import multiprocessing
+import os
+import sys
+import tempfile
+from importlib import import_module
+from pathlib import Path
+
+from measuring import Settings
+
+PARTS = {
+    "codec": "codec_speed.run",
+    "local": "job_speed.local",
+    "spark": "job_speed.spark",
+    "beam": "job_speed.beam",
+    "startup": "job_speed.startup",
+    "memory": "job_speed.memory",
+}
+
+
+def _run(part: str, settings: Settings) -> None:
+    module, function = PARTS[part].split(".")
+    getattr(import_module(module), function)(settings)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", choices=[[], *PARTS], help="default: all")
+    parser.add_argument("--scale", type=float, default=1.0)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--only", nargs="+", default=[], metavar="WORKLOAD")
+    parser.add_argument("--folder", type=Path, help="keeps the inputs between runs; default: a temporary one")
+    options = parser.parse_args()
+    os.environ.update(SPARK_LOCAL_IP="127.0.0.1", PYSPARK_PYTHON=sys.executable, TF_CPP_MIN_LOG_LEVEL="3")
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = (options.folder or Path(temporary)).absolute()
+        folder.mkdir(parents=True, exist_ok=True)
+        for part in options.parts or PARTS:
+            # Each in a fresh process, so that none inherits another's threads, memory or core.
+            settings = Settings(options.scale, options.seed, folder, options.only)
+            process = multiprocessing.get_context("spawn").Process(target=_run, args=(part, settings))
+            process.start()
+            process.join()
+            if process.exitcode:
+                sys.exit(f"{part} failed")
+
+
+if __name__ == "__main__":
+    main()
