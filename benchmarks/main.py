@@ -15,6 +15,8 @@ PARTS = {
     "local": "job_speed.local",
     "spark": "job_speed.spark",
     "beam": "job_speed.beam",
+    "dataframes": "adapter_speed.spark",
+    "transforms": "adapter_speed.beam",
     "startup": "job_speed.startup",
     "memory": "job_speed.memory",
 }

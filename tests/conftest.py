@@ -37,7 +37,10 @@ def pytest_collection_modifyitems(items):
 def spark():
     from pyspark.sql import SparkSession
 
-    builder = SparkSession.builder.master("local[2]").config("spark.ui.enabled", "false")
+    # SHARDMILL_TEST_CONNECT=1 runs the same tests over Spark Connect.
+    builder = SparkSession.builder.config("spark.ui.enabled", "false").config("spark.sql.shuffle.partitions", "2")
+    builder = builder.config("spark.connect.grpc.binding.address", "127.0.0.1")
+    builder = builder.remote("local[2]") if os.environ.get("SHARDMILL_TEST_CONNECT") else builder.master("local[2]")
     session = builder.config("spark.ui.showConsoleProgress", "false").getOrCreate()
     yield session
     session.stop()

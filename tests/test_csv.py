@@ -16,7 +16,6 @@ import strategies
 from oracles import assert_same
 from shardmill import DataError, Schema
 from shardmill.job import local
-from shardmill.job.api import batches
 from shardmill.job.progress import Progress
 from shardmill.job.reading import open_input
 from shardmill.job.spec import ReadSpec
@@ -172,10 +171,9 @@ def test_cut_at_every_offset_it_gives_the_rows_of_pythons_csv(tmp_path_factory, 
         schema, splits = local.settle(source, Progress()), source.splits
         found = []
         for split in splits:
-            source.splits = [split]
             found += [
                 [cell or "" for cell in row.values()]
-                for batch in batches(source, schema, None)
+                for batch in source.batches.tables([split], schema, None)
                 for row in batch.to_pylist()
             ]
         assert found == expected

@@ -14,6 +14,7 @@ import shardmill
 from oracles import ROOT, assert_same, shards
 from shardmill import DataError, Schema, StorageError
 from shardmill.job import stages
+from shardmill.job.destination import Run
 from shardmill.job.spec import JobSpec
 
 ROWS = 20_000
@@ -71,7 +72,7 @@ def test_commit_fails_where_workers_wrote_to_another_disk(inputs, tmp_path):
             staged.unlink()
         return results
 
-    job = stages.plan(stages.Run.of(JobSpec.of(input=inputs / "in.parquet", output=tmp_path / "out")))
+    job = stages.plan(Run.of(JobSpec.of(input=inputs / "in.parquet", output=tmp_path / "out")))
     with pytest.raises(StorageError, match="every worker and the driver share"):
         stages.run_stages(job, elsewhere)
     assert not (tmp_path / "out/_SUCCESS").exists()
@@ -79,7 +80,7 @@ def test_commit_fails_where_workers_wrote_to_another_disk(inputs, tmp_path):
 
 def test_a_task_that_ran_twice_adds_no_rows(inputs, tmp_path):
     spec = JobSpec.of(input=inputs / "in.csv", output=tmp_path / "out", shard_size="400kB")
-    job = stages.plan(stages.Run.of(spec))
+    job = stages.plan(Run.of(spec))
     stages.run_stages(
         job, lambda stage, shared, tasks: [stage.run(shared, task, lambda _: None) for task in tasks * 2][: len(tasks)]
     )

@@ -47,6 +47,8 @@ def test_every_sample_reads_as_protobuf_reads_it(samples):
                 rows_of(path)
             continue
         for row, payload in zip(rows_of(path), payloads, strict=True):
+            if path.name == "partitioned":
+                assert row.pop("day") == ("y" if row["id"] == 3 else "x")
             for key, steps in feature_lists_of(payload).items():
                 assert list(map(as_protobuf_has_it, row.pop(key))) == [step or [] for step in steps], path
             found = {key: values for key, value in row.items() if (values := as_protobuf_has_it(value))}

@@ -27,12 +27,17 @@ class ShardmillError(Exception):
         # An index into the batch at hand, until a reader turns it into a place in a file.
         self.row = row
 
+    @property
+    def args(self) -> tuple[str]:  # type: ignore[override]
+        """Beam rebuilds an exception's message from this."""
+        return (str(self),)
+
     def __str__(self) -> str:
         place = self.place or (None if self.row is None else f"row {self.row + 1}")
         column = None if self.column is None else f"column {self.column!r}"
         where = ", ".join(part for part in (self.path, place, column) if part)
         message = f"{where}: {self.cause}" if where else self.cause
-        return f"{message}. {self.remedy}".rstrip()
+        return f"{message.removesuffix('.')}. {self.remedy}".rstrip()
 
 
 class UsageError(ShardmillError):

@@ -1,1 +1,9 @@
-"""Shardmill on Beam."""
+"""Shardmill on Beam: two transforms, and the engine for file jobs."""
+
+from shardmill.errors import needs_extra
+
+with needs_extra("beam"):
+    from shardmill.beam.reading import ReadTFRecords
+    from shardmill.beam.writing import WriteTFRecords
+
+__all__ = ["ReadTFRecords", "WriteTFRecords"]

@@ -164,6 +164,7 @@ def inspect(
 @app.command()
 def verify(
     inputs: Inputs,
+    input_manifest: Annotated[str | None, typer.Option(metavar="FILE", help="Where it is kept elsewhere.")] = None,
     workers: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="How many cores to use. Default: all.")
     ] = None,
@@ -173,7 +174,7 @@ def verify(
     from shardmill.job import checking
 
     with shown_progress() as progress:
-        verdict = checking.verify(inputs, workers, progress)
+        verdict = checking.verify(inputs, input_manifest, workers, progress)
     if as_json:
         print(json.dumps(verdict._asdict() | {"faults": list(map(str, verdict.faults))}))
     else:

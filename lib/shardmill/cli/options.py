@@ -11,7 +11,16 @@ from shardmill.job.spec import ReadSpec
 F = TypeVar("F", bound=Callable[..., None])
 
 _ARGUMENTS = ("input", "output", "engine_args")
-_METAVARS = {"schema": "FILE", "shard_size": "MIN-MAX", "temp_dir": "DIR", "delimiter": "CHAR"}
+_METAVARS = {
+    "schema": "FILE",
+    "shard_size": "MIN-MAX",
+    "temp_dir": "DIR",
+    "delimiter": "CHAR",
+    "manifest": "FILE",
+    "input_manifest": "FILE",
+    "partition_by": "COL,...",
+    "run_id": "ID",
+}
 
 
 def option_names(spec: type[ReadSpec]) -> list[str]:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from shardmill.dataset.places import Place
     from shardmill.job.checking import Verdict
-    from shardmill.job.stages import Outcome
+    from shardmill.job.destination import Outcome
 
 
 def say(text: str) -> None:
@@ -31,23 +31,27 @@ def counted(count: int, noun: str) -> str:
 
 def summarise(outcome: "Outcome", place: "Place", seconds: float) -> dict[str, Any]:
     manifest = outcome.manifest
-    sizes = [shard.bytes for shard in manifest.shards]
+    written = [shard for shard in manifest.shards if outcome.run in shard.path or place.is_file] if outcome.run else []
+    sizes = [shard.bytes for shard in written]
     return {
         "output": place.path,
         "format": manifest.format,
         "compression": manifest.compression,
-        "rows": manifest.records,
+        "rows": sum(shard.records for shard in written),
         "shards": len(sizes),
-        "bytes": manifest.bytes,
-        "smallest_shard": min(sizes),
-        "largest_shard": max(sizes),
+        "bytes": sum(sizes),
+        "total_rows": manifest.records,
+        "smallest_shard": min(sizes, default=0),
+        "largest_shard": max(sizes, default=0),
         "seconds": round(seconds, 3),
-        "glob": place.glob(manifest.format, manifest.compression),
+        "glob": place.glob(manifest.format, manifest.compression, len(manifest.partition_by)),
         "notes": outcome.notes,
     }
 
 
 def job_text(summary: dict[str, Any]) -> str:
+    if not summary["shards"]:
+        return "\n".join(map(printable, ["Wrote nothing.", *summary["notes"]]))
     is_tfrecord, seconds = summary["format"] == "tfrecord", max(summary["seconds"], 0.001)
     spread = f" ({size_text(summary['smallest_shard'])} to {size_text(summary['largest_shard'])} each)"
     compression = (
@@ -57,6 +61,7 @@ def job_text(summary: dict[str, Any]) -> str:
         f"Wrote {counted(summary['rows'], 'row')} to {counted(summary['shards'], 'shard' if is_tfrecord else 'file')},"
         f" {size_text(summary['bytes'])}{spread if summary['shards'] > 1 else ''}, in {seconds:.1f} s"
         f" ({size_text(summary['bytes'] / seconds)}/s).",
+        *[f"The dataset now has {counted(summary['total_rows'], 'row')}."] * (summary["total_rows"] != summary["rows"]),
         *summary["notes"],
         f"For trainers: {summary['glob']}{compression}" if is_tfrecord else f"Output: {summary['glob']}",
     ]

@@ -1,7 +1,7 @@
 """The one codec."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -24,11 +24,14 @@ from shardmill.schema.model import Schema
 class Codec:
     """Turns Arrow batches into framed records under a schema, and back. Threads may share one."""
 
-    def __init__(self, schema: Schema | pa.Schema, columns: Sequence[str] | None = None) -> None:
-        """`columns` chooses what `decode` gives; other features are skipped."""
+    def __init__(
+        self, schema: Schema | pa.Schema, columns: Sequence[str] | None = None, *, absent: Container[str] = ()
+    ) -> None:
+        """`columns` chooses what `decode` gives; other features are skipped. `absent` features are not written."""
         self.schema = schema if isinstance(schema, Schema) else Schema.from_arrow(schema)
         self._nodes = lay_out(self.schema)
         self._conversions = {name: Conversion(name, feature) for name, feature in self.schema.features.items()}
+        self._written = [name for name in self._conversions if name not in absent]
         givers = self.schema.givers()
         for column in columns or ():
             if column not in givers:
@@ -78,7 +81,7 @@ class Codec:
 
     def conform(self, batch: pa.RecordBatch, first_row: int = 0) -> pa.RecordBatch:
         """What encoding and then decoding would give, without the records in between."""
-        return self._restore(self._store(batch, first_row), batch.num_rows)
+        return self._restore(self._store(batch, first_row, self._read), batch.num_rows)
 
     def companion_share(self, batch: pa.RecordBatch) -> float:
         """How much of a batch's records its companions take."""
@@ -116,11 +119,14 @@ class Codec:
             else:
                 yield from flatten(node, array, None)
 
-    def _store(self, batch: pa.RecordBatch | pa.Table, first_row: int) -> dict[str, pa.Array]:
+    def _store(
+        self, batch: pa.RecordBatch | pa.Table, first_row: int, names: list[str] | None = None
+    ) -> dict[str, pa.Array]:
         given = batch.columns if isinstance(batch, pa.RecordBatch) else map(arrays.one_array, batch.columns)
         columns = dict(zip(batch.schema.names, given, strict=True))
         stored = {}
-        for name, conversion in self._conversions.items():
+        for name in self._written if names is None else names:
+            conversion = self._conversions[name]
             try:
                 try:
                     inputs = [columns[column] for column in conversion.columns]

@@ -1,6 +1,7 @@
 """Buffers of framed records: counting, checking and filling them."""
 
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -67,6 +68,21 @@ def payloads(block: Block) -> pa.Array:
     if code:
         raise fault(code, row)
     return arrays.make_strings(pa.large_binary(), offsets, data)
+
+
+def grouped(block: Block, groups: arrays.Ints) -> list[Block]:
+    """The records of group 0, of group 1 and so on, each in their order."""
+    offsets = np.zeros(block.rows + 1, np.int64)
+    framing.record_offsets(block.data.address, block.rows, arrays.address(offsets))
+    framed = arrays.make_strings(pa.large_binary(), offsets, block.data)
+    counts = np.bincount(groups)
+    if len(counts) > 1:
+        framed = framed.take(arrays.from_numbers(np.argsort(groups, kind="stable")))
+    data, ends = framed.buffers()[2], arrays.offsets_of(framed)[arrays.offsets_from(counts)].tolist()
+    return [
+        Block(data.slice(start, stop - start), rows)
+        for (start, stop), rows in zip(pairwise(ends), counts.tolist(), strict=True)
+    ]
 
 
 def split(block: Block, size: int) -> Iterator[Block]:

@@ -2,4 +2,4 @@
 
 from typing import Literal
 
-Mode = Literal["error", "overwrite"]
+Mode = Literal["error", "overwrite", "overwrite-partitions", "append", "ignore"]

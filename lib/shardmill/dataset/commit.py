@@ -5,81 +5,82 @@ finds an intent can finish it.
 """
 
 import json
-import re
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from shardmill.dataset import Mode
 from shardmill.dataset.manifest import Manifest, checked_inside
+from shardmill.dataset.modes import ADDING_MODES, Target, present_files, stored_manifest
 from shardmill.dataset.packing import missing_piece
 from shardmill.dataset.pieces import Piece
-from shardmill.dataset.places import MANIFEST, SUCCESS, WORK, Place
-from shardmill.errors import DataError, ShardmillError, StorageError, listing
+from shardmill.dataset.places import MANIFEST, SUCCESS, Place
+from shardmill.errors import DataError, ShardmillError, StorageError
 from shardmill.storage import files
+from shardmill.storage.locks import locked
 
-# Shards and markers as Shardmill, Spark, Hadoop, Beam and TFDS name them, and Hadoop's checksums of those.
-_SHARD = r"part-(?:[mr]-)?[0-9]{5,}(?:[-.][^/]*)?|[^/]*-[0-9]{5,}-of-[0-9]{5,}(?:\.[^/]*)?"
-_MARKER = rf"{SUCCESS}|_(?:started|committed)_[^/]+"
-_OWN = re.compile(rf"(?:[^/=]+=[^/]*/)*(?:{_SHARD}|{_MARKER}|\.(?:{_SHARD}|{_MARKER})\.crc)|{re.escape(MANIFEST)}")
-_HARMLESS = (".DS_Store", "Thumbs.db")
+_START_OVER = "Delete the output and write it again."
 
 
-def make_way(place: Place, mode: Mode, inputs: Iterable[str]) -> list[str]:
-    """Finish any earlier commit, and return the files that this one would replace. Refuse where it may not."""
-    finish(place)
-    path = place.path
-    if place.is_file:
-        if files.is_folder(path):
-            raise StorageError("it is a folder, but this job writes one file", "Choose another output.", path=path)
-        old = [files.name(path)] if files.size(path) is not None else []
-    else:
-        if files.size(path) is not None:
-            raise StorageError("it is a file, but this job writes a folder", "Choose another output.", path=path)
-        names = (files.relative(file.path, path) for file in files.children(path, recursive=True)[0])
-        old = sorted(name for name in names if not name.startswith(f"{WORK}/") and files.name(name) not in _HARMLESS)
-    if old and mode == "error":
-        raise StorageError("the output already exists", "Pass --mode overwrite, or choose another output.", path=path)
-    if not place.is_file and (others := [name for name in old if not _OWN.fullmatch(name)]):
-        cause = f"overwrite removes only a dataset's own files, and this folder also holds {listing(others, 3)}"
-        raise StorageError(cause, "Move them away, or choose another output.", path=path)
-    if old:
-        doomed = {files.identity(files.join(place.folder, name)) for name in old}
-        if any(files.identity(source) in doomed for source in inputs):
-            raise StorageError("the output holds this job's own input", "Choose another output.", path=path)
-    return old
+def look(place: Place) -> dict[str, int]:
+    """The files at an output, once any earlier commit there is finished."""
+    with locked(place.folder):
+        _finish(place)
+        return present_files(place)
 
 
-def commit(place: Place, mode: Mode, manifest: Manifest, pieces: list[Piece], inputs: Iterable[str]) -> None:
-    run = manifest.runs[-1]
-    finish(place)
-    if _is_published(place, run):  # an engine may run this step again
-        return
-    staged = dict(files.children(place.staging(run))[0])
-    for piece in pieces:
-        if staged.get(piece.path) != piece.size:
-            raise missing_piece(piece.path)
-    old = make_way(place, mode, inputs)
-    published = {
-        shard.path: files.relative(piece.path, place.work) for shard, piece in zip(manifest.shards, pieces, strict=True)
-    }
-    intent = {
-        "publish": published,
+def commit(
+    target: Target, base: Manifest | None, new: Manifest, pieces: list[Piece], inputs: Iterable[str]
+) -> Manifest:
+    """`base` is the dataset that the job found when it began, and `new` describes the pieces."""
+    place, (run,) = target.place, new.runs
+    with locked(place.folder):
+        _finish(place)
+        with suppress(DataError):
+            now = stored_manifest(place)
+            # An engine may run this step again, and a scheduler may run a whole append again.
+            if now and (run in now.runs or (target.mode == "append" and set(new.run_ids) & set(now.run_ids))):
+                abandon(place, run, ())
+                return now
+        staged = dict(files.children(place.staging(run))[0])
+        for piece in pieces:
+            if staged.get(piece.path) != piece.size:
+                raise missing_piece(piece.path)
+        present = present_files(place)
+        target.check(present, inputs)
+        current = target.base(present, base)
+        if current and not (_agree(current, new) or (base and _agree(current, base))):
+            raise StorageError("another job changed its schema meanwhile", "Run this job again.", path=place.path)
+        manifest, doomed = target.change(present, current, new)
+        listed = {shard.path for shard in manifest.shards}
+        published = {
+            shard.path: files.relative(piece.path, place.work)
+            for shard, piece in zip(new.shards, pieces, strict=True)
+            if shard.path in listed
+        }
         # What a step replaces is not removed, or repeating the commit would remove the new file.
-        "remove": [name for name in old if name not in published and name != MANIFEST],
-        "manifest": manifest.to_dict() if manifest.format == "tfrecord" or not place.is_file else None,
-    }
-    files.write_bytes(place.intent, json.dumps(intent).encode(), staging=place.staging(run))
-    _carry_out(place, intent)
+        replaced = {*published, SUCCESS, *([] if place.outside_manifest else [MANIFEST])}
+        keeps_manifest = manifest.format == "tfrecord" or not place.is_file or place.outside_manifest
+        intent = {
+            "publish": published,
+            "remove": [name for name in doomed if name not in replaced],
+            "manifest": manifest.to_dict() if keeps_manifest else None,
+            "manifest_is_outside": place.outside_manifest is not None,
+        }
+        files.write_bytes(place.intent, json.dumps(intent).encode(), staging=place.staging(run))
+        _carry_out(place, intent)
+        # Other jobs may be adding to the dataset too. Once it is replaced, what they staged is of no use.
+        files.remove_folder(place.staging(run) if target.mode in ADDING_MODES else place.work)
+        files.remove_if_empty(place.work)
+    return manifest
 
 
-def _is_published(place: Place, run: str) -> bool:
-    with suppress(ShardmillError):
-        return run in Manifest.load(place.manifest).runs
-    return False
+def _agree(first: Manifest, second: Manifest) -> bool:
+    return all(
+        getattr(first, part) == getattr(second, part) for part in ("schema", "format", "compression", "partition_by")
+    )
 
 
-def finish(place: Place) -> None:
+def _finish(place: Place) -> None:
     """Roll forward a commit that was interrupted."""
     if files.size(place.intent) is None:
         return
@@ -87,14 +88,18 @@ def finish(place: Place) -> None:
         intent = json.loads(files.read_bytes(place.intent))
         for name in (*intent["publish"], *intent["publish"].values(), *intent["remove"]):
             checked_inside(name)
+        is_outside = intent["manifest_is_outside"]
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise DataError(
-            f"it is damaged: {error}", "Delete the output and write it again.", path=place.intent
-        ) from error
-    _carry_out(place, intent, keeps_work=True)
+        raise DataError(f"it is damaged: {error}", _START_OVER, path=place.intent) from error
+    if is_outside and not place.outside_manifest:
+        raise StorageError("a job was stopped while publishing it", "Give that job's --manifest.", path=place.path)
+    _carry_out(place if is_outside else Place(place.path, place.is_file), intent)
+    for staging in {files.parent(staged) for staged in intent["publish"].values()} - {"/"}:
+        files.remove_folder(files.join(place.work, staging))
+    files.remove_if_empty(place.work)
 
 
-def _carry_out(place: Place, intent: dict[str, Any], *, keeps_work: bool = False) -> None:
+def _carry_out(place: Place, intent: dict[str, Any]) -> None:
     def remove(name: str) -> None:
         files.remove(path := files.join(place.folder, name))
         while (path := files.parent(path)) != place.folder:
@@ -105,9 +110,7 @@ def _carry_out(place: Place, intent: dict[str, Any], *, keeps_work: bool = False
         if files.size(staged) is not None:
             files.move(staged, final)
         elif files.size(final) is None:
-            raise StorageError(
-                "an unfinished commit has lost this shard", "Delete the output and write it again.", path=final
-            )
+            raise StorageError("an unfinished commit has lost this shard", _START_OVER, path=final)
 
     success = files.join(place.folder, SUCCESS)
     if not place.is_file:
@@ -117,17 +120,22 @@ def _carry_out(place: Place, intent: dict[str, Any], *, keeps_work: bool = False
     if intent["manifest"] is None:
         files.remove(place.manifest)
     else:
-        content = json.dumps(intent["manifest"], indent=1, ensure_ascii=False) + "\n"
-        files.write_bytes(place.manifest, content.encode(), staging=place.work)
+        staging = files.parent(place.manifest) if place.outside_manifest else place.work
+        files.write_bytes(place.manifest, _manifest_text(intent["manifest"]).encode(), staging=staging)
     if not place.is_file:
         files.write_bytes(success, b"", staging=place.work)
     files.remove(place.intent)
-    if not keeps_work:  # the job that found the intent may have staged files of its own
-        files.remove_folder(place.work)
+
+
+def _manifest_text(content: dict[str, Any]) -> str:
+    """Indented, but with each shard on one line."""
+    head = json.dumps({key: value for key, value in content.items() if key != "shards"}, indent=1, ensure_ascii=False)
+    shards = ",\n".join(f"  {json.dumps(shard, ensure_ascii=False)}" for shard in content["shards"])
+    return f'{head[:-2]},\n "shards": [\n{shards}\n ]\n}}\n'
 
 
 def abandon(place: Place, run: str, new_folders: Iterable[str]) -> None:
-    """Leave nothing of a failed run, unless its commit has begun and must be finished."""
+    """Leave nothing of a run that publishes nothing, unless a commit has begun and must be finished."""
     with suppress(ShardmillError):
         if files.size(place.intent) is None:
             files.remove_folder(place.staging(run))

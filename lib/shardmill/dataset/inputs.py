@@ -1,14 +1,15 @@
 """Finds a job's input files, and holds them against their manifests."""
 
 import re
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Container, Iterable
+from dataclasses import dataclass, field, replace
 from functools import cache
 
+from shardmill.dataset import partitions
 from shardmill.dataset.manifest import Manifest
 from shardmill.dataset.places import INTENT, MANIFEST, WORK, Place
 from shardmill.errors import DataError, ShardmillError, StorageError
-from shardmill.formats.base import Stored
+from shardmill.formats.base import Mark, Stored
 from shardmill.formats.names import Format, format_of
 from shardmill.formats.tfrecord import is_tfrecord
 from shardmill.storage import files
@@ -29,6 +30,7 @@ class Source:
     file: File
     manifest: Manifest | None = None
     stored: Stored | None = None
+    folders: tuple[tuple[str, str | None], ...] = ()
 
 
 @dataclass
@@ -42,23 +44,48 @@ def _fail(error: ShardmillError) -> None:
 
 
 def discover(
-    paths: Iterable[str], output: str | None = None, on_fault: Callable[[ShardmillError], None] = _fail
+    paths: Iterable[str],
+    output: str | None = None,
+    manifest: str | None = None,
+    on_fault: Callable[[ShardmillError], None] = _fail,
 ) -> Inputs:
-    """Each file once: the paths in the order given, and a folder's or a glob's files in natural order."""
-    finder = _Finder(output, on_fault)
+    """Each file once: the paths in the order given, and a folder's or a glob's files in natural order.
+
+    `manifest` is one that is kept outside the first path.
+    """
+    every = list(paths)
+    finder = _Finder(output, on_fault, {every[0]: files.absolute(manifest)} if manifest else {})
     found: dict[str, Source] = {}
-    for path in paths:
+    for path in every:
         named, folders = expand(path)
-        if named and named[0].path != path:
+        is_literal = folders == [path] or [file.path for file in named] == [path]
+        if not is_literal:
             named = [file for file in named if not finder.is_output(file.path)]
-        sources = [*map(finder.file, named), *(source for folder in folders for source in finder.folder(folder))]
+        sources = [
+            *map(finder.file if is_literal else finder.matched, named),
+            *(source for folder in folders for source in finder.folder(folder)),
+        ]
         if not sources and not finder.faults:
             cause = "it holds no data files" if folders else "no file, folder or glob matches this"
             raise StorageError(cause, "Check the path.", path=path)
-        sources.sort(key=lambda source: natural_order(source.file.path))
-        for source in sources:
-            found.setdefault(source.file.path, source)
+        # As in Spark, only the folders below what was named give columns.
+        root = path if is_literal else files.parent(re.split(r"[*?\[]", path)[0])
+        for source in sorted(sources, key=lambda source: natural_order(source.file.path)):
+            found.setdefault(source.file.path, _with_folders(source, root))
     return Inputs(list(found.values()), finder.skipped)
+
+
+def _with_folders(source: Source, root: str) -> Source:
+    path, manifest = source.file.path, source.manifest
+    values = partitions.values_in(files.relative(path, root).rpartition("/")[0]) if path != root else ()
+    if manifest is not None:
+        own = partitions.values_in(files.parent(path))[-len(manifest.partition_by) :] if manifest.partition_by else ()
+        values = tuple(
+            pair
+            for pair in dict([*values, *own]).items()
+            if pair[0] in manifest.folder_columns or pair[0] not in manifest.partition_by
+        )
+    return replace(source, folders=values) if values else source
 
 
 def _incomplete(path: str) -> DataError:
@@ -70,11 +97,12 @@ def _incomplete(path: str) -> DataError:
 
 
 class _Finder:
-    def __init__(self, output: str | None, on_fault: Callable[[ShardmillError], None]) -> None:
-        self._output, self._on_fault = output, on_fault
+    def __init__(self, output: str | None, on_fault: Callable[[ShardmillError], None], outside: dict[str, str]) -> None:
+        self._output, self._on_fault, self._outside = output, on_fault, outside
         self.skipped: list[str] = []
         self.faults = 0
         self._listed = cache(self._read_manifest)
+        self._names = cache(self._list_names)
 
     def _fault(self, error: ShardmillError) -> None:
         self.faults += 1
@@ -83,59 +111,65 @@ class _Finder:
     def is_output(self, path: str) -> bool:
         return self._output is not None and f"{path}/".startswith(f"{self._output}/")
 
-    def _read_manifest(self, place: Place) -> dict[str, Source] | None:
+    def _read_manifest(self, path: str, is_file: bool) -> dict[str, Source] | None:
+        place = Place(path, is_file, self._outside.get(path))
         if files.size(place.intent) is not None:
             raise _incomplete(place.path)
-        if files.size(place.manifest) is None:
+        if not place.outside_manifest and files.size(place.manifest) is None:
             return None
-        manifest = Manifest.load(place.manifest)
-        sources = (
-            Source(
-                File(files.join(place.folder, shard.path), shard.bytes),
-                manifest,
-                Stored(manifest.schema, shard.records, shard.crc32c),
-            )
-            for shard in manifest.shards
-        )
-        return {source.file.path: source for source in sources}
+        manifest, listed = Manifest.load(place.manifest), {}
+        for shard in manifest.shards:
+            file = File(files.join(place.folder, shard.path), shard.bytes)
+            end = Mark(shard.bytes, shard.records, shard.crc32c)
+            listed[file.path] = Source(file, manifest, Stored(manifest.schema, end, marks=shard.marks))
+        return listed
 
-    def file(self, file: File) -> Source:
-        listed = self._listed(Place(file.path, is_file=True))
-        if listed is None:
-            listed = self._listed(Place(files.parent(file.path)))
+    def _list_names(self, folder: str) -> set[str]:
+        found, folders = files.children(folder)
+        return {*(file.path for file in found), *folders}
+
+    def _dataset(self, folder: str) -> dict[str, Source] | None:
+        """The shards of the dataset that a folder is, or is a partition of."""
+        listed = self._listed(folder, False)
+        return self._dataset(files.parent(folder)) if listed is None and "=" in files.name(folder) else listed
+
+    def file(self, file: File, neighbours: Container[str] | None = None) -> Source:
+        """`neighbours` has the paths beside it, which saves asking after each file's own manifest."""
+        place, listed = Place(file.path, is_file=True), None
+        if neighbours is None or place.manifest in neighbours or place.intent in neighbours or place.work in neighbours:
+            listed = self._listed(file.path, True)
+        listed = listed or self._dataset(files.parent(file.path))
         if listed is None or file.path not in listed:
             return Source(file)
         source = listed[file.path]
         if source.file.size != file.size:
             cause = f"it has {file.size} bytes, but its manifest says {source.file.size}"
             self._fault(DataError(cause, _REWRITE, path=file.path))
-        return Source(file, source.manifest, source.stored)
+        return replace(source, file=file)
+
+    def matched(self, file: File) -> Source:
+        return self.file(file, self._names(files.parent(file.path)))
 
     def folder(self, folder: str) -> list[Source]:
         # An output inside the input folder is no input, unless it is that very folder.
-        excludes = folder != self._output and not self.is_output(folder)
-        every = [
-            file for file in files.children(folder, recursive=True)[0] if not (excludes and self.is_output(file.path))
-        ]
+        excludes = not self.is_output(folder)
+        every = files.children(folder, recursive=True)[0]
+        every = [file for file in every if not (excludes and self.is_output(file.path))]
         paths = {file.path for file in every}
-        datasets = []
-        for path in sorted(paths):
-            home = files.parent(files.parent(path) if path.endswith(f"/{WORK}/{INTENT}") else path)
-            if path in (files.join(home, MANIFEST), files.join(home, WORK, INTENT)) and not is_hidden(
-                files.relative(f"{home}/", folder)
-            ):
-                datasets.append(home)
-                for shard in self._listed(Place(home)) or ():
-                    if shard not in paths:
-                        self._fault(DataError("its manifest lists this shard, but it is missing", _REWRITE, path=shard))
+        ends = f"/{MANIFEST}", f"/{WORK}/{INTENT}"
+        homes = {path.removesuffix(end) for path in paths for end in ends if path.endswith(end)} | {folder}
+        homes = {home for home in homes if not is_hidden(files.relative(f"{home}/", folder))}
+        for shard in sorted({shard for home in homes for shard in self._dataset(home) or ()} - paths):
+            if shard.startswith(f"{folder}/"):
+                self._fault(DataError("its manifest lists this shard, but it is missing", _REWRITE, path=shard))
         sources = []
         for file in every:
             if is_hidden(files.relative(file.path, folder)):
                 continue
-            source = self.file(file)
+            source = self.file(file, paths)
             if source.manifest is None and _SIDE_FILE.fullmatch(files.name(file.path)):
                 self.skipped.append(file.path)
-            elif source.manifest is None and files.parent(file.path) in datasets:
+            elif source.manifest is None and self._dataset(files.parent(file.path)) is not None:
                 remedy = "Move it away, or name the files to read with a glob."
                 self._fault(DataError("it lies in a dataset whose manifest does not list it", remedy, path=file.path))
             else:

@@ -2,16 +2,17 @@
 
 import json
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cache
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
 from shardmill.errors import DataError
+from shardmill.formats.base import Mark
 from shardmill.formats.lines import LineStyle
 from shardmill.formats.names import Compression, Format
-from shardmill.schema.model import Schema
+from shardmill.schema.model import Feature, Schema
 from shardmill.schema.yaml_file import report
 from shardmill.storage import files
 
@@ -31,6 +32,7 @@ class Shard:
     records: int
     bytes: int
     crc32c: int  # of the whole file
+    marks: tuple[Mark, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,11 @@ class Manifest:
     schema: Schema
     shards: tuple[Shard, ...]
     line_style: LineStyle | None = None  # of a text input, for the way back
+    run_ids: tuple[str, ...] = ()  # the names that users gave their runs
+    partition_by: tuple[str, ...] = ()
+    # The partition columns that the records leave out, with their types where those are known.
+    folder_columns: dict[str, Feature | None] = field(default_factory=dict)
+    spark_fields: dict[str, Any] = field(default_factory=dict)  # as JSON, where Arrow's type does not tell Spark's
 
     @property
     def records(self) -> int:
@@ -51,6 +58,13 @@ class Manifest:
         return sum(shard.bytes for shard in self.shards)
 
     def to_dict(self) -> dict[str, Any]:
+        optional = {
+            "line_style": self.line_style and asdict(self.line_style),
+            "run_ids": list(self.run_ids),
+            "partition_by": list(self.partition_by),
+            "folder_columns": {name: feature and feature.type for name, feature in self.folder_columns.items()},
+            "spark_fields": self.spark_fields,
+        }
         return {
             "format_version": FORMAT_VERSION,
             "format": self.format,
@@ -58,8 +72,8 @@ class Manifest:
             "runs": list(self.runs),
             "records": self.records,
             "schema": self.schema.to_dict(),
-            **({"line_style": asdict(self.line_style)} if self.line_style else {}),
-            "shards": [vars(shard) for shard in self.shards],
+            **{key: value for key, value in optional.items() if value},
+            "shards": [{key: value for key, value in vars(shard).items() if value != ()} for shard in self.shards],
         }
 
     @classmethod
@@ -76,6 +90,9 @@ class Manifest:
             manifest = cls.from_dict(content)
             for shard in manifest.shards:
                 checked_inside(shard.path)
+                offsets = [0, *(mark.offset for mark in shard.marks), shard.bytes]
+                if offsets != sorted(offsets):
+                    raise ValueError(f"the marks of {shard.path!r} are out of order")
             if content["records"] != manifest.records:
                 raise ValueError("its shards do not add up to its count of records")
         except (ValueError, KeyError, TypeError, RecursionError) as error:

@@ -58,14 +58,14 @@ class _Run:
     def recipe(self, first: int, stop: int) -> Recipe:
         index = int(np.searchsorted(self._firsts, first))
         is_whole = first < stop and self._firsts[index : index + 2].tolist() == [first, stop]
-        return self._pieces[index] if is_whole else self.spans(first, stop)
+        return self._pieces[index] if is_whole and self._pieces[index].is_shard else self.spans(first, stop)
 
 
 def by_size(pieces: list[Piece], least: int, most: int, compression: Compression) -> list[Recipe]:
     """Pieces in range stay as they are. The others are joined and cut anew, with as few neighbours as will do."""
     overhead = deflating.overhead(compression)
     bounds = least - overhead, most - overhead
-    misfits = [not least <= piece.size <= most for piece in pieces]
+    misfits = [not (piece.is_shard and least <= piece.size <= most) for piece in pieces]
     done: list[tuple[int, list[Recipe]]] = []  # each with the index of its first piece
     stop = 0
     while stop < len(pieces):

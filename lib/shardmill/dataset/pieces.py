@@ -1,22 +1,29 @@
 """Staged files. Each is a valid shard made of indexed blocks, so it can be renamed or cut and joined."""
 
 import uuid
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import crc32c
 import numpy as np
 import pyarrow as pa
 
+from shardmill.codec import records
 from shardmill.codec.arrays import Ints
 from shardmill.codec.records import Block
 from shardmill.formats import compression as deflating
+from shardmill.formats.base import Mark
 from shardmill.formats.names import Compression
 from shardmill.storage import files
 
 # The columns of a block index. A block's checksum is the kind that its stream's trailer takes.
 ROWS, SIZE, RAW_SIZE, CHECKSUM = range(4)
+
+MARK_BYTES = 32_000_000
+_HELD_BYTES = 128 << 20
+_BLOCK_OVERHEAD = 500  # what Python spends on holding one
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +34,9 @@ class Piece:
     rows: int
     start: int  # of the first block
     blocks: Ints
+    marks: tuple[Mark, ...] = ()
+    group: str = ""  # its folder in the dataset
+    is_shard: bool = True  # or else only a stretch of its file
 
 
 class StagedFile:
@@ -58,6 +68,8 @@ class PieceFile:
         self._compression = compression
         self._trailer = deflating.Trailer(compression)
         self._blocks: list[Any] = []
+        self._rows = 0
+        self._marks: list[Mark] = []
         self._file.write(deflating.HEADERS[compression])
         if header:
             self.add(*stored_form(Block(pa.py_buffer(header), 0), compression))
@@ -71,14 +83,18 @@ class PieceFile:
 
     def add(self, stored: Any, entries: list[list[int]]) -> None:
         """Blocks in their stored form, with their index."""
-        self._file.write(stored)
+        file, last = self._file, self._marks[-1].offset if self._marks else 0
+        if self._compression == "none" and file.size - last >= MARK_BYTES:
+            self._marks.append(Mark(file.size, self._rows, file.crc32c))
+        file.write(stored)
         self._blocks += entries
         for entry in entries:
+            self._rows += entry[ROWS]
             self._trailer.add(entry[CHECKSUM], entry[RAW_SIZE])
 
     def close(self) -> Piece:
         self._file.write(bytes(self._trailer))
-        return self._file.close(sum(entry[ROWS] for entry in self._blocks), self._start, self._blocks)
+        return replace(self._file.close(self._rows, self._start, self._blocks), marks=tuple(self._marks))
 
 
 def stored_form(block: Block, compression: Compression) -> tuple[Any, list[list[int]]]:
@@ -86,34 +102,99 @@ def stored_form(block: Block, compression: Compression) -> tuple[Any, list[list[
     return stored, [[block.rows, len(stored), block.data.size, deflating.Trailer(compression).checksum(block.data)]]
 
 
-def joined(blocks: Iterable[Block], size: int) -> Iterator[Block]:
-    """Small neighbours as one block, so that tiny inputs compress well and keep the index short."""
-    held, rows = bytearray(), 0
-    for block in blocks:
-        if held and len(held) + block.data.size > size:
-            yield Block(pa.py_buffer(held), rows)
-            held, rows = bytearray(), 0
-        if not held and 2 * block.data.size > size:
-            yield block
+class Joiner:
+    """Passes on small neighbours as one block, so that tiny inputs compress well and keep the index short."""
+
+    def __init__(self, size: int, emit: Callable[[Block], None]) -> None:
+        self._size, self._emit = size, emit
+        self._held, self._rows = bytearray(), 0
+
+    def add(self, block: Block) -> None:
+        if len(self._held) + block.data.size > self._size:
+            self.flush()
+        if not self._held and 2 * block.data.size > self._size:
+            self._emit(block)
         else:
-            held += memoryview(block.data)
-            rows += block.rows
-    if held:
-        yield Block(pa.py_buffer(held), rows)
+            self._held += memoryview(block.data)
+            self._rows += block.rows
+
+    def flush(self) -> None:
+        if self._held:
+            self._emit(Block(pa.py_buffer(self._held), self._rows))
+            self._held, self._rows = bytearray(), 0
 
 
-def write_pieces(
-    blocks: Iterable[Block], staging: str, compression: Compression, header: bytes, limits: Iterator[float]
-) -> list[Piece]:
-    """Start a new piece wherever a block would take the current one past its limit."""
-    pieces: list[Piece] = []
-    current, limit = None, 0.0
-    for block in blocks:
-        stored, entries = stored_form(block, compression)
-        if current is not None and current.size + len(stored) > limit:
-            pieces.append(current.close())
-            current = None
-        if current is None:
-            current, limit = PieceFile(staging, compression, header), next(limits)
-        current.add(stored, entries)
-    return pieces if current is None else [*pieces, current.close()]
+class PieceWriter:
+    """Starts a new piece wherever a block would take the current one past its limit."""
+
+    def __init__(
+        self, staging: str, compression: Compression, header: bytes, block_bytes: int, limits: Iterator[float]
+    ) -> None:
+        self._open = partial(PieceFile, staging, compression, header)
+        self._compression, self._limits = compression, limits
+        self._joiner = Joiner(block_bytes, self._write)
+        self._current: PieceFile | None = None
+        self._limit = 0.0
+        self._pieces: list[Piece] = []
+
+    def add(self, block: Block) -> None:
+        self._joiner.add(block)
+
+    def _write(self, block: Block) -> None:
+        stored, entries = stored_form(block, self._compression)
+        if self._current is not None and self._current.size + len(stored) > self._limit:
+            self._pieces.append(self._current.close())
+            self._current = None
+        if self._current is None:
+            self._current, self._limit = self._open(), next(self._limits)
+        self._current.add(stored, entries)
+
+    def close(self) -> list[Piece]:
+        self._joiner.flush()
+        return self._pieces if self._current is None else [*self._pieces, self._current.close()]
+
+
+class GroupWriter:
+    """Writes the records of any number of groups to one file, a long stretch of each at a time."""
+
+    def __init__(self, staging: str, compression: Compression, block_bytes: int) -> None:
+        self._staging, self._compression, self._block_bytes = staging, compression, block_bytes
+        self._file: StagedFile | None = None
+        self._held: dict[str, list[Block]] = {}
+        self._held_bytes = 0
+        self._pieces: list[Piece] = []
+
+    def add(self, groups: Iterable[tuple[str, Block]]) -> None:
+        for group, block in groups:
+            self._held.setdefault(group, []).append(block)
+            self._held_bytes += block.data.size + _BLOCK_OVERHEAD
+        if self._held_bytes >= _HELD_BYTES:
+            self._flush()
+
+    def _flush(self) -> None:
+        for group, blocks in self._held.items():
+            self._file = self._file or StagedFile(self._staging)
+            self._pieces.append(self._stretch(self._file, group, blocks))
+        self._held, self._held_bytes = {}, 0
+
+    def _stretch(self, file: StagedFile, group: str, blocks: list[Block]) -> Piece:
+        start, index = file.size, []
+
+        def write(block: Block) -> None:
+            stored, entries = stored_form(block, self._compression)
+            file.write(stored)
+            index.extend(entries)
+
+        joiner = Joiner(self._block_bytes, write)
+        for block in blocks:
+            for part in records.split(block, self._block_bytes) if block.data.size > self._block_bytes else [block]:
+                joiner.add(part)
+        joiner.flush()
+        rows = sum(block.rows for block in blocks)
+        return Piece(file.path, file.size - start, 0, rows, start, np.array(index), group=group, is_shard=False)
+
+    def close(self) -> list[Piece]:
+        self._flush()
+        if self._file:
+            self._file.close()
+        return self._pieces

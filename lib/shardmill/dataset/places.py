@@ -17,6 +17,7 @@ class Place:
 
     path: str
     is_file: bool = False
+    outside_manifest: str | None = None
 
     @property
     def folder(self) -> str:
@@ -29,7 +30,8 @@ class Place:
 
     @property
     def manifest(self) -> str:
-        return files.join(self.folder, f"_{self._tag}.manifest.json" if self.is_file else MANIFEST)
+        name = f"_{self._tag}.manifest.json" if self.is_file else MANIFEST
+        return self.outside_manifest or files.join(self.folder, name)
 
     @property
     def work(self) -> str:
@@ -42,14 +44,18 @@ class Place:
     def staging(self, run: str) -> str:
         return files.join(self.work, run)
 
-    def shard_names(self, count: int, run: str, format: Format, compression: Compression) -> list[str]:
+    def shard_names(
+        self, folders: list[str], first: int, run: str, format: Format, compression: Compression
+    ) -> list[str]:
         if self.is_file:
             return [files.name(self.path)]
-        digits = max(5, len(str(count - 1)))
-        return [f"part-{index:0{digits}}-{run}{_suffix(format, compression)}" for index in range(count)]
+        digits, suffix = max(5, len(str(first + len(folders) - 1))), _suffix(format, compression)
+        return [f"{folder}part-{index:0{digits}}-{run}{suffix}" for index, folder in enumerate(folders, first)]
 
-    def glob(self, format: Format, compression: Compression) -> str:
-        return self.path if self.is_file else files.join(self.path, f"part-*{_suffix(format, compression)}")
+    def glob(self, format: Format, compression: Compression, depth: int) -> str:
+        """`depth` is the number of partition columns."""
+        pattern = f"{'*=*/' * depth}part-*{_suffix(format, compression)}"
+        return self.path if self.is_file else files.join(self.path, pattern)
 
 
 def _suffix(format: Format, compression: Compression) -> str:

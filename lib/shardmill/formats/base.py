@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol, Self
 
 import pyarrow as pa
 
-from shardmill.codec import arrays
+from shardmill.codec import Codec, arrays
 from shardmill.errors import ShardmillError
 from shardmill.schema import RecordType
 from shardmill.schema.binding import Binding, bind
@@ -30,13 +30,26 @@ class ReadOptions:
     skip_rows: int | None = None
 
 
-@dataclass(frozen=True)
-class Stored:
-    """What a manifest says about one file."""
+class Mark(NamedTuple):
+    """A place in a shard at which a record starts, with the count and the checksum of all before it."""
 
-    schema: Schema
+    offset: int
     records: int
     crc32c: int
+
+
+@dataclass(frozen=True)
+class Stored:
+    """What a manifest says about a file, or about a part of one."""
+
+    schema: Schema
+    end: Mark
+    start: Mark = Mark(0, 0, 0)  # noqa: RUF009
+    marks: tuple[Mark, ...] = ()
+
+    @property
+    def records(self) -> int:
+        return self.end.records - self.start.records
 
 
 @dataclass(frozen=True)
@@ -50,6 +63,7 @@ class Split:
     rows: int | None = None
     detail: Any = None  # the same for all of a file's splits
     stored: Stored | None = None
+    folders: tuple[tuple[str, str | None], ...] = ()  # what the `column=value` folders above it say
 
 
 class Chunk(NamedTuple):
@@ -68,11 +82,30 @@ class Facts(Protocol):
     def merged(self, other: Self) -> Self: ...
 
 
-class Reader(ABC):
-    """Instances are pickled to workers."""
+class Batches(ABC):
+    """Reads splits under a settled schema. Instances are pickled to workers."""
 
     can_reread = True
     derives = True  # whether its batches still lack a schema's derived columns and casts
+
+    @abstractmethod
+    def read(self, splits: list[Split], schema: Schema) -> Iterator[Chunk]:
+        """Batches with each of the schema's source columns."""
+
+    def tables(
+        self, splits: list[Split], schema: Schema, columns: list[str] | None, first_row: int = 0
+    ) -> Iterator[pa.RecordBatch]:
+        """The table that the schema gives back, or some of its columns."""
+        codec = Codec(schema, columns)
+        for chunk in self.read(splits, schema):
+            with chunk.located():
+                batch = codec.conform(chunk.data, first_row)
+            yield batch
+            first_row += batch.num_rows
+
+
+class Reader(Batches):
+    """A format: it also splits files, and finds their schema."""
 
     def __init__(self, options: ReadOptions) -> None:
         self.options = options
@@ -121,10 +154,6 @@ class Reader(ABC):
     def notes(self, splits: list[Split], facts: Any) -> list[str]:
         """What was detected, for the summary."""
         return []
-
-    @abstractmethod
-    def read(self, splits: list[Split], schema: Schema) -> Iterator[Chunk]:
-        """Batches with each of the schema's source columns."""
 
 
 @contextmanager

@@ -22,7 +22,9 @@ _MOST_DICTS = 8192
 
 def _slices(table: pa.Table) -> Iterator[pa.RecordBatch]:
     """Batches of a useful size, however the table is chunked."""
-    step = max(1, batch_bytes(table.num_columns) * table.num_rows // max(_size(table), 1))
+    target = batch_bytes(table.num_columns)
+    is_small = table.get_total_buffer_size() <= target  # which is far quicker to ask than its exact size
+    step = max(1, table.num_rows if is_small else target * table.num_rows // max(_size(table), 1))
     for start in range(0, table.num_rows, step):
         part = table.slice(start, step)
         has_dictionary = any(map(pa.types.is_dictionary, part.schema.types))  # whose indices may not join
@@ -70,7 +72,7 @@ class _TableReader(_MemoryReader):
     def read(self, splits: list[Split], schema: Schema) -> Iterator[Chunk]:
         start, stop = splits[0].start, splits[-1].stop
         weight = sum(split.weight for split in splits) / (stop - start)
-        for chunk in _chunks(_slices(self._table.slice(start, stop - start)), schema, start):
+        for chunk in chunks([self._table.slice(start, stop - start)], schema, start):
             yield chunk._replace(weight=int(weight * chunk.data.num_rows))
 
 
@@ -85,15 +87,25 @@ class _StreamReader(_MemoryReader):
         return [Split(file, 0, -1, 0, rows=0)]
 
     def read(self, splits: list[Split], schema: Schema) -> Iterator[Chunk]:
-        return _chunks(chain.from_iterable(map(_slices, self._tables)), schema, 0)
+        return chunks(self._tables, schema, 0)
 
 
-def _chunks(batches: Iterable[pa.RecordBatch], schema: Schema, first: int) -> Iterator[Chunk]:
+def chunks(tables: Iterable[pa.Table], schema: Schema, first: int) -> Iterator[Chunk]:
     wanted = list(schema.sources())
-    for batch in batches:
+    for batch in chain.from_iterable(map(_slices, tables)):
         columns = dict(zip(batch.schema.names, batch.columns, strict=True))
         yield Chunk(batch_of(columns, wanted, batch.num_rows), 0, None, rows_from(first))
         first += batch.num_rows
+
+
+def open_stream(found: Schema, tables: Iterable[pa.Table], options: ReadOptions) -> tuple[Reader, list[Split]]:
+    reader = _StreamReader(options, found, tables)
+    return reader, reader.split(_NOWHERE)
+
+
+def named_columns(schema: Schema) -> Schema:
+    """What a stream is taken to have, until its end shows what it did have."""
+    return Schema.of(dict.fromkeys(schema.sources(), "null"))
 
 
 def open_data(data: Any, schema: Schema | None, options: ReadOptions, spool: Any) -> tuple[Reader, list[Split]]:
@@ -112,10 +124,9 @@ def open_data(data: Any, schema: Schema | None, options: ReadOptions, spool: Any
     elif not isinstance(data, Iterable) or isinstance(data, str | bytes | np.ndarray):
         raise _unknown(data)
     elif schema is None or needs_types(schema):
-        reader = _StreamReader(options, *_spooled(_tables(data, schema), spool))
+        reader = _StreamReader(options, *_spooled(tables_of(data, schema), spool))
     else:
-        columns = Schema.of(dict.fromkeys(schema.sources(), "null"))
-        reader = _StreamReader(options, columns, _watched(_tables(data, schema), schema))
+        reader = _StreamReader(options, named_columns(schema), _watched(tables_of(data, schema), schema))
     return reader, reader.split(_NOWHERE)
 
 
@@ -195,10 +206,11 @@ def _unstacked(value: Any) -> Any:
     return [_unstacked(row) for row in value] if isinstance(value, np.ndarray) and value.ndim > 1 else value
 
 
-def _tables(items: Iterable[Any], schema: Schema | None) -> Iterator[pa.Table]:
+def tables_of(items: Iterable[Any], schema: Schema | None, count: int = 16) -> Iterator[pa.Table]:
+    """`count` is how many dicts make the first table; later ones are sized by those before."""
     # Python's dicts would be taken for structs.
     maps = {field.name: field.type for field in (schema.to_arrow() if schema else ()) if "map<" in str(field.type)}
-    source, count = iter(items), 16
+    source = iter(items)
     for first in source:
         if isinstance(first, pa.Table | pa.RecordBatch) or _is_pandas(first):
             yield pa.table(first)
@@ -218,10 +230,14 @@ def _watched(tables: Iterable[pa.Table], schema: Schema) -> Iterator[pa.Table]:
     for table in tables:
         seen |= dict.fromkeys(table.schema.names)
         yield table
+    check_columns(schema, list(seen))
+
+
+def check_columns(schema: Schema, seen: list[str]) -> None:
     sources = schema.sources()
     for column, name in sources.items():
         if seen and column not in seen and schema.features[name].if_missing == "error":
-            raise missing_column(column, list(seen), None)
+            raise missing_column(column, seen, None)
     refuse_extra(schema, [column for column in seen if column not in sources], None)
 
 

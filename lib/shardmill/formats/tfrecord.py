@@ -1,7 +1,9 @@
-"""TFRecord files, ours and anyone's. A split is a whole file."""
+"""TFRecord files, ours and anyone's. A split is a whole file, or the bytes between two of its marks."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import crc32c
@@ -12,7 +14,7 @@ from shardmill.codec.inference import RecordFacts, Surveyor
 from shardmill.codec.records import Block
 from shardmill.errors import DataError
 from shardmill.formats import compression, stored_schemas
-from shardmill.formats.base import Advance, Chunk, Reader, Split, batch_bytes, located
+from shardmill.formats.base import Advance, Chunk, Reader, Split, Stored, batch_bytes, located
 from shardmill.formats.names import Compression
 from shardmill.formats.streams import Stream, whole_rows
 from shardmill.schema.binding import Binding
@@ -37,6 +39,28 @@ def _detect(raw: pa.NativeFile) -> Compression | None:
     return None if found == "none" else found
 
 
+def compression_of(file: File) -> Compression:
+    with files.open_read(file.path) as raw:
+        return _detect(raw) or "none"
+
+
+def divided(split: Split) -> list[Split]:
+    """A shard of ours, cut at its marks."""
+    stored = split.stored
+    if stored is None or not stored.marks:
+        return [split]
+    return [
+        replace(
+            split,
+            start=start.offset,
+            stop=end.offset,
+            weight=end.offset - start.offset,
+            stored=Stored(stored.schema, end, start),
+        )
+        for start, end in pairwise([stored.start, *stored.marks, stored.end])
+    ]
+
+
 def is_tfrecord(file: File) -> bool:
     with files.open_read(file.path) as raw:
         found = _detect(raw)
@@ -53,9 +77,9 @@ def is_tfrecord(file: File) -> bool:
 class _Tally:
     """Passes a file's bytes on, and keeps their count and checksum."""
 
-    def __init__(self, source: Stream, *, sums: bool) -> None:
-        self._source, self._sums = source, sums
-        self.size = self.crc32c = 0
+    def __init__(self, source: Stream, checksum: int | None) -> None:
+        self._source, self._sums = source, checksum is not None
+        self.size, self.crc32c = 0, checksum or 0
 
     def readinto(self, buffer: memoryview, /) -> int:
         count = self._source.readinto(buffer)
@@ -73,7 +97,8 @@ def _place(first: int, offset: int, data: pa.Buffer, is_compressed: bool, row: i
 def blocks(split: Split, size: int, most_rows: int = _MOST_CELLS) -> Iterator[Chunk]:
     """A file's records, with their lengths checked, and then the file checked against its manifest."""
     path, stored = split.file.path, split.stored
-    first = offset = reported = 0
+    offset, first, checksum = stored.start if stored else (0, 0, None)
+    reported = 0
     block = Block(pa.py_buffer(b""), 0)
     unread = block.data
 
@@ -86,20 +111,21 @@ def blocks(split: Split, size: int, most_rows: int = _MOST_CELLS) -> Iterator[Ch
         return int(block.data.size)
 
     with files.reporting(path, "read"), files.open_read(path) as raw:
-        found = _detect(raw)
+        found = "none" if raw.seek(offset) else _detect(raw)
         if found is None:
             cause = "it does not start with a record's length and checksum, so it is damaged or is not TFRecord"
             raise DataError(cause, "Check the path and --from.", path=path, place="byte 0")
-        tally, is_compressed = _Tally(raw, sums=stored is not None), found != "none"
+        tally, is_compressed = _Tally(raw, checksum), found != "none"
         stream: Stream = compression.Inflater(tally, found) if is_compressed else tally
+        limit = None if is_compressed else (raw.size() if split.stop < 0 else split.stop) - offset
         with located(path, lambda row: _place(first, offset, unread, is_compressed, row)):
-            for data in whole_rows(stream, None if is_compressed else raw.size(), size, cut):
+            for data in whole_rows(stream, limit, size, cut):
                 weight = tally.size - reported if is_compressed else data.size
                 yield Chunk(block, weight, path, partial(_place, first, offset, data, is_compressed))
                 first, offset, reported = first + block.rows, offset + data.size, tally.size
-    if stored and first != stored.records:
-        raise DataError(f"it has {first} records, but its manifest says {stored.records}", _RESTORE, path=path)
-    if stored and tally.crc32c != stored.crc32c:
+    if stored and first != stored.end.records:
+        raise DataError(f"it has {first} records, but its manifest says {stored.end.records}", _RESTORE, path=path)
+    if stored and tally.crc32c != stored.end.crc32c:
         raise DataError("its checksum is not the manifest's, so it was altered", _RESTORE, path=path)
 
 
@@ -127,7 +153,11 @@ class TFRecordReader(Reader):
             return False
         if schema is None or schema.extra_columns != "ignore":
             return True
-        return bool(stored_schemas.lacking(schema, self._keys(splits, self.glimpse(splits))))
+        return bool(stored_schemas.lacking(schema, self.keys_seen(splits)))
+
+    def keys_seen(self, splits: list[Split]) -> stored_schemas.Keys:
+        """The keys that the manifests and the first records show."""
+        return self._keys(splits, self.glimpse(splits))
 
     def survey(self, split: Split, advance: Advance) -> tuple[int, Any]:
         if split.stored:
@@ -187,6 +217,11 @@ class TFRecordReader(Reader):
                 with chunk.located():
                     records.check(chunk.data)
                 yield chunk
+
+    def tables(
+        self, splits: list[Split], schema: Schema, columns: list[str] | None, first_row: int = 0
+    ) -> Iterator[pa.RecordBatch]:
+        return (chunk.data for chunk in self.read(splits, schema, columns))
 
     def read(self, splits: list[Split], schema: Schema, columns: list[str] | None = None) -> Iterator[Chunk]:
         decoders: dict[int, Callable[[Block], pa.RecordBatch]] = {}

@@ -3,7 +3,7 @@
 import logging
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -12,13 +12,11 @@ from shardmill.codec import Codec
 from shardmill.dataset.manifest import Manifest
 from shardmill.errors import UsageError
 from shardmill.formats.memory import open_data
-from shardmill.formats.tfrecord import TFRecordReader
 from shardmill.job import engines, local
+from shardmill.job.destination import Outcome, Run
 from shardmill.job.progress import Progress
 from shardmill.job.reading import Reading, open_input, read_options
 from shardmill.job.spec import JobSpec, ReadSpec
-from shardmill.job.stages import Outcome
-from shardmill.schema.model import Schema
 
 Path = str | os.PathLike[str]
 
@@ -28,7 +26,7 @@ def convert(input: Path | Sequence[Path], output: Path, **options: Any) -> Manif
     outcome = engines.run_job(JobSpec.of(input=input, output=output, **options), Progress())
     if outcome is None:
         raise UsageError("the job was only staged as a template, so it has no manifest yet", "Use the Beam launcher.")
-    return _reported(outcome)
+    return reported(outcome)
 
 
 def write(data: Any, path: Path, **options: Any) -> Manifest:
@@ -36,13 +34,13 @@ def write(data: Any, path: Path, **options: Any) -> Manifest:
     spec = JobSpec.of(input=path, output=path, **options)
     if spec.engine != "local":
         raise UsageError("data in memory is written by the local engine", "Leave out `engine`.")
-    with engines.started(spec) as run, tempfile.TemporaryFile(dir=spec.temp_dir) as spool:
+    with engines.tidied(Run.of(spec)) as run, tempfile.TemporaryFile(dir=spec.temp_dir) as spool:
         schema = run.spec.given_schema
         reader, splits = open_data(data, schema, read_options(spec, run.split_bytes), spool)
-        return _reported(local.run_job(run, Progress(), Reading(spec, reader, splits, schema)))
+        return reported(local.run_job(run, Progress(), Reading(spec, reader, splits, schema)))
 
 
-def _reported(outcome: Outcome) -> Manifest:
+def reported(outcome: Outcome) -> Manifest:
     for note in outcome.notes:
         logging.getLogger("shardmill").info(note)
     return outcome.manifest
@@ -55,16 +53,5 @@ def read(
     source = open_input(ReadSpec.of(input=path, schema=schema, **options))
     settled = local.settle(source, Progress())
     chosen = None if columns is None else [columns] if isinstance(columns, str) else list(columns)
-    return pa.RecordBatchReader.from_batches(Codec(settled, chosen).arrow_schema, batches(source, settled, chosen))
-
-
-def batches(source: Reading, schema: Schema, columns: list[str] | None) -> Iterator[pa.RecordBatch]:
-    if isinstance(source.reader, TFRecordReader):
-        yield from (chunk.data for chunk in source.reader.read(source.splits, schema, columns))
-        return
-    codec, row = Codec(schema, columns), 0
-    for chunk in source.reader.read(source.splits, schema):
-        with chunk.located():
-            batch = codec.conform(chunk.data, row)
-        yield batch
-        row += batch.num_rows
+    tables = source.batches.tables(source.splits, settled, chosen)
+    return pa.RecordBatchReader.from_batches(Codec(settled, chosen).arrow_schema, tables)

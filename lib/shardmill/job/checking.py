@@ -2,17 +2,16 @@
 
 from typing import NamedTuple
 
-import crc32c
 import pyarrow as pa
 
 from shardmill.codec import records
 from shardmill.dataset.inputs import Source, discover
 from shardmill.dataset.manifest import Manifest
+from shardmill.dataset.modes import file_checksum
 from shardmill.errors import DataError, ShardmillError
 from shardmill.formats import tfrecord
 from shardmill.formats.base import Advance, Split, batch_bytes
 from shardmill.job import local
-from shardmill.job.api import batches
 from shardmill.job.progress import Progress
 from shardmill.job.reading import open_input
 from shardmill.job.spec import ReadSpec
@@ -37,7 +36,7 @@ def inspect(spec: ReadSpec, count: int) -> Inspection:
     """Reads only the start of the data, however large it is."""
     source = open_input(spec)
     listed = {
-        split.file.path: FileSummary(*split.file, split.stored.records if split.stored else None)
+        split.file.path: FileSummary(*split.file, split.stored.end.records if split.stored else None)
         for split in source.splits
     }
     is_sampled = source.schema is None and not all(split.stored for split in source.splits)
@@ -48,7 +47,7 @@ def inspect(spec: ReadSpec, count: int) -> Inspection:
         schema = local.settle(source, Progress())
         is_sampled = False
     head, rows = [], 0
-    for batch in batches(source, schema, None) if count else ():
+    for batch in source.batches.tables(source.splits, schema, None) if count else ():
         head.append(batch.slice(0, count - rows))
         if (rows := rows + batch.num_rows) >= count or is_sampled:  # later records might not fit a sample's types
             break
@@ -70,10 +69,10 @@ class Verdict(NamedTuple):
     faults: list[ShardmillError]
 
 
-def verify(paths: list[str], workers: int | None, progress: Progress) -> Verdict:
+def verify(paths: list[str], manifest: str | None, workers: int | None, progress: Progress) -> Verdict:
     """Checks every checksum, and every file against its manifest. It goes on past a faulty file."""
     faults: list[ShardmillError] = []
-    sources = discover(map(files.absolute, paths), on_fault=faults.append).sources
+    sources = discover(map(files.absolute, paths), None, manifest, on_fault=faults.append).sources
     size = sum(source.file.size for source in sources)
     progress.begin("verify", size)
     results = local.map_tasks(_verify_file, None, sources, workers, progress)
@@ -85,7 +84,9 @@ def verify(paths: list[str], workers: int | None, progress: Progress) -> Verdict
 def _verify_file(_: None, source: Source, advance: Advance) -> int | ShardmillError:
     try:
         if source.manifest and source.stored and source.manifest.format != "tfrecord":
-            _check_whole(source.file.path, source.stored.crc32c, advance)
+            if file_checksum(source.file.path) != source.stored.end.crc32c:
+                cause = "its checksum is not the manifest's, so it was altered"
+                raise DataError(cause, "Write the dataset again.", path=source.file.path)
             return source.stored.records
         count = 0
         for chunk in tfrecord.blocks(Split(source.file, 0, -1, 0, stored=source.stored), batch_bytes(1)):
@@ -96,13 +97,3 @@ def _verify_file(_: None, source: Source, advance: Advance) -> int | ShardmillEr
     except ShardmillError as error:
         return error
     return count
-
-
-def _check_whole(path: str, expected: int, advance: Advance) -> None:
-    found = 0
-    with files.reporting(path, "read"), files.open_read(path) as stream:
-        while data := stream.read(batch_bytes(1)):
-            found = crc32c.crc32c(data, found)
-            advance(len(data))
-    if found != expected:
-        raise DataError("its checksum is not the manifest's, so it was altered", "Write the dataset again.", path=path)

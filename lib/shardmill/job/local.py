@@ -7,10 +7,11 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import Any
 
 from shardmill.formats.base import Advance
-from shardmill.job import reading, stages
+from shardmill.job import stages
+from shardmill.job.destination import Outcome, Run
 from shardmill.job.progress import Progress
 from shardmill.job.reading import Reading
-from shardmill.job.stages import Outcome, Run, Stage
+from shardmill.job.stages import MapTasks, Stage
 from shardmill.schema.model import Schema
 
 
@@ -39,18 +40,17 @@ def map_tasks(
         pool.shutdown(cancel_futures=True)
 
 
-def run_job(run: Run, progress: Progress, source: Reading | None = None) -> Outcome:
+def mapper(workers: int | None, progress: Progress) -> MapTasks:
     def map_stage(stage: Stage, shared: Any, tasks: list[Any]) -> list[Any]:
         progress.begin(stage.name, sum(map(stage.weigh, tasks)))
-        return map_tasks(stage.run, shared, tasks, run.spec.workers, progress)
+        return map_tasks(stage.run, shared, tasks, workers, progress)
 
-    return stages.run_stages(stages.plan(run, source), map_stage)
+    return map_stage
+
+
+def run_job(run: Run, progress: Progress, source: Reading | None = None) -> Outcome:
+    return stages.run_stages(stages.plan(run, source), mapper(run.spec.workers, progress))
 
 
 def settle(source: Reading, progress: Progress) -> Schema:
-    """Scan and survey an input that no job will write."""
-    workers = source.spec.workers
-    source.align(map_tasks(reading.scan, source.reader, source.scan_tasks(), workers, Progress()))
-    if tasks := source.survey_tasks():
-        progress.begin("survey", sum(split.weight for split in source.splits))
-    return source.settle(source.count(map_tasks(reading.survey, source.reader, tasks, workers, progress)))
+    return stages.settle(source, mapper(source.spec.workers, progress))

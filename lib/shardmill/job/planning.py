@@ -7,7 +7,7 @@ import numpy as np
 
 from shardmill.codec.arrays import offsets_from
 from shardmill.dataset import cutting
-from shardmill.dataset.pieces import joined, stored_form
+from shardmill.dataset.pieces import stored_form
 from shardmill.formats.base import Split
 from shardmill.job.spec import SizeRange
 from shardmill.job.writing import Converter, WriteTask, Writing
@@ -36,7 +36,7 @@ def _estimate(writing: Writing, splits: list[Split]) -> Estimate:
             if writing.format == "parquet":
                 taken += chunk.data.get_total_buffer_size()
             else:
-                for count, block in enumerate(joined(converter.blocks(chunk), writing.block_bytes)):
+                for count, block in enumerate(converter.blocks(chunk)):
                     taken += block.data.size
                     if count < _SAMPLE_BLOCKS:
                         sampled += block.data.size
@@ -50,12 +50,14 @@ def _estimate(writing: Writing, splits: list[Split]) -> Estimate:
     return Estimate(raw / weight, raw / weight * (deflated / sampled if sampled else 1))
 
 
-def write_tasks(writing: Writing, splits: list[Split], sizes: SizeRange, *, in_one: bool) -> list[WriteTask]:
-    if in_one or not writing.reader.can_reread:
+def write_tasks(
+    writing: Writing, splits: list[Split], sizes: SizeRange, *, in_one: bool, estimates: bool
+) -> list[WriteTask]:
+    if (in_one and not estimates) or not writing.reader.can_reread:
         return [WriteTask(splits)]
     weights = np.array([split.weight for split in splits], np.int64)
-    if len(splits) <= 1 and weights.sum() < sizes.least // 16:
-        return [WriteTask(splits, 0, 0)]
+    if not splits or (len(splits) == 1 and weights.sum() < sizes.least // 16 and not estimates):
+        return [WriteTask(splits)]
     estimate = _estimate(writing, splits)
     expected = (weights * estimate.stored).astype(np.int64)
     cuts = cutting.cut(expected, int(sizes.least * (1 + _MARGIN)), int(sizes.most * (1 - _MARGIN)))

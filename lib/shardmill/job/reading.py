@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from itertools import pairwise
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +13,8 @@ from shardmill.dataset import cutting
 from shardmill.dataset.inputs import Source, common_format, discover
 from shardmill.dataset.manifest import Manifest
 from shardmill.errors import DataError, UsageError, listing
-from shardmill.formats.base import Advance, Reader, ReadOptions, Split
+from shardmill.formats import folder_columns, tfrecord
+from shardmill.formats.base import Advance, Batches, Reader, ReadOptions, Split
 from shardmill.formats.lines import LineStyle
 from shardmill.formats.registry import reader_class
 from shardmill.job.spec import ReadSpec
@@ -26,6 +27,9 @@ SPLIT_BYTES = 4 << 20
 _MOST_SPLITS = 1_000_000
 _TASK_BYTES = 128 << 20
 _FEWEST_TASKS = 16
+_SMALLEST_TASK_BYTES = 1 << 18
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -37,10 +41,19 @@ class Reading:
     splits: list[Split]
     schema: Schema | None  # the given one until `settle`, and then the job's
     notes: list[str] = field(default_factory=list)
+    manifests: list[Manifest] = field(default_factory=list)
     line_style: LineStyle | None = None
+    batches: Batches = field(init=False)  # what reads the splits, once settled
+
+    def __post_init__(self) -> None:
+        self.batches = self.reader
+
+    @property
+    def _files_schema(self) -> Schema | None:
+        return self.schema and folder_columns.relaxed(self.schema, folder_columns.names(self.splits))
 
     def scan_tasks(self) -> list[list[Split]]:
-        return _grouped([split for split in self.splits if self.reader.needs_scan(split)])
+        return grouped([split for split in self.splits if self.reader.needs_scan(split)])
 
     def align(self, results: list[list[Any]]) -> None:
         self.splits = self.reader.align(self.splits, [scan for result in results for scan in result])
@@ -49,7 +62,7 @@ class Reading:
         features = self.schema.features.values() if self.schema else ()
         numbers_rows = any(feature.derive == "row_number" for feature in features) and self.reader.derives
         lacks_counts = numbers_rows and any(split.rows is None for split in self.splits)
-        return _grouped(self.splits) if lacks_counts or self.reader.needs_survey(self.splits, self.schema) else []
+        return grouped(self.splits) if lacks_counts or self.reader.needs_survey(self.splits, self._files_schema) else []
 
     def count(self, results: list[tuple[list[int], Any]]) -> Any:
         """Note each split's rows, and return the merged facts."""
@@ -61,7 +74,9 @@ class Reading:
     def settle(self, facts: Any) -> Schema:
         if not self.splits and self.schema is not None:
             return self.schema
-        schema, left_out = self.reader.resolve(self.splits, facts, self.schema)
+        own = self.reader.resolve(self.splits, facts, self._files_schema)
+        typed = {name: feature for manifest in self.manifests for name, feature in manifest.folder_columns.items()}
+        self.batches, (schema, left_out) = folder_columns.extend(self.reader, self.splits, self.schema, own, typed)
         self.schema = with_float32(schema) if self.spec.floats == "float32" else schema
         self.notes += self.reader.notes(self.splits, facts)
         if left_out:
@@ -91,12 +106,17 @@ def _merged(facts: list[Any]) -> Any:
     return reduce(lambda first, second: first.merged(second), known) if known else None
 
 
-def _grouped(splits: list[Split]) -> list[list[Split]]:
-    if not splits:
+def grouped(splits: list[Split]) -> list[list[Split]]:
+    return in_groups(splits, [split.weight for split in splits])
+
+
+def in_groups(items: list[T], sizes: list[int]) -> list[list[T]]:
+    """Consecutive items as tasks: large enough to be worth one, and enough to share among workers."""
+    if not items:
         return []
-    weights = np.array([split.weight + 1 for split in splits])
-    count = min(max(int(weights.sum()) // _TASK_BYTES, _FEWEST_TASKS), len(splits), 1 + int(weights.sum()) // 4096)
-    return [splits[first:stop] for first, stop in pairwise(cutting.even_cuts(weights, count).tolist())]
+    total = sum(sizes)
+    count = min(max(total // _TASK_BYTES, _FEWEST_TASKS), len(items), 1 + total // _SMALLEST_TASK_BYTES)
+    return [items[first:stop] for first, stop in pairwise(cutting.even_cuts(np.array(sizes) + 1, count).tolist())]
 
 
 def given_schema(spec: ReadSpec) -> Schema | None:
@@ -121,7 +141,7 @@ def read_options(spec: ReadSpec, split_bytes: int) -> ReadOptions:
 
 def open_input(spec: ReadSpec, output: str | None = None, split_bytes: int = SPLIT_BYTES) -> Reading:
     schema = given_schema(spec)
-    inputs = discover(map(files.absolute, spec.input), output)
+    inputs = discover(map(files.absolute, spec.input), output, spec.input_manifest)
     sources = inputs.sources
     format = spec.input_format or common_format(sources)
     split_bytes = max(split_bytes, sum(source.file.size for source in sources) // _MOST_SPLITS)
@@ -130,7 +150,9 @@ def open_input(spec: ReadSpec, output: str | None = None, split_bytes: int = SPL
     def split(source: Source) -> list[Split]:
         own = reader.split(source.file)
         is_ours = source.manifest is not None and source.manifest.format == format
-        return [replace(each, stored=source.stored) for each in own] if is_ours else own
+        if is_ours or source.folders:
+            own = [replace(each, stored=source.stored if is_ours else None, folders=source.folders) for each in own]
+        return tfrecord.divided(own[0]) if format == "tfrecord" else own
 
     splits = [each for own in files.in_parallel(split, sources) for each in own]
     manifests: dict[int, tuple[str, Manifest]] = {
@@ -143,7 +165,7 @@ def open_input(spec: ReadSpec, output: str | None = None, split_bytes: int = SPL
         raise DataError(
             "it is empty, so it has no columns", "Check the path, or give a schema.", path=sources[0].file.path
         )
-    reading = Reading(spec, reader, splits, schema)
+    reading = Reading(spec, reader, splits, schema, manifests=[manifest for _, manifest in manifests.values()])
     if inputs.skipped:
         reading.notes.append(f"Skipped files that hold no rows: {listing(map(files.name, inputs.skipped), 4)}.")
     styles = {manifest.line_style for _, manifest in manifests.values()} or {

@@ -4,6 +4,7 @@ Bad data comes back as a value. An engine would retry an exception, and bury its
 """
 
 import pickle
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -12,17 +13,21 @@ from shardmill.job.stages import STAGES
 from shardmill.storage import files
 
 
-def run_task(stage_name: str, staging: str, shared: bytes, task: bytes) -> bytes:
+def run_task(stage_name: str, staging: str | None, shared: bytes, task: bytes) -> bytes:
     (stage,) = (stage for stage in STAGES if stage.name == stage_name)
-    failed = files.join(staging, "failed")
+    return attempt(staging, lambda: stage.run(pickle.loads(shared), pickle.loads(task), lambda _: None))
+
+
+def attempt(staging: str | None, work: Callable[[], Any]) -> bytes:
+    """Once one of a run's tasks has failed, a file in its staging folder tells those still waiting not to run."""
+    failed = files.join(staging or "", "failed")
     try:
-        # Once one task has failed, those still waiting need not run.
-        is_needed = files.size(failed) is None
-        result = stage.run(pickle.loads(shared), pickle.loads(task), lambda _: None) if is_needed else _Skipped()
+        result = _Skipped() if staging and files.size(failed) is not None else work()
     except ShardmillError as error:
         result = error
         with suppress(ShardmillError):
-            files.write_bytes(failed, b"", staging=staging)
+            if staging:
+                files.write_bytes(failed, b"", staging=staging)
     return pickle.dumps(result)
 
 

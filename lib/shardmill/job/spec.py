@@ -63,6 +63,7 @@ class ReadSpec(Model):
     input_format: Format | None = Field(
         default=None, alias="from", description="The input's format. Default: from its names."
     )
+    input_manifest: str | None = Field(default=None, description="The input's manifest, where it is kept elsewhere.")
     record_type: RecordType | None = Field(default=None, description="The kind of record, for an inferred schema.")
     floats: Literal["exact", "float32"] = Field(default="exact", description="float32 rounds doubles and decimals.")
     text_field: str = Field(default="text", description="The column that holds a text file's lines.")
@@ -106,6 +107,14 @@ class ReadSpec(Model):
             raise ValueError(f"{text!r} cannot separate cells. Give one ASCII character, or the word tab")
         return text
 
+    def with_paths(self, resolve: Callable[[str], str]) -> Self:
+        paths = {
+            name: resolve(path)
+            for name in ("output", "manifest", "input_manifest")
+            if (path := getattr(self, name, None))
+        }
+        return self.model_copy(update={"input": tuple(map(resolve, self.input)), **paths})
+
     def given(self) -> dict[str, Any]:
         """The options that were set, by their public names."""
         return {type(self).model_fields[name].alias or name: getattr(self, name) for name in self.model_fields_set}
@@ -140,6 +149,14 @@ class JobSpec(ReadSpec):
     single_file: bool = Field(default=False, description="Write one file, whatever its name.")
     compression: Compression | None = Field(default=None, description="Default: none, or what a file's name says.")
     mode: Mode = Field(default="error", description="What to do where the output exists.")
+    partition_by: tuple[str, ...] = Field(default=(), description="Write a column=value folder for each value.")
+    drop_other_partitions: bool = Field(
+        default=False, description="Let overwrite drop partitions that it does not write."
+    )
+    run_id: str | None = Field(default=None, min_length=1, description="An append repeated under one id adds nothing.")
+    min_rows: NonNegativeInt = Field(default=0, description="Fail, keeping the old dataset, with fewer rows than this.")
+    manifest: str | None = Field(default=None, description="Keep the manifest here, outside the output.")
+    dry_run: bool = Field(default=False, description="Plan and check the job, but write nothing.")
     engine: Engine = Field(default="local", description="What runs the job.")
     engine_args: tuple[str, ...] = Field(default=(), description="Arguments for Spark or Beam.")
     temp_dir: str | None = Field(default=None, description="Where to spool data that can be read only once.")
@@ -150,6 +167,27 @@ class JobSpec(ReadSpec):
         text = "-".join(map(str, size)) if isinstance(size, list) else str(size)
         SizeRange.parse(text)
         return text
+
+    @field_validator("partition_by", mode="before")
+    @classmethod
+    def _split_columns(cls, columns: Any) -> Any:
+        return [column.strip() for column in columns.split(",")] if isinstance(columns, str) else columns
+
+    @model_validator(mode="after")
+    def _check_schedule(self) -> Self:
+        if self.partition_by and (self.is_single_file or self.output_format != "tfrecord"):
+            raise mistake("only a folder of TFRecord shards has partitions. Leave this option out", "partition_by")
+        if len(set(self.partition_by)) < len(self.partition_by):
+            raise mistake("it names a column twice. Name each once", "partition_by")
+        if self.mode in ("append", "overwrite-partitions") and (
+            self.is_single_file or self.output_format != "tfrecord"
+        ):
+            raise mistake("only a folder of TFRecord shards can be added to. Choose another mode", "mode")
+        if self.mode == "overwrite-partitions" and not self.partition_by:
+            raise mistake("it replaces the partitions that a job writes. Add --partition-by", "mode")
+        if self.manifest and f"{self.manifest}/".startswith(f"{self.output.rstrip('/')}/"):
+            raise mistake("it lies inside the output. Leave it out, or name a file elsewhere", "manifest")
+        return self
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
@@ -176,9 +214,6 @@ class JobSpec(ReadSpec):
         if self.engine_args and self.engine == "local":
             raise mistake("the local engine takes no arguments. Choose spark or beam", "engine")
         return self
-
-    def with_paths(self, resolve: Callable[[str], str]) -> Self:
-        return self.model_copy(update={"input": tuple(map(resolve, self.input)), "output": resolve(self.output)})
 
     @property
     def is_single_file(self) -> bool:

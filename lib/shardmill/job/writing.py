@@ -1,6 +1,6 @@
 """The write stage: a task's splits to staged pieces."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, repeat
@@ -11,8 +11,9 @@ import pyarrow as pa
 
 from shardmill.codec import Codec, records
 from shardmill.codec.records import Block
-from shardmill.dataset.pieces import Piece, StagedFile, joined, write_pieces
-from shardmill.formats.base import Advance, Chunk, Reader, Split
+from shardmill.dataset import partitions
+from shardmill.dataset.pieces import GroupWriter, Piece, PieceWriter, StagedFile
+from shardmill.formats.base import Advance, Batches, Chunk, Split
 from shardmill.formats.lines import LineStyle, LineWriter
 from shardmill.formats.names import Compression, Format
 from shardmill.formats.registry import line_writer_class
@@ -28,8 +29,9 @@ _COMPANION_SAMPLE_ROWS = 512
 class Writing:
     """What all of a job's write and pack tasks share."""
 
-    reader: Reader
-    schema: Schema
+    reader: Batches
+    source_schema: Schema  # under which the input is read
+    schema: Schema  # of the output
     staging: str
     format: Format
     compression: Compression
@@ -37,6 +39,7 @@ class Writing:
     copies_records: bool
     line_style: LineStyle
     delimiter: str
+    partition_by: tuple[str, ...]
 
     @property
     def block_bytes(self) -> int:
@@ -72,7 +75,10 @@ class Converter:
     def __init__(self, writing: Writing, first_row: int) -> None:
         self._writing = writing
         self._row = first_row
-        self.codec = Codec(writing.schema)
+        # An append lacks some of its dataset's features.
+        lacking = writing.schema.features.keys() - writing.source_schema.features.keys()
+        self.codec = Codec(writing.schema, absent=lacking)
+        self._keys = Codec(writing.source_schema, writing.partition_by) if writing.partition_by else None
         self.companion_share: float | None = None
 
     def chunks(self, splits: list[Split]) -> Iterator[Chunk]:
@@ -81,7 +87,7 @@ class Converter:
             return iter(())
         if self._writing.copies_records and isinstance(reader, TFRecordReader):
             return reader.read_blocks(splits)
-        return reader.read(splits, self._writing.schema)
+        return reader.read(splits, self._writing.source_schema)
 
     def table(self, chunk: Chunk) -> pa.RecordBatch:
         first, self._row = self._row, self._row + chunk.data.num_rows
@@ -98,12 +104,51 @@ class Converter:
             else:
                 first, self._row = self._row, self._row + chunk.data.num_rows
                 yield from self.codec.encode_blocks(chunk.data, writing.block_bytes, first)
-                if self.companion_share is None and chunk.data.num_rows:
-                    self.companion_share = self.codec.companion_share(chunk.data.slice(0, _COMPANION_SAMPLE_ROWS))
+                self._sample_companions(chunk.data)
+
+    def partitions(self, chunk: Chunk) -> Iterable[tuple[str, Block]]:
+        """The records of each folder."""
+        batch = chunk.data
+        if self._keys is None or not batch.num_rows:
+            return ()
+        first, self._row = self._row, self._row + batch.num_rows
+        with chunk.located():
+            folders, groups = partitions.folders_of(self._keys.conform(batch, first))
+            block = Block(self.codec.encode(batch, first), batch.num_rows)
+        self._sample_companions(batch)
+        return zip(folders, records.grouped(block, groups), strict=True)
+
+    def _sample_companions(self, batch: pa.RecordBatch) -> None:
+        if self.companion_share is None and batch.num_rows:
+            self.companion_share = self.codec.companion_share(batch.slice(0, _COMPANION_SAMPLE_ROWS))
+
+
+class TaskWriter:
+    """Takes a task's chunks one by one, and stages them."""
+
+    def __init__(self, writing: Writing, first_row: int = 0, expected_bytes: int | None = None) -> None:
+        self.converter = Converter(writing, first_row)
+        self._sink: PieceWriter | GroupWriter
+        if writing.partition_by:
+            self._sink = GroupWriter(writing.staging, writing.compression, writing.block_bytes)
+        else:
+            limits = _piece_limits(writing.sizes, expected_bytes)
+            self._sink = PieceWriter(writing.staging, writing.compression, writing.header, writing.block_bytes, limits)
+
+    def add(self, chunk: Chunk) -> None:
+        if isinstance(self._sink, GroupWriter):
+            self._sink.add(self.converter.partitions(chunk))
+        else:
+            for block in self.converter.blocks(chunk):
+                self._sink.add(block)
+
+    def close(self) -> Receipt:
+        return Receipt(self._sink.close(), self.converter.companion_share or 0)
 
 
 def write(writing: Writing, task: WriteTask, advance: Advance) -> Receipt:
-    converter = Converter(writing, task.first_row)
+    writer = TaskWriter(writing, task.first_row, task.expected_bytes)
+    converter = writer.converter
 
     def chunks() -> Iterator[Chunk]:
         for chunk in converter.chunks(task.splits):
@@ -112,10 +157,9 @@ def write(writing: Writing, task: WriteTask, advance: Advance) -> Receipt:
 
     if writing.format == "parquet":
         return Receipt([_write_parquet(map(converter.table, chunks()), converter.codec.arrow_schema, writing.staging)])
-    blocks = joined(chain.from_iterable(map(converter.blocks, chunks())), writing.block_bytes)
-    limits = _piece_limits(writing.sizes, task.expected_bytes)
-    pieces = write_pieces(blocks, writing.staging, writing.compression, writing.header, limits)
-    return Receipt(pieces, converter.companion_share or 0)
+    for chunk in chunks():
+        writer.add(chunk)
+    return writer.close()
 
 
 def _piece_limits(sizes: SizeRange | None, expected: int | None) -> Iterator[float]:

@@ -9,6 +9,14 @@ from shardmill.schema import types
 from shardmill.schema.model import Schema
 
 # Where Spark lacks a type, the next wider one stands in.
+_WIDER = {
+    "uint8": pa.int16(),
+    "uint16": pa.int32(),
+    "uint32": pa.int64(),
+    "uint64": pa.decimal128(20, 0),
+    "float16": pa.float32(),
+    "date64": pa.date32(),
+}
 _NAMES = {
     "null": "void",
     "bool": "boolean",
@@ -16,23 +24,33 @@ _NAMES = {
     "int16": "short",
     "int32": "integer",
     "int64": "long",
-    "uint8": "short",
-    "uint16": "integer",
-    "uint32": "long",
-    "uint64": "decimal(20,0)",
-    "float16": "float",
     "float32": "float",
     "float64": "double",
-    "date": "date",
-    "date64": "date",
+    "duration(us)": "interval day to second",
+    "timestamp(us)": "timestamp_ntz",
+    "timestamp(us, UTC)": "timestamp",
 }
 
 
+def _scalar(type_: pa.DataType) -> pa.DataType:
+    if types.is_text(type_) or types.is_bytes(type_):
+        return pa.string() if types.is_text(type_) else pa.binary()
+    if pa.types.is_decimal(type_):
+        fits = 0 <= type_.scale <= type_.precision <= 38
+        return pa.decimal128(type_.precision, type_.scale) if fits else pa.string()
+    if pa.types.is_timestamp(type_):
+        return pa.timestamp("us", "UTC" if type_.tz else None)
+    if pa.types.is_time(type_):
+        return pa.string()
+    return pa.duration("us") if pa.types.is_duration(type_) else _WIDER.get(types.spell(type_), type_)
+
+
+def field_json(field: pa.Field) -> dict[str, Any]:
+    return {"name": field.name, "type": _type(field.type), "nullable": field.nullable, "metadata": {}}
+
+
 def _struct(fields: Any) -> dict[str, Any]:
-    described = [
-        {"name": field.name, "type": _type(field.type), "nullable": field.nullable, "metadata": {}} for field in fields
-    ]
-    return {"type": "struct", "fields": described}
+    return {"type": "struct", "fields": list(map(field_json, fields))}
 
 
 def _type(type_: pa.DataType) -> Any:
@@ -45,16 +63,8 @@ def _type(type_: pa.DataType) -> Any:
         return _struct(type_)
     if types.is_list(type_):
         return {"type": "array", "elementType": _type(type_.value_type), "containsNull": type_.value_field.nullable}
-    if types.is_text(type_) or types.is_bytes(type_):
-        return "string" if types.is_text(type_) else "binary"
-    if pa.types.is_decimal(type_):
-        fits = 0 <= type_.scale <= type_.precision <= 38
-        return f"decimal({type_.precision},{type_.scale})" if fits else "string"
-    if pa.types.is_time(type_) or getattr(type_, "unit", None) == "ns":
-        return "long"  # a count of its unit
-    if pa.types.is_timestamp(type_):
-        return "timestamp" if type_.tz else "timestamp_ntz"
-    return "interval day to second" if pa.types.is_duration(type_) else _NAMES[types.spell(type_)]
+    name = types.spell(_scalar(type_))
+    return _NAMES.get(name, name.replace(" ", ""))
 
 
 def to_spark_json(schema: Schema) -> str:

@@ -11,41 +11,54 @@ from typing import Any
 
 import pyarrow as pa
 from pyspark.errors import PySparkException
-from pyspark.sql import SparkSession
+from pyspark.sql import DataFrame, SparkSession
 
 from shardmill.errors import ShardmillError, UsageError, needs_extra
 from shardmill.job import remote, stages
+from shardmill.job.destination import Outcome, Run
 from shardmill.job.progress import Progress
 from shardmill.job.spec import JobSpec
-from shardmill.job.stages import Outcome, Run, Stage
+from shardmill.job.stages import MapTasks, Stage
 
 with needs_extra("spark"):
     import pandas  # noqa: F401  (mapInArrow needs it, and says so only once a session has started)
 
 
+RESULTS = "index long, result binary"
+
+
 def run_job(run: Run, progress: Progress) -> Outcome:
     job = stages.plan(run)
     with _session(run.spec) as spark:
+        return stages.run_stages(job, mapper(spark, run.staging, progress))
 
-        def map_stage(stage: Stage, shared: Any, tasks: list[Any]) -> list[Any]:
-            progress.begin(stage.name, None)
-            work = partial(_run_tasks, stage.name, run.staging, pickle.dumps(shared), list(map(pickle.dumps, tasks)))
-            # A DataFrame and not an RDD, which Spark Connect lacks.
-            indices = spark.range(len(tasks), numPartitions=len(tasks))
-            try:
-                rows = indices.mapInArrow(work, "index long, result binary").collect()
-            except PySparkException as error:
-                raise ShardmillError(
-                    f"Spark could not run the {stage.name} stage: {str(error).strip().splitlines()[-1]}",
-                    "Check that each executor's Python has Shardmill, and see Spark's log.",
-                ) from error
-            return remote.unpack_results([(index, bytes(result)) for index, result in rows])
 
-        return stages.run_stages(job, map_stage)
+def mapper(spark: SparkSession, staging: str | None, progress: Progress) -> MapTasks:
+    def map_stage(stage: Stage, shared: Any, tasks: list[Any]) -> list[Any]:
+        progress.begin(stage.name, None)
+        work = partial(_run_tasks, stage.name, staging, pickle.dumps(shared), list(map(pickle.dumps, tasks)))
+        try:
+            return collect(indices(spark, len(tasks)).mapInArrow(work, RESULTS))
+        except PySparkException as error:
+            raise ShardmillError(
+                f"Spark could not run the {stage.name} stage: {str(error).strip().splitlines()[-1]}",
+                "Check that each executor's Python has Shardmill, and see Spark's log.",
+            ) from error
+
+    return map_stage
+
+
+def indices(spark: SparkSession, count: int) -> DataFrame:
+    """A partition for each task. A DataFrame and not an RDD, which Spark Connect lacks."""
+    return spark.range(count, numPartitions=max(count, 1))
+
+
+def collect(results: DataFrame) -> list[Any]:
+    return remote.unpack_results([(index, bytes(result)) for index, result in results.collect()])
 
 
 def _run_tasks(
-    stage: str, staging: str, shared: bytes, tasks: list[bytes], batches: Iterator[pa.RecordBatch]
+    stage: str, staging: str | None, shared: bytes, tasks: list[bytes], batches: Iterator[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
     for batch in batches:
         results = [remote.run_task(stage, staging, shared, tasks[index]) for index in batch["id"].to_pylist()]

@@ -84,3 +84,11 @@ def frame(offsets: int, data: int, row: int, rows: int, at: int, end: int) -> tu
         at = seal(at, at + HEADER + size)
         row += 1
     return row, at
+
+
+@kernel
+def record_offsets(start: int, count: int, offsets: int) -> None:
+    at = start
+    for row in range(count):
+        at = payload(at)[1] + FOOTER
+        store64(offsets, row + 1, at - start)

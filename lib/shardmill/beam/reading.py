@@ -1,0 +1,67 @@
+"""`ReadTFRecords`."""
+
+import pickle
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Literal
+
+import apache_beam as beam
+import pyarrow as pa
+from apache_beam.metrics import Metrics
+
+from shardmill.beam.rows import RowMaker
+from shardmill.codec import Codec
+from shardmill.errors import UsageError
+from shardmill.job import local
+from shardmill.job.progress import Progress
+from shardmill.job.reading import given_schema, open_input
+from shardmill.job.spec import ReadSpec
+from shardmill.job.tables import Tables, read_tasks
+from shardmill.storage import files
+
+Output = Literal["rows", "dicts", "batches"]
+
+
+class ReadTFRecords(beam.PTransform):  # type: ignore[misc]
+    """Reads TFRecord files, ours or anyone's, as schema rows, dicts or Arrow batches.
+
+    Rows need their schema when the pipeline is built, so the input is then looked at. The other
+    options are the command line's.
+    """
+
+    def __init__(
+        self, path: Any, columns: Sequence[str] | None = None, output: Output = "rows", **options: Any
+    ) -> None:
+        super().__init__()
+        if output not in ("rows", "dicts", "batches"):
+            raise UsageError(f"output: {output!r} is not allowed", "Choose rows, dicts or batches.")
+        self._spec = ReadSpec.of(**{"input": path, "from": "tfrecord", **options})
+        self._columns, self._output = None if columns is None else list(columns), output
+
+    def expand(self, begin: Any) -> Any:
+        spec = self._spec.with_paths(files.absolute).model_copy(update={"given_schema": given_schema(self._spec)})
+        hint: Any = pa.RecordBatch if self._output == "batches" else dict[str, Any]
+        columns = None
+        if self._output == "rows":
+            columns = Codec(local.settle(open_input(spec), Progress()), self._columns).arrow_schema
+            hint = RowMaker(columns).row_type
+        plan = begin.pipeline | "Start" >> beam.Impulse() | "Plan" >> beam.Map(_plan, spec, self._columns)
+        shared = beam.pvalue.AsSingleton(plan | "Share" >> beam.MapTuple(lambda tables, _: tables))
+        tasks = plan | "List" >> beam.FlatMapTuple(lambda _, tasks: enumerate(tasks)) | "Spread" >> beam.GroupByKey()
+        return tasks | "Read" >> beam.FlatMap(_read, shared, self._output, columns).with_output_types(hint)
+
+
+def _plan(_: bytes, spec: ReadSpec, columns: list[str] | None) -> tuple[bytes, list[bytes]]:
+    source = open_input(spec)
+    schema = local.settle(source, Progress())
+    return pickle.dumps(Tables(source.batches, schema, columns)), list(map(pickle.dumps, read_tasks(source)))
+
+
+def _read(indexed: tuple[int, Iterable[bytes]], shared: bytes, output: Output, columns: Any) -> Iterator[Any]:
+    tables: Tables = pickle.loads(shared)
+    maker = RowMaker(columns) if output == "rows" else None
+    for batch in tables.read(pickle.loads(next(iter(indexed[1])))):
+        Metrics.counter("shardmill", "rows_read").inc(batch.num_rows)
+        if maker is not None:
+            yield from maker.rows(batch.select(columns.names))
+        else:
+            yield from [batch] if output == "batches" else batch.to_pylist()

@@ -1,0 +1,173 @@
+"""`WriteTFRecords`."""
+
+import pickle
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import apache_beam as beam
+import pyarrow as pa
+from apache_beam.metrics import Metrics
+from apache_beam.transforms.window import GlobalWindows
+
+from shardmill.beam import rows
+from shardmill.beam.stages import after, pickled
+from shardmill.errors import SchemaError, UsageError
+from shardmill.formats import memory
+from shardmill.job import stages, streams
+from shardmill.job.destination import Destination, Run
+from shardmill.job.engines import tidied
+from shardmill.job.spec import JobSpec
+from shardmill.job.stages import Job
+from shardmill.job.streams import StreamWriter
+from shardmill.job.writing import Receipt
+from shardmill.schema.binding import needs_types
+from shardmill.schema.model import Schema
+
+_HELD_BYTES = 4 << 20
+_MOST_HELD_ROWS = 8192
+
+
+class Written(NamedTuple):
+    """The one element that `WriteTFRecords` gives, once the dataset is whole."""
+
+    path: str
+    records: int
+    shards: int
+    bytes: int
+
+
+class WriteTFRecords(beam.PTransform):  # type: ignore[misc]
+    """Writes a bounded PCollection of dicts, schema rows, or Arrow batches or tables. Dicts need a `schema`.
+
+    The options are the command line's. The order of the rows is not kept.
+    """
+
+    def __init__(self, path: Any, **options: Any) -> None:
+        super().__init__()
+        JobSpec.of(input=path, output=path, **options)
+        self._path, self._options = path, options
+
+    def expand(self, elements: Any) -> Any:
+        if not elements.is_bounded:
+            raise UsageError("an unbounded input never ends, so its dataset would never be whole", "Bound it first.")
+        spec = streams.stream_run(self._path, self._options).spec
+        declared = None
+        if needs_types(spec.given_schema):
+            declared = rows.declared_columns(elements.element_type)
+            if declared is None and getattr(elements.element_type, "key_type", None) is not None:
+                raise _needs_schema()
+        # The run begins inside the pipeline, so that each launch of a template is its own.
+        opened = elements.pipeline | "Start" >> beam.Impulse() | "Open" >> beam.Map(_open, spec)
+        receipts = (
+            elements
+            | "Unwindow" >> beam.WindowInto(GlobalWindows())
+            | "Write" >> beam.ParDo(_WriteBundles(declared), beam.pvalue.AsSingleton(opened))
+        )
+        job = opened | "Gather" >> beam.Map(_gather, declared, beam.pvalue.AsList(receipts))
+        return after(job, stages.PACK) | "Commit" >> beam.Map(
+            _commit, beam.pvalue.AsSingleton(opened)
+        ).with_output_types(Written)
+
+
+def _needs_schema() -> UsageError:
+    return UsageError("dicts do not declare their types", "Give a `schema` that names every column and its type.")
+
+
+def _open(_: bytes, spec: JobSpec) -> bytes:
+    return pickle.dumps(Destination.open(Run(spec)))
+
+
+def _job(destination: Destination, columns: pa.Schema | None) -> Job:
+    """`columns` is None where the schema option says all that is needed."""
+    given: Schema | None = destination.run.spec.given_schema
+    found = memory.named_columns(given or Schema.of({})) if columns is None else columns
+    return streams.stream_job(destination, found)
+
+
+class _Bundle(NamedTuple):
+    receipt: Receipt
+    columns: pa.Schema | None  # the types that it was written by, unless the schema option gave them
+    seen: list[str]
+
+
+class _WriteBundles(beam.DoFn):  # type: ignore[misc]
+    """A bundle stages its own files and gives their receipt, which Beam drops if the bundle is retried."""
+
+    def __init__(self, declared: pa.Schema | None) -> None:
+        self._declared = declared
+
+    def start_bundle(self) -> None:
+        self._destination: Destination | None = None
+        self._writers: dict[pa.Schema | None, StreamWriter] = {}
+        self._held: list[Any] = []
+        self._limit = 16
+        self._seen: dict[str, None] = {}
+
+    def process(self, element: Any, opened: bytes) -> None:
+        if self._destination is None:
+            self._destination = pickle.loads(opened)
+        if isinstance(element, pa.RecordBatch | pa.Table):
+            self._write(element, element.schema.remove_metadata())
+            return
+        self._held.append(element)
+        if len(self._held) >= self._limit:
+            self._flush()
+
+    def _flush(self) -> None:
+        held, self._held, size = self._held, [], 1
+        if not held or self._destination is None:
+            return
+        schema = self._destination.run.spec.given_schema
+        if self._declared is not None:
+            schema = Schema.from_arrow(self._declared)
+        elif needs_types(schema):
+            raise _needs_schema()
+        for table in memory.tables_of(rows.as_dicts(held), schema, len(held)):
+            self._write(table, self._declared)
+            size += table.get_total_buffer_size()
+        self._limit = max(1, min(_MOST_HELD_ROWS, 8 * len(held), _HELD_BYTES * len(held) // size))
+
+    def _write(self, table: Any, columns: pa.Schema | None) -> None:
+        destination = self._destination
+        if destination is None or destination.outcome or destination.run.spec.dry_run:
+            return
+        columns = columns if needs_types(destination.run.spec.given_schema) else None
+        if columns not in self._writers:
+            self._writers[columns] = StreamWriter(_job(destination, columns).shared)
+        self._writers[columns].add(table)
+        self._seen |= dict.fromkeys(table.schema.names)
+        Metrics.counter("shardmill", "rows_written").inc(table.num_rows)
+
+    def finish_bundle(self) -> Iterator[Any]:
+        self._flush()
+        for columns, writer in self._writers.items():
+            yield GlobalWindows.windowed_value(pickle.dumps(_Bundle(writer.close(), columns, list(self._seen))))
+
+
+def _gather(opened: bytes, declared: pa.Schema | None, receipts: list[bytes]) -> bytes:
+    def gathered() -> Job:
+        destination: Destination = pickle.loads(opened)
+        bundles: list[_Bundle] = list(map(pickle.loads, receipts))
+        kinds = list({bundle.columns: None for bundle in bundles}) or [declared]
+        if len(kinds) > 1:
+            raise SchemaError("the batches differ in their columns or types", "Give a `schema` that names them all.")
+        job = _job(destination, kinds[0])
+        if (given := destination.run.spec.given_schema) is not None and kinds[0] is None:
+            memory.check_columns(given, list({name: None for bundle in bundles for name in bundle.seen}))
+        job.advance(stages.WRITE, [bundle.receipt for bundle in bundles])
+        return job
+
+    return pickled(gathered)
+
+
+def _commit(state: bytes, opened: bytes) -> Written:
+    job = pickle.loads(state)
+    if not isinstance(job, Job):
+        with tidied(pickle.loads(opened).run):
+            raise job
+    manifest = stages.commit(job).manifest
+    Metrics.counter("shardmill", "shards_written").inc(len(job.recipes))
+    Metrics.counter("shardmill", "bytes_written").inc(
+        sum(shard.bytes for shard in manifest.shards if job.run.id in shard.path)
+    )
+    return Written(job.run.spec.output, manifest.records, len(manifest.shards), manifest.bytes)

@@ -1,0 +1,49 @@
+"""`column=value` folders, spelt as Hive and Spark spell them."""
+
+import re
+from urllib.parse import unquote
+
+import numpy as np
+import pyarrow as pa
+
+from shardmill.codec import arrays
+from shardmill.codec.arrays import Ints
+from shardmill.codec.casting import spell_cells
+from shardmill.codec.plain import to_plain
+from shardmill.errors import DataError, excerpt, in_column
+
+_NULL = "__HIVE_DEFAULT_PARTITION__"
+_SPECIAL = re.compile(r"""[\x00-\x1f\x7f"#%'*/:=?\\{\[\]^<>|]""")
+_MOST_NAME_BYTES = 255
+
+
+def _escaped(text: str) -> str:
+    return _SPECIAL.sub(lambda match: f"%{ord(match[0]):02X}", text)
+
+
+def folder_name(column: str, value: str | None) -> str:
+    name = re.sub(r"^\.", "%2E", _escaped(column))  # which would hide the folder
+    return f"{name}={_NULL if value is None else '%5F' + value[1:] if value == _NULL else _escaped(value)}"
+
+
+def values_in(folders: str) -> tuple[tuple[str, str | None], ...]:
+    """The columns and values that a relative path's folders name."""
+    pairs = (part.partition("=") for part in folders.split("/") if "=" in part[1:])
+    return tuple((unquote(column), None if value == _NULL else unquote(value)) for column, _, value in pairs)
+
+
+def folders_of(keys: pa.RecordBatch) -> tuple[list[str], Ints]:
+    """The distinct folders of a batch of partition columns, and which one each row belongs in."""
+    folders, groups = [""], np.zeros(keys.num_rows, np.int64)
+    for column, values in zip(keys.schema.names, keys.columns, strict=True):
+        with in_column(column):
+            distinct = spell_cells(to_plain(values)).dictionary_encode(null_encoding="encode")
+            texts, codes = distinct.dictionary.to_pylist(), arrays.numbers(distinct.indices, np.int32)
+            names = [folder_name(column, text) for text in texts]
+            for code, name in enumerate(names):
+                if len(name.encode()) > _MOST_NAME_BYTES:
+                    cause = f"{excerpt(texts[code])} is too long for a folder's name"
+                    raise DataError(cause, "Partition by another column.", row=int((codes == code).argmax()))
+        pairs, groups = np.unique(groups * len(names) + codes, return_inverse=True)
+        folders = [f"{folders[pair // len(names)]}{names[pair % len(names)]}/" for pair in pairs.tolist()]
+    return folders, groups

@@ -1,0 +1,77 @@
+"""Columns that an input has only in the names of its `column=value` folders."""
+
+from collections.abc import Iterator, Mapping
+from itertools import groupby
+
+import numpy as np
+import pyarrow as pa
+
+from shardmill.codec import arrays
+from shardmill.codec.casting import parse_cells
+from shardmill.codec.cell_types import CellFacts
+from shardmill.codec.plain import from_plain
+from shardmill.errors import in_column
+from shardmill.formats.base import Batches, Chunk, Reader, Split, located
+from shardmill.schema import types
+from shardmill.schema.binding import Binding, refuse_extra
+from shardmill.schema.model import Feature, Schema
+
+
+def names(splits: list[Split]) -> list[str]:
+    return list({column: None for split in splits for column, _ in split.folders})
+
+
+def relaxed(schema: Schema, columns: list[str]) -> Schema:
+    """The schema for the files themselves, which need not have what their folders give."""
+    givers = {name for column, name in schema.sources().items() if column in columns}
+    features = {
+        name: feature.changed(if_missing="absent", required=False, fill=None) if name in givers else feature
+        for name, feature in schema.features.items()
+    }
+    return schema.model_copy(update={"features": features})
+
+
+def extend(
+    reader: Reader, splits: list[Split], given: Schema | None, own: Binding, known: Mapping[str, Feature | None]
+) -> tuple[Batches, Binding]:
+    """Add the folders' columns to what the files have. `known` has the types that a manifest gives."""
+    columns, sources = names(splits), own.schema.sources()
+    asked = [column for column in columns if given is not None and column in given.sources()]
+    extra = [column for column in columns if column not in sources and column not in own.left_out]
+    features = dict(own.schema.features)
+    if given is not None:
+        features |= {name: given.features[name] for name in map(sources.__getitem__, asked) if not features[name].pack}
+        if given.extra_columns != "include":
+            refuse_extra(given, extra, splits[0].file.path)
+            own, extra = own._replace(left_out=own.left_out + extra), []
+    if own.schema.record == "bytes" or not (asked or extra):
+        return reader, own
+    for column in extra:
+        texts = pa.array(list({dict(split.folders).get(column) for split in splits}), pa.string())
+        features[column] = known.get(column) or Feature.from_arrow(pa.field(column, CellFacts.of(texts).type()))
+    schema = Schema.of(features, record=own.schema.record)
+    return _WithFolders(reader, own.schema, asked + extra), Binding(schema, own.left_out)
+
+
+class _WithFolders(Batches):
+    def __init__(self, inner: Reader, inner_schema: Schema, columns: list[str]) -> None:
+        self._inner, self._inner_schema, self._columns = inner, inner_schema, columns
+
+    def read(self, splits: list[Split], schema: Schema) -> Iterator[Chunk]:
+        givers = schema.givers()
+        for folders, group in groupby(splits, lambda split: split.folders):
+            own = list(group)
+            values = {}
+            for column in self._columns:
+                field, name = givers[column]
+                with located(own[0].file.path, lambda _: "its folder"), in_column(column):
+                    text = pa.array([dict(folders).get(column)], pa.string())
+                    values[column] = parse_cells(text, types.plain(field.type), schema.features[name].format)
+                    values[column] = from_plain(values[column], field.type)
+            for chunk in self._inner.read(own, self._inner_schema):
+                rows = chunk.data.num_rows
+                columns = dict(zip(chunk.data.schema.names, chunk.data.columns, strict=True))
+                for column, value in values.items():
+                    if column not in columns or columns[column].null_count == rows:  # a file's own values win
+                        columns[column] = value.take(arrays.from_numbers(np.zeros(rows, np.int64)))
+                yield chunk._replace(data=pa.RecordBatch.from_pydict(columns))

@@ -1,0 +1,61 @@
+"""Data that an engine already holds, such as a DataFrame or a PCollection. It joins a job at the write stage."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import pyarrow as pa
+
+from shardmill.errors import UsageError
+from shardmill.formats import memory
+from shardmill.job import stages
+from shardmill.job.destination import Destination, Run
+from shardmill.job.reading import Reading, read_options
+from shardmill.job.spec import JobSpec
+from shardmill.job.stages import Job
+from shardmill.job.writing import Receipt, TaskWriter, Writing
+from shardmill.schema.model import Schema
+
+
+def stream_run(path: Any, options: dict[str, Any]) -> Run:
+    spec = JobSpec.of(input=path, output=path, **options)
+    if spec.output_format != "tfrecord" or spec.engine != "local":
+        raise UsageError("this writes TFRecords, on the engine that holds the data", "Leave out `to` and `engine`.")
+    run = Run.of(spec)
+    schema = run.spec.given_schema
+    if schema is not None and any(feature.derive == "row_number" for feature in schema.features.values()):
+        raise UsageError("row_number needs every task's count of rows in advance", "Add the numbers as a column.")
+    return run
+
+
+def stream_job(destination: Destination, columns: pa.Schema | Schema, *, keeps_partitions: bool = True) -> Job:
+    """A job that is ready for its write stage. It touches no storage."""
+    spec = destination.run.spec
+    found = columns if isinstance(columns, Schema) else Schema.from_arrow(columns)
+    reader, splits = memory.open_stream(found, (), read_options(spec, 0))
+    job = stages.start(destination, Reading(spec, reader, splits, spec.given_schema))
+    job.keeps_partitions = keeps_partitions
+    job.advance(stages.SURVEY, [])
+    return job
+
+
+class StreamWriter:
+    """One task's share of the data."""
+
+    def __init__(self, writing: Writing) -> None:
+        self._schema, self._writer = writing.source_schema, TaskWriter(writing)
+        self.rows = 0
+
+    def add(self, table: pa.Table | pa.RecordBatch) -> None:
+        for chunk in memory.chunks([pa.table(table)], self._schema, self.rows):
+            self._writer.add(chunk)
+        self.rows += table.num_rows
+
+    def close(self) -> Receipt:
+        return self._writer.close()
+
+
+def write_all(writing: Writing, tables: Iterable[pa.Table | pa.RecordBatch]) -> Receipt:
+    writer = StreamWriter(writing)
+    for table in tables:
+        writer.add(table)
+    return writer.close()

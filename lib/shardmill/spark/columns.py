@@ -1,0 +1,133 @@
+"""A DataFrame's columns as Shardmill's, and back."""
+
+import inspect
+import json
+import re
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyspark.errors import PySparkException
+from pyspark.sql.pandas.types import to_arrow_type
+from pyspark.sql.types import StructField, StructType
+
+from shardmill.codec import arrays
+from shardmill.codec.casting import cast
+from shardmill.codec.plain import from_plain
+from shardmill.dataset import cutting
+from shardmill.errors import SchemaError, in_column
+from shardmill.schema import types
+from shardmill.schema.spark_export import field_json
+from shardmill.spark import vectors
+
+_MOST_DENSE_VALUES = 4_000_000
+_LINALG = r"pyspark\.ml(lib)?\.linalg\."
+
+
+def arrow_field(field: StructField) -> pa.Field:
+    """Instants are labelled UTC, whatever the session's time zone."""
+    zone: Any = {"timezone": "UTC"} if "timezone" in inspect.signature(to_arrow_type).parameters else {}
+    try:
+        type_ = to_arrow_type(field.dataType, **zone)
+    except (PySparkException, TypeError) as error:
+        cause = f"Arrow does not carry Spark's {field.dataType.simpleString()}"
+        raise SchemaError(cause, "Cast it to another type.", column=field.name) from error
+    return pa.field(field.name, type_, field.nullable or type_ == pa.null())
+
+
+def _is_vector(field: StructField) -> bool:
+    described = field.dataType.jsonValue()
+    return isinstance(described, dict) and bool(re.fullmatch(_LINALG + "VectorUDT", described.get("pyClass") or ""))
+
+
+def _is_safe(described: Any) -> bool:
+    """Spark imports or unpickles the class of a user-defined type, so a manifest may name only its own."""
+    if isinstance(described, dict):
+        is_foreign = "pyClass" in described and not re.fullmatch(
+            _LINALG + "(Vector|Matrix)UDT", str(described["pyClass"])
+        )
+        return not is_foreign and "serializedClass" not in described and all(map(_is_safe, described.values()))
+    return not isinstance(described, list) or all(map(_is_safe, described))
+
+
+class Outgoing:
+    """From a DataFrame's batches to the table that is written."""
+
+    def __init__(self, struct: StructType, *, densifies: bool, flags_sparse: bool) -> None:
+        self._vectors = [field.name for field in struct if densifies and _is_vector(field)]
+        self._flags_sparse = flags_sparse
+        own = [arrow_field(field) for field in struct]
+        flags = [pa.field(vectors.sparse_flag(name), pa.bool_()) for name in self._vectors if flags_sparse]
+        self.schema = pa.schema(
+            [field.with_type(vectors.LIST) if field.name in self._vectors else field for field in own] + flags
+        )
+        # Only what Arrow's types do not tell is kept for the way back.
+        described = [json.loads(json.dumps(field.jsonValue())) for field in struct]
+        self.spark_fields = {
+            each["name"]: each
+            for each, field in zip(described, own, strict=True)
+            if each != field_json(field) and _is_safe(each)
+        }
+
+    def batches(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        for batch in batches:
+            if not self._vectors or not batch.num_rows:
+                yield batch
+                continue
+            sizes = sum((vectors.dense_sizes(batch[name]) for name in self._vectors), np.ones(len(batch), np.int64))
+            for start, stop in pairwise(cutting.even_cuts(sizes, 1 + int(sizes.sum()) // _MOST_DENSE_VALUES).tolist()):
+                part = batch.slice(start, stop - start)
+                columns = dict(zip(part.schema.names, part.columns, strict=True))
+                for name in self._vectors:
+                    columns[name], flags = vectors.densified(part[name])
+                    columns |= {vectors.sparse_flag(name): flags} if self._flags_sparse else {}
+                yield pa.RecordBatch.from_pydict(columns)
+
+
+def stored_field(field: StructField) -> pa.Field:
+    """The column to read for a field that a user asks for."""
+    return pa.field(field.name, vectors.LIST, field.nullable) if _is_vector(field) else arrow_field(field)
+
+
+def struct_for(table: pa.Schema, spark_fields: dict[str, Any]) -> StructType:
+    """A field as Spark wrote it, where that still fits the column, and else by the column's own type."""
+    fields, flags = [], set()
+    for column in table:
+        field, described = StructField.fromJson(field_json(column)), spark_fields.get(column.name)
+        if described is not None and _is_safe(described):
+            written = StructField.fromJson(described | {"name": column.name, "nullable": column.nullable})
+            if _is_vector(written) and types.is_list(column.type):
+                field = written
+                flags.add(vectors.sparse_flag(column.name))
+            elif arrow_field(written).type == column.type:
+                field = written
+        fields.append(field)
+    return StructType([field for field in fields if field.name not in flags])
+
+
+class Incoming:
+    """From a table's batches to the very Arrow types that Spark expects."""
+
+    def __init__(self, struct: StructType, table: pa.Schema) -> None:
+        self._schema = pa.schema(map(arrow_field, struct))
+        self._vectors = {
+            field.name for field in struct if _is_vector(field) and types.is_list(table.field(field.name).type)
+        }
+        flags = [flag for name in self._vectors if (flag := vectors.sparse_flag(name)) in table.names]
+        self.columns: list[str] = [*self._schema.names, *flags]  # the ones to read
+
+    def batch(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        given, columns = dict(zip(batch.schema.names, batch.columns, strict=True)), []
+        for field in self._schema:
+            column = given[field.name]
+            with in_column(field.name):
+                if field.name in self._vectors:
+                    column = vectors.restored(
+                        cast(column, vectors.LIST), given.get(vectors.sparse_flag(field.name)), field.type
+                    )
+                elif column.type != field.type:
+                    column = from_plain(cast(column, types.plain(field.type)), field.type)
+            columns.append(column)
+        return arrays.make_batch(columns, self._schema, batch.num_rows)

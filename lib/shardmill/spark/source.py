@@ -1,0 +1,118 @@
+"""`format("tfrecord")`: a Python data source that takes the spark-tfrecord jar's options, and ours."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+from pyspark.sql.datasource import (
+    DataSource,
+    DataSourceArrowWriter,
+    DataSourceReader,
+    InputPartition,
+    WriterCommitMessage,
+)
+from pyspark.sql.types import StructType
+
+from shardmill.dataset import commit
+from shardmill.errors import UsageError, did_you_mean
+from shardmill.job import local, stages, streams
+from shardmill.job.engines import tidied
+from shardmill.job.progress import Progress
+from shardmill.job.spec import JobSpec, ReadSpec
+from shardmill.job.writing import Receipt
+from shardmill.spark.plans import ReadPlan, WritePlan, write_partition
+
+_RECORD_TYPES = {"Example": "example", "SequenceExample": "sequence_example", "ByteArray": "bytes"}
+_CODECS = {
+    "": "none",
+    "org.apache.hadoop.io.compress.GzipCodec": "gzip",
+    "org.apache.hadoop.io.compress.DefaultCodec": "zlib",
+    "org.apache.hadoop.io.compress.DeflateCodec": "zlib",
+}
+_JARS_PAYLOADS = {"record": "bytes", "features": {"byteArray": "binary"}}
+
+
+def _options(given: Mapping[str, str], spec: type[ReadSpec], *own: str) -> dict[str, Any]:
+    """Spark's options ignore case, so `shardSize` is `shard_size`."""
+    names = [*(field.alias or name for name, field in spec.model_fields.items()), *own, "path", "paths", "codec"]
+    known = {name.replace("_", ""): name for name in names}
+    options: dict[str, Any] = {}
+    for key, value in given.items():
+        if (name := known.get(key.lower().replace("_", "").replace("-", ""))) is None:
+            raise UsageError(f"{key!r} is not an option", did_you_mean(key, names))
+        options[name] = _RECORD_TYPES.get(value, value) if name == "record_type" else value
+    if (codec := options.pop("codec", None)) is not None and spec is JobSpec:
+        if codec not in _CODECS and codec not in _CODECS.values():
+            raise UsageError(f"TensorFlow cannot read the codec {codec!r}", "Use GzipCodec or DefaultCodec.")
+        options.setdefault("compression", _CODECS.get(codec, codec))
+    return options
+
+
+class TFRecordSource(DataSource):
+    _plan: ReadPlan | None = None
+
+    @classmethod
+    def name(cls) -> str:
+        return "tfrecord"
+
+    def _read_plan(self, asked: StructType | None) -> ReadPlan:
+        options = _options(self.options, ReadSpec, "columns", "compression")
+        options.pop("compression", None)  # the content tells it
+        paths = [*json.loads(options.pop("paths", "[]")), *filter(None, [options.pop("path", None)])]
+        columns = [name.strip() for name in options.pop("columns").split(",")] if "columns" in options else None
+        if asked is not None or options.get("record_type") == "bytes":
+            options["schema"] = _JARS_PAYLOADS if asked is None else asked
+        # There is no session here, so any survey runs on the driver's cores.
+        return ReadPlan({"input": paths, "from": "tfrecord", **options}, columns, local.mapper(None, Progress()))
+
+    def schema(self) -> StructType:
+        self._plan = self._read_plan(None)
+        return self._plan.struct
+
+    def reader(self, schema: StructType) -> DataSourceReader:
+        return _Reader(self._plan if self._plan and self._plan.struct == schema else self._read_plan(schema))
+
+    def writer(self, schema: StructType, overwrite: bool) -> DataSourceArrowWriter:
+        options = _options(self.options, JobSpec, "vectors")
+        # Spark passes on only these two save modes, so the others come as an option.
+        options.setdefault("mode", "overwrite" if overwrite else "append")
+        path, vectors = options.pop("path", None), options.pop("vectors", "dense")
+        return _Writer(WritePlan(streams.stream_run(path, options), schema, vectors, keeps_partitions=False))
+
+
+class _Reader(DataSourceReader):
+    def __init__(self, plan: ReadPlan) -> None:
+        self._reader, self._tasks = plan.reader, plan.tasks
+
+    def partitions(self) -> Sequence[InputPartition]:
+        return [InputPartition(task) for task in self._tasks]
+
+    def read(self, partition: InputPartition) -> Iterator[pa.RecordBatch]:
+        return iter(()) if partition is None else self._reader.read(partition.value)
+
+
+@dataclass
+class _Message(WriterCommitMessage):
+    receipt: Receipt
+
+
+class _Writer(DataSourceArrowWriter):
+    def __init__(self, plan: WritePlan) -> None:
+        self._plan = plan
+        self._new_folders = commit.missing_folders(plan.job.run.place)
+
+    def write(self, iterator: Iterator[pa.RecordBatch]) -> WriterCommitMessage:
+        job = self._plan.job
+        return _Message(Receipt([]) if job.outcome else write_partition(job.shared, self._plan.outgoing, iterator))
+
+    def commit(self, messages: list[WriterCommitMessage | None]) -> None:
+        job = self._plan.job
+        with tidied(job.run):
+            job.advance(stages.WRITE, [message.receipt for message in messages if isinstance(message, _Message)])
+            stages.run_stages(job, local.mapper(job.run.spec.workers, Progress()), [stages.PACK])
+
+    def abort(self, messages: list[WriterCommitMessage | None]) -> None:
+        run = self._plan.job.run
+        commit.abandon(run.place, run.id, self._new_folders)
