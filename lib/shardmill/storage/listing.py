@@ -1,13 +1,16 @@
 """Files, folders and globs, expanded to files in a stable order."""
 
 import re
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
 
 from shardmill.storage import files
 from shardmill.storage.files import File
 
 _WILDCARD = re.compile(r"[*?\[]")
+
+_Entries = tuple[list[File], list[str]]
 
 
 def is_hidden(relative_path: str) -> bool:
@@ -23,13 +26,11 @@ def natural_order(path: str) -> list[list[tuple[str, int, str]]]:
     ]
 
 
-def expand(path: str) -> tuple[list[File], list[str]]:
+def expand(path: str) -> _Entries:
     """The files and the folders that a path or a glob names."""
     # A real name wins over its reading as a glob, so `report[1].csv` is that file.
-    if (size := files.size(path)) is not None:
-        return [File(path, size)], []
-    if files.is_folder(path):
-        return [], [path]
+    if any(named := _named(path)):
+        return named
     parts = path.split("/")
     first = next((index for index, part in enumerate(parts) if _WILDCARD.search(part)), None)
     if first is None:
@@ -41,9 +42,21 @@ def expand(path: str) -> tuple[list[File], list[str]]:
     )
 
 
-def _matches(folder: str, patterns: list[str]) -> Iterator[File | str]:
+def _named(path: str) -> _Entries:
+    if (size := files.size(path)) is not None:
+        return [File(path, size)], []
+    return [], [path] if files.is_folder(path) else []
+
+
+def _matches(folder: str, patterns: list[str], tree: Callable[[str], _Entries] | None = None) -> Iterator[File | str]:
+    """Lists only the folders in which a wildcard must be matched."""
     pattern, rest = patterns[0], patterns[1:]
-    found, folders = files.children(folder)
+    if tree is None and pattern == "**" and rest and "://" in folder:
+        tree = _tree(folder)
+    if tree is None and not _WILDCARD.search(pattern):
+        found, folders = _named(files.join(folder, pattern))
+    else:
+        found, folders = (tree or files.children)(folder)
 
     def fits(path: str) -> bool:
         name = files.name(path)
@@ -54,7 +67,19 @@ def _matches(folder: str, patterns: list[str]) -> Iterator[File | str]:
         yield from filter(fits, folders)
         return
     if pattern == "**":
-        yield from _matches(folder, rest)
+        yield from _matches(folder, rest, tree)
         rest = patterns
     for child in filter(fits, folders):
-        yield from _matches(child, rest)
+        yield from _matches(child, rest, tree)
+
+
+def _tree(root: str) -> Callable[[str], _Entries]:
+    """What each folder under a root holds, from one listing: a store would take a request for each."""
+    found: dict[str, list[File]] = defaultdict(list)
+    folders: dict[str, set[str]] = defaultdict(set)
+    for file in files.children(root, recursive=True)[0]:
+        found[path := files.parent(file.path)].append(file)
+        while len(path) > len(root):
+            folders[files.parent(path)].add(path)
+            path = files.parent(path)
+    return lambda folder: (found[folder], list(folders[folder]))

@@ -1,0 +1,227 @@
+"""Each kind of file system: how to reach it, and where it differs from a local disk."""
+
+import os
+import posixpath
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+from functools import lru_cache, partial
+
+import pyarrow as pa
+from pyarrow import fs
+
+from shardmill.errors import StorageError, UsageError
+from shardmill.storage import uris
+from shardmill.storage.failures import is_denied
+from shardmill.storage.streams import Download, Upload
+
+_S3_ATTEMPTS = 6
+_S3_CONNECT_SECONDS = 10
+_S3_SILENT_SECONDS = 60  # a copy inside the store sends nothing for a while
+_GCS_RETRY_SECONDS = 120
+_SETTINGS = ("AWS_", "GOOGLE_", "STORAGE_EMULATOR_HOST")
+
+
+class Store:
+    """A file system with real folders. Its methods take the names that pyarrow knows files by."""
+
+    def __init__(self, system: fs.FileSystem) -> None:
+        self.system = system
+
+    def size(self, name: str) -> int | None:
+        info = self.system.get_file_info(name)
+        return int(info.size) if info.is_file else None
+
+    def is_folder(self, name: str) -> bool:
+        return bool(self.system.get_file_info(name).type == fs.FileType.Directory)
+
+    def entries(self, folder: str, *, recursive: bool = False) -> list[fs.FileInfo]:
+        return list(self.system.get_file_info(fs.FileSelector(folder, recursive=recursive, allow_not_found=True)))
+
+    def open_read(self, name: str, path: str) -> pa.NativeFile:
+        return self.system.open_input_file(name)
+
+    def open_write(self, name: str, path: str) -> pa.NativeFile:
+        self.make_parent(name)
+        # pyarrow would otherwise compress by suffix, a second time.
+        return self.system.open_output_stream(name, compression=None)
+
+    def make_parent(self, name: str) -> None:
+        self.system.create_dir(posixpath.dirname(name))
+
+    def move(self, old: str, new: str) -> None:
+        self.make_parent(new)
+        self.system.move(old, new)
+
+    def remove(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            self.system.delete_file(name)
+
+    def remove_folder(self, folder: str) -> None:
+        with suppress(FileNotFoundError):
+            self.system.delete_dir(folder)
+
+    def remove_if_empty(self, folder: str) -> None:
+        if not self.entries(folder):
+            self.remove_folder(folder)
+
+
+class _Local(Store):
+    def remove_if_empty(self, folder: str) -> None:
+        os.rmdir(folder)
+
+
+class _Hdfs(Store):
+    def __init__(self, name_node: str) -> None:
+        try:
+            super().__init__(fs.HadoopFileSystem.from_uri(f"hdfs://{name_node}"))
+        except OSError as error:
+            if "Unable to load" not in str(error):
+                raise
+            raise StorageError(
+                f"hdfs:// needs Java and Hadoop's libhdfs: {str(error).splitlines()[0]}",
+                "Set JAVA_HOME, HADOOP_HOME (or ARROW_LIBHDFS_DIR) and CLASSPATH=$(hadoop classpath --glob).",
+            ) from error
+
+    def move(self, old: str, new: str) -> None:
+        if self.size(old) is not None:
+            self.remove(new)  # HDFS does not rename over a file
+        super().move(old, new)
+
+    def remove(self, name: str) -> None:
+        if self.size(name) is not None:
+            super().remove(name)
+
+
+class _Bucket(Store):
+    """A folder is the common start of some keys, or an empty object whose key ends in a slash: a marker."""
+
+    largest_file: int | None = None
+
+    def __init__(self, system: fs.FileSystem, scheme: str, bucket: str) -> None:
+        super().__init__(system)
+        self._bucket = bucket
+        # Asked once, as a missing bucket would otherwise pass for an empty one.
+        try:
+            is_missing = system.get_file_info(bucket).type == fs.FileType.NotFound
+        except OSError as error:
+            if not is_denied(error):  # credentials may reach some keys and not the bucket itself
+                raise
+            is_missing = False
+        if is_missing:
+            raise _no_bucket(scheme, bucket)
+
+    def open_read(self, name: str, path: str) -> pa.NativeFile:
+        return pa.PythonFile(Download(super().open_read(name, path), path), "r")
+
+    def open_write(self, name: str, path: str) -> pa.NativeFile:
+        upload = Upload(super().open_write(name, path), path, self.largest_file, partial(self.remove, name))
+        return pa.PythonFile(upload, "w")
+
+    def make_parent(self, name: str) -> None:
+        """A key needs none."""
+
+    def remove_folder(self, folder: str) -> None:
+        if folder != self._bucket:
+            self.remove_prefix(folder)
+            return
+        for info in self.entries(folder):  # pyarrow would go on to delete the bucket
+            (self.remove if info.is_file else self.remove_prefix)(info.path)
+
+    def remove_prefix(self, folder: str) -> None:
+        super().remove_folder(folder)
+
+
+class _S3(_Bucket):
+    largest_file = 5 << 30  # a rename is one CopyObject request
+
+    def __init__(self, bucket: str) -> None:
+        endpoint = _setting("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL")
+        region = _setting("AWS_REGION", "AWS_DEFAULT_REGION")
+        system = fs.S3FileSystem(
+            endpoint_override=endpoint and endpoint.rstrip("/"),
+            region=(region or "us-east-1") if endpoint else _region_of(bucket, region),
+            retry_strategy=fs.AwsStandardS3RetryStrategy(_s3_attempts()),
+            connect_timeout=_S3_CONNECT_SECONDS,
+            request_timeout=_S3_SILENT_SECONDS,
+            allow_delayed_open=True,  # a small file takes one request, not three
+        )
+        super().__init__(system, "s3", bucket)
+
+    def size(self, name: str) -> int | None:
+        """One request: get_file_info would go on to look for a folder."""
+        if name != self._bucket:
+            with suppress(FileNotFoundError), self.system.open_input_file(name) as file:
+                return int(file.size())
+        return None
+
+
+class _Gcs(_Bucket):
+    def __init__(self, bucket: str) -> None:
+        emulator = {}
+        if host := _setting("STORAGE_EMULATOR_HOST"):
+            scheme, _, address = host.rstrip("/").rpartition("://")
+            emulator = {"anonymous": True, "scheme": scheme or "http", "endpoint_override": address}
+        super().__init__(
+            fs.GcsFileSystem(retry_time_limit=timedelta(seconds=_GCS_RETRY_SECONDS), **emulator), "gs", bucket
+        )
+
+    def entries(self, folder: str, *, recursive: bool = False) -> list[fs.FileInfo]:
+        """pyarrow lists only the folders that have markers, so the others are told from all the keys below."""
+        found = {info.path.rstrip("/"): info for info in super().entries(folder, recursive=True)}
+        for name in list(found):
+            while len(name := posixpath.dirname(name)) > len(folder) and name not in found:
+                found[name] = fs.FileInfo(name, fs.FileType.Directory)
+        return [info for name, info in found.items() if recursive or posixpath.dirname(name) == folder]
+
+    def remove_prefix(self, folder: str) -> None:
+        # delete_dir fails unless the folder has a marker.
+        self.system.delete_dir_contents(folder, missing_dir_ok=True)
+        if self.is_folder(folder):
+            super().remove_prefix(folder)
+
+
+def _setting(*names: str) -> str | None:
+    return next(filter(None, map(os.environ.get, names)), None)
+
+
+def _s3_attempts() -> int:
+    given = _setting("AWS_MAX_ATTEMPTS") or str(_S3_ATTEMPTS)
+    if not given.isdecimal() or not int(given):
+        raise UsageError(f"AWS_MAX_ATTEMPTS is {given!r}", "Set it to 1 or more, or unset it.")
+    return int(given)
+
+
+def _region_of(bucket: str, configured: str | None) -> str:
+    """The bucket's own region comes first, as the client follows no redirect to it."""
+    try:
+        return str(fs.resolve_s3_region(bucket))
+    except OSError as error:
+        if "not found" in str(error):
+            raise _no_bucket("s3", bucket) from None
+        if configured is None:
+            raise
+        return configured  # a private network may reach only its own region
+
+
+def _no_bucket(scheme: str, bucket: str) -> StorageError:
+    return StorageError("there is no such bucket", "Check its name, or create it.", path=f"{scheme}://{bucket}")
+
+
+_LOCAL = _Local(fs.LocalFileSystem())
+_KINDS: dict[str, Callable[[str], Store]] = {"s3": _S3, "gs": _Gcs, "hdfs": _Hdfs}
+
+
+@lru_cache(maxsize=32)
+def _connected(scheme: str, authority: str, settings: frozenset[tuple[str, str]]) -> Store:
+    """`settings` only keys the cache, so that a long-lived process follows new credentials."""
+    return _KINDS[scheme](authority)
+
+
+def locate(path: str) -> tuple[Store, str]:
+    """A path's store, and its name there."""
+    if (uri := uris.parse(path)) is None:
+        return _LOCAL, path
+    settings = frozenset((name, os.environ[name]) for name in os.environ if name.startswith(_SETTINGS))
+    store = _connected(uri.scheme, uri.authority, settings)
+    return store, f"/{uri.key}" if uri.scheme == "hdfs" else f"{uri.authority}/{uri.key}".rstrip("/")
