@@ -92,6 +92,10 @@ class _Hdfs(Store):
         if self.size(name) is not None:
             super().remove(name)
 
+    def remove_folder(self, folder: str) -> None:
+        if self.is_folder(folder):
+            super().remove_folder(folder)
+
 
 class _Bucket(Store):
     """A folder is the common start of some keys, or an empty object whose key ends in a slash: a marker."""
