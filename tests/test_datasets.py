@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import shardmill
-from oracles import assert_same, features_of, payloads_in, shards
+from oracles import assert_same, feature_lists_of, features_of, payloads_in, shards
 from shardmill import DataError, StorageError
 from shardmill.storage import files
 
@@ -231,3 +231,22 @@ def test_globs_lists_and_parents_of_datasets(tmp_path):
     assert ids_in([tmp_path / "days/10", tmp_path / "days/9/part-00001-*"]) == [2**40, 2]
     shardmill.convert(tmp_path / "days", tmp_path / "all")
     assert shardmill.read(tmp_path / "all").read_all().to_pydict() == expected
+
+
+def test_datasets_of_different_layouts_keep_their_values(tmp_path):
+    shardmill.write(
+        {"x": [[[1]]], "n": [None]},
+        tmp_path / "in/a",
+        schema={"features": {"x": "list<list<int64>>", "n": {"type": "int8", "fill": 7}}},
+    )
+    shardmill.write({"x": [[[2]]], "n": [None]}, tmp_path / "in/b", record_type="sequence_example")
+    assert shardmill.read(tmp_path / "in").read_all().to_pydict() == {"x": [[[1]], [[2]]], "n": [7, None]}
+    shardmill.convert(tmp_path / "in/a", tmp_path / "steps", record_type="sequence_example")
+    assert feature_lists_of(*payloads_in(tmp_path / "steps")) == {"x": [[1]]}
+
+
+@pytest.mark.parametrize("name", ["all.csv", "copy"])
+def test_an_output_inside_a_dataset_is_refused(tmp_path, name):
+    shardmill.write({"id": [1]}, tmp_path / "out")
+    with pytest.raises(StorageError, match="inside this dataset"):
+        shardmill.convert(tmp_path / "out", tmp_path / "out" / name)

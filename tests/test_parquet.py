@@ -79,3 +79,13 @@ def test_an_empty_table_keeps_its_columns(tmp_path):
     table = pa.schema({"a": pa.int8(), "l": pa.list_(pa.string())}).empty_table()
     pq.write_table(table, tmp_path / "in.parquet")
     assert_same(there_and_back(tmp_path / "in.parquet", tmp_path), table)
+
+
+@pytest.mark.parametrize("wrap", [lambda text: text, lambda text: pa.ListArray.from_arrays([0, 1, 2], text)])
+def test_a_string_that_is_not_utf8_is_refused_unless_declared_binary(tmp_path, wrap):
+    column = wrap(pa.array([b"fine", b"\xff"]).view(pa.string()))
+    pq.write_table(pa.table({"s": column}), tmp_path / "in.parquet")
+    with pytest.raises(DataError, match=r"in.parquet, row 2, column 's': .*binary"):
+        there_and_back(tmp_path / "in.parquet", tmp_path)
+    schema = {"features": {"s": "list<binary>" if column.type.num_fields else "binary"}}
+    assert there_and_back(tmp_path / "in.parquet", tmp_path, schema=schema)["s"][1].as_py() in (b"\xff", [b"\xff"])

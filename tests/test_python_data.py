@@ -1,9 +1,12 @@
 """`shardmill.write` and `shardmill.read`."""
 
+from datetime import UTC, date, datetime
+
 import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow as pa
+import pyarrow.compute as pc
 import pytest
 from hypothesis import given, settings
 
@@ -54,6 +57,16 @@ def test_pandas_keeps_a_named_index_and_its_categories(there_and_back):
     pd.testing.assert_frame_equal(there_and_back(frame).to_pandas().set_index("id"), frame)
 
 
+def test_narrow_indices_come_back_from_more_rows_than_they_can_count(there_and_back):
+    words = [pa.array([f"{chunk}-{n % 100}" for n in range(20_000)]) for chunk in range(3)]
+    narrow = [each.dictionary_encode().cast(pa.dictionary(pa.int8(), pa.string())) for each in words]
+    runs = [pc.run_end_encode(each, run_end_type=pa.int16()) for each in words]
+    for chunks in (narrow, runs):
+        table = pa.table({"x": pa.chunked_array(chunks)})
+        found = there_and_back(table)
+        assert (found.schema, found.to_pydict()) == (table.schema, table.to_pydict())
+
+
 def test_polars(there_and_back):
     frame = pl.DataFrame(
         {"s": ["a", None], "l": [[1], []], "e": pl.Series(["y", "x"], dtype=pl.Categorical), "t": [{"a": 1.5}, None]}
@@ -102,6 +115,8 @@ def test_dicts_with_a_schema_are_written_as_they_come(tmp_path):
         ([{"a": 1}] * 99 + [{"a": 1.5}], {"schema": Schema.of({"a": "int64"})}, DataError, "row 100, column 'a'"),
         ([{"a": 1}], {"schema": Schema.of({"b": "int64"})}, SchemaError, "no input has it"),
         ({"a": [1], "b": [1, 2]}, {}, DataError, "differ in length"),
+        ([{"a": date(2027, 1, 1)}, {"a": datetime(2027, 1, 1, 5)}], {}, DataError, "mixes dates"),
+        ({"a": [[{"t": datetime(2027, 1, 1)}], [{"t": datetime(2027, 1, 1, tzinfo=UTC)}]]}, {}, DataError, "mixes"),
         ([1, 2], {}, UsageError, "cannot write a int"),
         (TABLE, {"compresion": "gzip"}, UsageError, "Did you mean 'compression'"),
     ],

@@ -52,6 +52,10 @@ class DataError(ShardmillError):
     """The input holds something that cannot be converted without changing it."""
 
 
+class BatchTooLongError(DataError):
+    """The rows are fine, but a type's narrow indices cannot count so many in one batch."""
+
+
 class StorageError(ShardmillError):
     """A file or folder is missing, is in the way, or cannot be reached."""
 

@@ -184,7 +184,9 @@ def shown(array: pa.Array, row: int) -> str:
     try:
         return excerpt(value.as_py())
     except (ValueError, OverflowError):  # beyond what Python's own types hold
-        return excerpt(value.value if pa.types.is_temporal(array.type) else value.as_buffer().to_pybytes())
+        if types.is_text(array.type):
+            return excerpt(value.as_buffer().to_pybytes())
+        return excerpt(value.value) if pa.types.is_temporal(array.type) else "the value"
 
 
 @contextmanager

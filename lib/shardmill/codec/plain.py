@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill.codec import arrays
-from shardmill.errors import DataError
+from shardmill.errors import BatchTooLongError
 from shardmill.schema import types
 
 
@@ -61,6 +61,10 @@ def from_plain(array: pa.Array, type_: pa.DataType, categories: pa.Array = None)
     if isinstance(type_, pa.DictionaryType):
         return _dictionary(array, type_, categories)
     if isinstance(type_, pa.RunEndEncodedType):
+        if len(array) >= 2 ** (type_.run_end_type.bit_width - 1):
+            raise BatchTooLongError(
+                f"{len(array)} values are too many for {types.spell(type_)}", "Decode fewer at once."
+            )
         ends = arrays.from_numbers(np.arange(1, len(array) + 1)).cast(type_.run_end_type)
         return pa.RunEndEncodedArray.from_arrays(ends, from_plain(array, type_.value_type), type_)
     if isinstance(type_, pa.UnionType):
@@ -85,9 +89,10 @@ def from_plain(array: pa.Array, type_: pa.DataType, categories: pa.Array = None)
 
 
 def _dictionary(array: pa.Array, type_: pa.DataType, categories: pa.Array) -> pa.Array:
+    if categories is not None and not type_.ordered:  # with no order to break, other values may follow
+        categories = pc.unique(pa.concat_arrays([categories, pc.unique(array).drop_null()]))
+        categories = categories if len(categories) <= 2 ** (type_.index_type.bit_width - 1) else None
     if categories is not None:
-        if not type_.ordered:  # with no order to break, other values may follow
-            categories = pc.unique(pa.concat_arrays([categories, pc.unique(array).drop_null()]))
         values, indices = categories, pc.index_in(array, categories)
         arrays.refuse(
             arrays.numbers(pc.xor(indices.is_null(), array.is_null()).cast(pa.int8()), bool),
@@ -102,7 +107,7 @@ def _dictionary(array: pa.Array, type_: pa.DataType, categories: pa.Array) -> pa
     try:
         indices = indices.cast(type_.index_type)
     except pa.ArrowInvalid:
-        raise DataError(
+        raise BatchTooLongError(
             f"{len(values)} distinct values are too many for {types.spell(type_)}",
             "Read it with a schema that gives the dictionary int32 indices.",
         ) from None

@@ -100,11 +100,6 @@ def _finish(place: Place) -> None:
 
 
 def _carry_out(place: Place, intent: dict[str, Any]) -> None:
-    def remove(name: str) -> None:
-        files.remove(path := files.join(place.folder, name))
-        while (path := files.parent(path)) != place.folder:
-            files.remove_if_empty(path)
-
     def publish(name: str) -> None:
         staged, final = files.join(place.work, intent["publish"][name]), files.join(place.folder, name)
         if files.size(staged) is not None:
@@ -115,7 +110,10 @@ def _carry_out(place: Place, intent: dict[str, Any]) -> None:
     success = files.join(place.folder, SUCCESS)
     if not place.is_file:
         files.remove(success)
-    files.in_parallel(remove, intent["remove"])
+    files.in_parallel(files.remove, [files.join(place.folder, name) for name in intent["remove"]])
+    emptied = {name[:index] for name in intent["remove"] for index, character in enumerate(name) if character == "/"}
+    for folder in sorted(emptied, reverse=True):
+        files.remove_if_empty(files.join(place.folder, folder))
     files.in_parallel(publish, intent["publish"])
     if intent["manifest"] is None:
         files.remove(place.manifest)

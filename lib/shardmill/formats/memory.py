@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from datetime import datetime
 from itertools import chain, islice
 from typing import Any
 
@@ -27,8 +28,9 @@ def _slices(table: pa.Table) -> Iterator[pa.RecordBatch]:
     step = max(1, table.num_rows if is_small else target * table.num_rows // max(_size(table), 1))
     for start in range(0, table.num_rows, step):
         part = table.slice(start, step)
-        has_dictionary = any(map(pa.types.is_dictionary, part.schema.types))  # whose indices may not join
-        yield from (part if has_dictionary else part.combine_chunks()).to_batches()
+        # Joined, the chunks could overflow a narrow index or run end.
+        is_encoded = "dictionary<" in (types := str(part.schema.types)) or "run_end_encoded<" in types
+        yield from (part if is_encoded else part.combine_chunks()).to_batches()
 
 
 def _size(table: pa.Table) -> int:
@@ -194,11 +196,27 @@ def _column(name: str, values: Any, type_: pa.DataType = None) -> pa.Array:
 
 def _from_python(values: Any, type_: pa.DataType) -> pa.Array:
     try:
-        return pa.array(values, type_)
+        array = pa.array(values, type_)
+        _refuse_mixtures(values, array.type)
+        return array
     except OverflowError:
         return pa.array(values, pa.uint64())
     except pa.ArrowInvalid:
         return pa.array([_unstacked(value) for value in values], type_)
+
+
+def _refuse_mixtures(values: Any, type_: pa.DataType) -> None:
+    """Arrow types a column by its first value, and would cut a later datetime to a date or shift its zone."""
+    if "date" not in str(type_) and "timestamp" not in str(type_):
+        return
+    present = [value for value in values if value is not None]
+    if isinstance(type_, pa.StructType):
+        for field in type_:
+            _refuse_mixtures([value.get(field.name) for value in present], field.type)
+    elif isinstance(type_, pa.ListType):
+        _refuse_mixtures(chain.from_iterable(present), type_.value_type)
+    elif len({(isinstance(value, datetime), getattr(value, "tzinfo", None) is None) for value in present}) > 1:
+        raise TypeError("it mixes dates, times with a zone, or times without")
 
 
 def _unstacked(value: Any) -> Any:

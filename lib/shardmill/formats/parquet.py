@@ -10,7 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import parquet
 
-from shardmill.errors import DataError
+from shardmill.codec import arrays
+from shardmill.codec.kernels.utf8 import first_invalid_string
+from shardmill.errors import DataError, in_column
 from shardmill.formats.base import Advance, Chunk, Reader, Split, batch_bytes, batch_of, coalesced, located, rows_from
 from shardmill.formats.categories import Categories
 from shardmill.schema import types
@@ -86,6 +88,20 @@ def _has_far_timestamps(split: Split) -> bool:
         return any(_is_far(column) for batch in batches for column in batch.columns)
 
 
+def _check_text(name: str, array: pa.Array) -> None:
+    """Nothing stops a writer from calling any bytes a string, and we could not read such records back."""
+    is_usual = array.type == pa.string() and len(array) and not array.offset
+    if is_usual and first_invalid_string(array.buffers()[1].address, len(array), arrays.data_address(array)) < 0:
+        return
+    with in_column(name):
+        arrays.checked(_validated, array, pa.string(), "It is not UTF-8: declare it as binary.")
+
+
+def _validated(array: pa.Array) -> pa.Array:
+    pa.concat_arrays([array]).validate(full=True)  # a slice would be judged with all of its parent's values
+    return array
+
+
 def _in_microseconds(type_: pa.DataType) -> pa.DataType:
     return pa.timestamp("us", type_.tz) if pa.types.is_timestamp(type_) else type_
 
@@ -140,9 +156,13 @@ class ParquetReader(Reader):
 
     def read(self, splits: list[Split], schema: Schema) -> Iterator[Chunk]:
         wanted = list(schema.sources())
+        as_text = {field.name for field in schema.to_arrow() if "string" in str(field.type)}
         for split in coalesced(splits):
             present = set(split.detail.schema.names)
             columns = [name for name in wanted if name in present]
+            texts = [
+                name for name in columns if "string" in str(split.detail.schema.field(name).type) and name in as_text
+            ]
             unit = "us" if _has_far_timestamps(split) else "ns"
             buffering = max(1 << 12, min(1 << 20, (32 << 20) // max(len(columns), 1)))
             with _opened(split.file, coerce_int96_timestamp_unit=unit, buffer_size=buffering) as source:
@@ -151,6 +171,9 @@ class ParquetReader(Reader):
                     rows = batch.num_rows
                     if batch.schema.names != wanted:
                         batch = batch_of(dict(zip(batch.schema.names, batch.columns, strict=True)), wanted, rows)
+                    with located(split.file.path, rows_from(first)):
+                        for name in texts:
+                            _check_text(name, batch.column(name))
                     yield Chunk(batch, split.weight * rows // (split.rows or 1), split.file.path, rows_from(first))
                     first += rows
 

@@ -78,11 +78,13 @@ def _is_plain(feature: Feature) -> bool:
 
 def decoder(stored: Schema, wanted: Schema, columns: list[str] | None) -> Callable[[Block], pa.RecordBatch]:
     """Decode each feature as it was written, then cast it, so that another unit or scale changes no value."""
-    asked = _by_key(wanted)
+    asked, written_keys = _by_key(wanted), _by_key(stored)
     features = {}
     # Every stored feature keeps its place, since made-up keys depend on those before them.
-    for index, ((key, sequence), name) in enumerate(_by_key(stored).items()):
+    for index, ((key, sequence), name) in enumerate(written_keys.items()):
         written, own = stored.features[name], asked.pop((key, sequence), None)
+        if own is None and (key, not sequence) not in written_keys:  # lists of lists may lie on either side
+            own = asked.pop((key, not sequence), None)
         if own is not None and not (_is_plain(wanted.features[own]) and _is_plain(written)):
             features[own] = wanted.features[own]
             continue

@@ -12,7 +12,7 @@ import pyarrow as pa
 from shardmill.codec import Codec, records
 from shardmill.codec.inference import RecordFacts, Surveyor
 from shardmill.codec.records import Block
-from shardmill.errors import DataError
+from shardmill.errors import BatchTooLongError, DataError
 from shardmill.formats import compression, stored_schemas
 from shardmill.formats.base import Advance, Chunk, Reader, Split, Stored, batch_bytes, located
 from shardmill.formats.names import Compression
@@ -200,7 +200,7 @@ class TFRecordReader(Reader):
             if record == "example" and any(feature.sequence for feature in found.features.values()):
                 cause = "its records are SequenceExamples, and reading them as Examples would drop their feature lists"
                 raise DataError(cause, "Leave out --record-type.", path=splits[0].file.path)
-            return Binding(found, [])
+            return Binding(found.as_record(record or found.record), [])
         if schema.record == "bytes":
             return Binding(schema, [])
         facts = facts or self.glimpse(splits)
@@ -234,6 +234,20 @@ class TFRecordReader(Reader):
                     Codec(schema, columns).decode_block if same else stored_schemas.decoder(stored, schema, columns)
                 )
             for chunk in blocks(split, batch_bytes(width), max(_MOST_CELLS // width, 1)):
-                with chunk.located():
-                    batch = decoders[id(stored)](chunk.data)
-                yield chunk._replace(data=batch)
+                yield from _decoded(chunk, decoders[id(stored)])
+
+
+def _decoded(chunk: Chunk, decode: Callable[[Block], pa.RecordBatch]) -> Iterator[Chunk]:
+    block = chunk.data
+    try:
+        with chunk.located():
+            batch = decode(block)
+    except BatchTooLongError:
+        if block.rows == 1:
+            raise
+        head = records.whole_records(block.data, block.rows // 2)
+        tail = Block(block.data.slice(head.data.size), block.rows - head.rows)
+        yield from _decoded(chunk._replace(data=head), decode)
+        yield from _decoded(Chunk(tail, 0, chunk.path, lambda row: chunk.place(head.rows + row)), decode)
+    else:
+        yield chunk._replace(data=batch)

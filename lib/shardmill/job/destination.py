@@ -71,6 +71,9 @@ class Destination:
             manifest = modes.stored_manifest(place) or Manifest(spec.output_format, "none", (), Schema.of({}), ())
             return cls(run, {}, outcome=Outcome(manifest, ["The output already exists."]))
         run.target.check(present, ())
+        if files.size(Place(around := files.parent(spec.output)).manifest) is not None:
+            cause = "the output would lie inside this dataset, and be read as part of it"
+            raise StorageError(cause, "Choose another output, or add to the dataset with --mode.", path=around)
         base = run.target.base(present)
         if base and spec.mode == "append" and spec.run_id in base.run_ids:
             return cls(run, {}, outcome=Outcome(base, [f"The run {spec.run_id!r} is already in the dataset."]))

@@ -11,7 +11,7 @@ from shardmill.errors import SchemaError, UsageError, did_you_mean
 from shardmill.job.spec import JobSpec
 from shardmill.schema.model import Schema
 from shardmill.schema.yaml_file import Document, Location, Model
-from shardmill.storage import files
+from shardmill.storage import files, uris
 
 _VARIABLE = re.compile(r"\$\$|\$\{([^}]*)\}")
 
@@ -69,7 +69,7 @@ def _filled_in(value: Any, location: Location, variables: Mapping[str, str | Non
 
 def _resolved(document: Document, name: str) -> JobSpec:
     def beside(relative: str) -> str:
-        is_absolute = "://" in relative or relative.startswith("~") or posixpath.isabs(relative)
+        is_absolute = relative.startswith(("~", "file:/")) or posixpath.isabs(relative) or uris.parse(relative)
         return files.absolute(relative if is_absolute else files.join(files.parent(document.path), relative))
 
     spec = document.validate(JobSpec, ("jobs", name))

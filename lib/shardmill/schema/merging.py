@@ -53,7 +53,7 @@ def _merge_scalars(first: pa.DataType, second: pa.DataType) -> pa.DataType | Non
 
 def _conflict(name: str, first: tuple[str, str], second: tuple[str, str]) -> SchemaError:
     return SchemaError(
-        f"it is {first[1]} in {first[0]} but {second[1]} in {second[0]}",
+        f"it is {first[1]} in {first[0]} but {'laid out otherwise' if first[1] == second[1] else second[1]} in {second[0]}",
         "Give it one type with --schema, or convert these inputs apart.",
         column=name,
     )
@@ -98,10 +98,10 @@ def merge_schemas(schemas: list[tuple[str, Schema]]) -> Schema:
                 )
             record = "sequence_example"
         for name in features.keys() - schema.features.keys():
-            features[name] = features[name].changed(required=False)
+            features[name] = _optional(features[name])
         for name, feature in schema.features.items():
             if name not in features:
-                features[name], origins[name] = feature.changed(required=False), path
+                features[name], origins[name] = _optional(feature), path
             elif (merged := _merge_features(features[name], feature)) is not None:
                 features[name] = merged
             else:
@@ -110,7 +110,14 @@ def merge_schemas(schemas: list[tuple[str, Schema]]) -> Schema:
     return Schema.of(features, record=record)
 
 
+def _optional(feature: Feature) -> Feature:
+    return feature.changed(required=False, fill=None)
+
+
 def _merge_features(first: Feature, second: Feature) -> Feature | None:
+    if (first.encoding, first.sparse, first.key) != (second.encoding, second.sparse, second.key):
+        return None
+    first = first if first.fill == second.fill else first.changed(fill=None)
     required = first.required and second.required
     if first.value_type == second.value_type and first.categories == second.categories:
         same_columns = [field.name for field in first.columns("")] == [field.name for field in second.columns("")]
