@@ -50,6 +50,9 @@ AS_SAVED = {
     "padded title.csv": "Sales report,,\n,,\n" + CLEAN,
     "spaced header.csv": CLEAN.replace("id,name,price", " id , name,price "),
     "stray delimiters.csv": 'id,name,price,,\n1,"Smith, ""J""",2.5,,\n2,"two\nlines",,,\n3,5" pipe,4.25,,\n',
+    "spaced.csv": 'id, name, price\n1,"Smith, ""J""", 2.5\n2,"two\nlines", \n3, 5" pipe, 4.25\n',
+    "decimal commas.csv": separated(";").replace(".", ","),
+    "quoted title.csv": '"Sales report"\n' + separated(";"),
     "report[1].csv": CLEAN,
     "a.csv.gz": gzip.compress(CLEAN[:30].encode()) + gzip.compress(CLEAN[30:].encode()),
     "a.csv.bz2": bz2.compress(CLEAN.encode()),
@@ -68,6 +71,65 @@ def test_other_encodings_are_named(saved, encoding):
     assert table_of(path, encoding=encoding)["b"].to_pylist() == ["x", "ä"]
     with pytest.raises(DataError, match=f"line {1 if encoding == 'utf-16' else 3}: .*UTF-8.*--encoding"):
         table_of(path)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "bad"), [("cp1252", b"\x81"), ("utf-16-le", b"\x00\xdc"), ("shift_jis", b"\x81 ")]
+)
+@pytest.mark.parametrize("rows", [1, 40_000])
+def test_bad_bytes_in_a_named_encoding_name_their_line(saved, encoding, bad, rows):
+    path = saved("in.csv", ("a,b\n" + "1,x\n" * rows + "2,").encode(encoding) + bad + "\n3,y\n".encode(encoding))
+    with pytest.raises(DataError, match=f"in.csv, line {rows + 2}: it is not {encoding} text.*--encoding"):
+        table_of(path, encoding=encoding)
+
+
+@pytest.mark.parametrize("text", ["a,b\n", "a,b", "a;b\r\n\r\n"])
+def test_a_header_alone_is_a_table_without_rows(saved, tmp_path, text):
+    source = saved("in.csv", text)
+    assert table_of(source).schema == pa.schema({"a": pa.null(), "b": pa.null()})
+    shardmill.convert(source, tmp_path / "out", schema=Schema.of({"a": "int64", "b": "string"}))
+    shardmill.convert(tmp_path / "out", tmp_path / "back.csv")
+    assert (tmp_path / "back.csv").read_text() == "a,b\n"
+
+
+def test_a_utf8_file_is_not_read_as_another_encoding(saved):
+    with pytest.raises(DataError, match="Leave out --encoding"):
+        table_of(saved("in.csv", "\ufeffa,b\n1,é\n"), encoding="cp1252")
+
+
+def test_a_named_delimiter_keeps_the_space_after_it(saved):
+    assert table_of(saved("in.csv", "a, b\n1, x\n"), delimiter=",").to_pylist() == [{"a": 1, "b": " x"}]
+
+
+@pytest.mark.parametrize(
+    ("header", "names"),
+    [
+        ("2020,2021,2022", ["2020", "2021", "2022"]),
+        ("0,1,2", ["0", "1", "2"]),
+        ('"5","9","a "', ["5", "9", "a "]),
+        ("id,2024-01-01,2024-01-02", ["id", "2024-01-01", "2024-01-02"]),
+        (",,column_1", ["column_1_", "column_2", "column_1"]),
+    ],
+)
+def test_unusual_headers_name_every_column(saved, header, names):
+    assert table_of(saved("in.csv", header + "\n7,8,9\n")).column_names == names
+
+
+def test_the_header_of_an_index_and_one_column_is_no_title(saved):
+    assert table_of(saved("in.csv", ",size\na,big\nb,5\n")).to_pydict() == {"": ["a", "b"], "size": ["big", "5"]}
+
+
+NAMES = st.one_of(st.text(' a1.,;|\t"\n\r\ufeff', max_size=3), st.sampled_from(["A", "2020", "2020-01-01", "column_1"]))
+TEXTS = st.none() | st.text(' a1,;|\t"\n', max_size=3)
+
+
+@given(st.data(), st.lists(NAMES, min_size=1, max_size=3, unique=True), st.sampled_from(["out.csv", "out.tsv"]))
+def test_our_own_csv_comes_back_whatever_its_names(tmp_path_factory, data, names, name):
+    rows = data.draw(st.lists(st.fixed_dictionaries(dict.fromkeys(names, TEXTS)), max_size=4))
+    table = pa.Table.from_pylist(rows, pa.schema(dict.fromkeys(names, pa.string())))
+    path = tmp_path_factory.mktemp("names") / name
+    manifest = shardmill.write(table, path)
+    assert_same(table_of(path, schema=manifest.schema), table)
 
 
 def test_files_may_differ_in_their_columns(saved, tmp_path):
@@ -137,6 +199,16 @@ def test_a_very_long_cell(saved):
         ("a,b\n" + "1,2\n" * 3000 + "1,2,3\n", "line 3002: the row has 3 cell"),
         ("\na,b,a\n1,2,3\n", "line 2: the header names 'a' 2 times"),
         ("5.1,3.5,setosa\n4.9,3.0,setosa\n", "line 1: the first row looks like data.*--no-header"),
+        ('a,b\n1,"open\n2,"y"\n3,z\n', "line 2: a quote opens here and closes in the middle of a cell"),
+        ('a,b\n1,x\n2,"say \\"hi\\" twice"\n', "line 3: a quote opens here and closes in the middle of a cell"),
+        ("Bob,Paris,34\nEve,Oslo,7\n", "line 1: the first row looks like data"),
+        ("2024-01-01,x\n2024-01-02,y\n", "line 1: the first row looks like data"),
+        (gzip.compress(b"a,b\n", mtime=0), "line 1: it is compressed with gzip"),
+        ("a,b\n1,2\n".encode("utf-16-be"), "line 1: it is not UTF-8.*utf-16-be"),
+        ("1,2,3\n4,5,6\n", "line 1: the first row looks like data"),
+        ('"5.1","3.5"\n"4.9","3.0"\n', "line 1: the first row looks like data"),
+        ("Report\n\na,b\n1,2\n3,4\n2 rows\n", "line 6: the row has 1 cell.*footer"),
+        ("a,b\r1,2\r3\r4,5\r", "line 3: the row has 1 cell"),
         ("a,b;c\n1,2;3\n", "line 1: .*commas or by semicolons.*--delimiter"),
     ],
 )

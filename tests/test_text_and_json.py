@@ -22,6 +22,7 @@ def rows_of(path, **options):
     [
         ("a.txt", "one\n\n two\u2028ü \n"),
         ("a.TXT", "\ufeffone\r\n\r\n two\u2028ü "),
+        ("a.txt", "one\r\r two\u2028ü \r"),
         ("a.txt.gz", gzip.compress("one\n\n two\u2028ü \n".encode())),
     ],
 )
@@ -38,6 +39,41 @@ def test_one_text_file_is_cut_into_tasks_and_numbered_as_a_whole(saved, tmp_path
     assert len(shardmill.convert(sources[0], tmp_path / "parts", to="text", shard_size="30kB").shards) > 2
 
 
+@pytest.mark.parametrize(
+    ("content", "rows"),
+    [("a\r\rb\r", 3), ("a\rb", 2), ("line\r" * 30_000, 30_000), ("a\rb" * 30_000 + "\nc\n", 2), ("a\r\r\nb\r\n", 2)],
+    ids=range(5),
+)
+def test_cr_ends_lines_only_in_a_file_without_lf(saved, tmp_path, content, rows):
+    shardmill.convert(saved("in.txt", content), tmp_path / "out", shard_size="200kB")
+    assert len(rows_of(tmp_path / "out")) == rows
+    shardmill.convert(tmp_path / "out", tmp_path / "back.txt")
+    assert (tmp_path / "back.txt").read_bytes() == content.encode()
+
+
+def test_json_lines_may_end_with_cr(saved):
+    assert rows_of(saved("in.jsonl", '{"a": 1}\r{"a": 2}\r')) == [{"a": 1}, {"a": 2}]
+    with pytest.raises(DataError, match="line 2: it is not valid JSON"):
+        rows_of(saved("in.jsonl", '{"a": 1}\r{"a": \r'))
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_json_array_is_named_as_one(saved, indent):
+    with pytest.raises(DataError, match=r"line 1: it is a JSON array.*jq -c"):
+        rows_of(saved("in.json", json.dumps([{"a": 1}], indent=indent)))
+
+
+def test_a_json_number_is_not_base64(saved):
+    with pytest.raises(DataError, match="line 1, column 'a': it holds a number where binary belongs"):
+        rows_of(saved("in.jsonl", '{"a": 1234}'), schema=Schema.of({"a": "binary"}))
+
+
+def test_empty_json_lines_need_a_schema(saved):
+    assert rows_of(saved("in.jsonl", "\n"), schema=Schema.of({"a": "int64"})) == []
+    with pytest.raises(DataError, match=r"in.jsonl: it is empty"):
+        rows_of(saved("in.jsonl", ""))
+
+
 def test_text_errors_name_their_line(saved, tmp_path):
     with pytest.raises(DataError, match=r"a.txt, line 9001: the byte 0xe9 is not UTF-8.*--encoding"):
         shardmill.convert(saved("a.txt", b"fine\n" * 9000 + b"caf\xe9\n"), tmp_path / "out", shard_size="30kB")
@@ -49,6 +85,7 @@ def test_text_errors_name_their_line(saved, tmp_path):
     ("data", "kind", "message"),
     [
         ({"t": ["a", "b\nc"]}, DataError, "row 2, column 't': it holds a line break"),
+        ({"t": ["a\rb", "c\r"]}, DataError, "row 2, column 't': it holds a line break"),
         ({"t": ["a", None]}, DataError, "row 2, column 't': it is null"),
         ({"t": ["a"], "u": ["b"]}, SchemaError, "one column, but there are 2"),
     ],

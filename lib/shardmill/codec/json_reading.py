@@ -145,8 +145,14 @@ class Documents:
             fields = [self.array(values, field.type) for values, field in zip(members, type_, strict=True)]
             return arrays.make_struct(type_, fields, len(nodes), valid)
         if not types.is_list(type_):
-            self._expect(nodes, (BOOL, NUMBER, STRING), types.spell(type_))
-            return spelling.from_text(self._text(nodes, valid), type_, format)
+            self._expect(nodes, (STRING,) if types.is_bytes(type_) else (BOOL, NUMBER, STRING), types.spell(type_))
+            if format is None or not types.is_number(type_):
+                return spelling.from_text(self._text(nodes, valid), type_, format)
+            # JSON's own numbers have one spelling, so only strings follow the format.
+            quoted = spelling.from_text(self._text(nodes, kinds == STRING), type_, format)
+            bare = spelling.from_text(self._text(nodes, valid & (kinds != STRING)), type_)
+            rows = np.arange(len(nodes)) + len(nodes) * (kinds == STRING)
+            return pa.concat_arrays([bare, quoted]).take(arrays.from_numbers(rows))
         item = type_.value_type
         is_map = isinstance(item, pa.StructType) and item.names == ["key", "value"] and (kinds == OBJECT).any()
         self._expect(nodes, (OBJECT if is_map else ARRAY,), "an object" if is_map else "an array")

@@ -24,7 +24,7 @@ def to_json(array: pa.Array, format: str | None = None) -> pa.Array:
             items = to_json(values).fill_null(literal("null"))
         lists = arrays.make_list(pa.large_list(TEXT), offsets, items, arrays.valid_mask(array))
         return joined("[", pc.binary_join(lists, literal(",")), "]")
-    text = to_text(array, format)
+    text = to_text(array, None if types.is_number(type_) else format)
     if pa.types.is_floating(type_) and holds_byte(text, b"n"):  # JSON has no word for these; Python's are usual
         return pc.replace_substring(pc.replace_substring(text, "nan", "NaN"), "inf", "Infinity")
     is_quoted = types.is_text(type_) or types.is_bytes(type_) or pa.types.is_temporal(type_)

@@ -1,5 +1,6 @@
 """Plain scalars as text, and text as plain scalars, exactly."""
 
+import re
 from collections.abc import Callable
 from datetime import UTC, datetime
 
@@ -7,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardmill.codec import arrays
+from shardmill.codec import arrays, numerals
 from shardmill.codec.kernels import escapes
 from shardmill.codec.kernels.cells import NULL_WORDS
 from shardmill.codec.kernels.lines import find_byte
@@ -17,6 +18,8 @@ from shardmill.schema import types
 TEXT = pa.large_string()
 _FIRST_SECOND, _LAST_SECOND = -62_167_219_200, 253_402_300_799  # the years 0000 to 9999
 _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+_ISO_TIMESTAMP = re.compile(r" *\d{4}-\d\d-\d\d[T ]\d\d:")
+_MARKED_NUMBER = re.compile(r" *[-+]?\d+(?:,\d+|(?:[.,'\s]\d{3})+[.,]\d+|(?:['\s]\d{3})+) *")
 
 
 def literal(text: str) -> pa.Scalar:
@@ -62,6 +65,8 @@ def to_text(array: pa.Array, format: str | None = None) -> pa.Array:
     type_ = array.type
     if types.is_bytes(type_):
         return respelt(escapes.to_base64, array.cast(pa.large_binary()), 2)
+    if format is not None and types.is_number(type_):
+        return numerals.from_plain(to_text(array), format)
     if pa.types.is_floating(type_):
         return _float_text(array)
     if pa.types.is_duration(type_):
@@ -120,24 +125,57 @@ def _formatted(array: pa.Array, format: str) -> pa.Array:
 
 
 def from_text(strings: pa.Array, type_: pa.DataType, format: str | None = None) -> pa.Array:
-    """The inverse of `to_text`. It also takes padding, `NA` and the like for null, `+5` and `5.0`."""
+    """The inverse of `to_text`. It also takes padding, `NA` and the like for null, `+5`, `5.0` and `yes`."""
     if types.is_text(type_):
         return strings.cast(type_)
     if types.is_bytes(type_):
         decoded = respelt(escapes.from_base64, strings, 1, pa.large_binary())
         return arrays.checked(lambda part: part.cast(type_), decoded, type_, "Declare it as binary.")
     try:
-        return _parse(strings, type_, format)
+        return _read(strings, type_, format)
     except ValueError:
-        remedy = "Mend the value, or declare a type that holds it."
-        if pa.types.is_temporal(type_) and not pa.types.is_duration(type_):
-            remedy = f"Mend the value, or give the feature {'another' if format else 'a'} `format`."
-        return arrays.checked(lambda part: _parse(_tidied(part, type_), type_, format), strings, type_, remedy)
+        pass
+    try:
+        return arrays.checked(lambda part: _read(part, type_, format, is_untidy=True), strings, type_, "")
+    except DataError as error:
+        error.remedy = _remedy(strings[error.row].as_py(), type_, format)
+        raise
+
+
+def _read(strings: pa.Array, type_: pa.DataType, format: str | None, *, is_untidy: bool = False) -> pa.Array:
+    if format is not None and types.is_number(type_):
+        strings = numerals.to_plain(strings, format)
+    return _parse(_tidied(strings, type_) if is_untidy else strings, type_, format if _is_moment(type_) else None)
+
+
+def _is_moment(type_: pa.DataType) -> bool:
+    return pa.types.is_temporal(type_) and not pa.types.is_duration(type_)
+
+
+def _remedy(cell: str, type_: pa.DataType, format: str | None) -> str:
+    if format is not None and (_is_moment(type_) or types.is_number(type_)):
+        return f"Mend the value, or change the feature's type or its format, {format!r}."
+    if _is_moment(type_) and _ISO_TIMESTAMP.match(cell):
+        return "Mend the value, or declare timestamp(us) for text without an offset, timestamp(us, UTC) for text with."
+    if _is_moment(type_):
+        usual = "%H:%M:%S" if pa.types.is_time(type_) else "%d/%m/%Y"
+        return f"Mend the value, or give the feature a `format`, such as {usual!r}."
+    if types.is_number(type_) and _MARKED_NUMBER.fullmatch(cell):
+        return "Give the feature a `format` that spells 1234.5 as the file would, such as '1.234,5' or '1,234.5'."
+    return "Mend the value, or declare a type that holds it."
+
+
+def without_null_words(strings: pa.Array) -> pa.Array:
+    """Without padding too."""
+    strings = pc.ascii_trim(strings, " ")
+    return pc.if_else(pc.is_in(strings, pa.array(NULL_WORDS, strings.type)), None, strings)
 
 
 def _tidied(strings: pa.Array, type_: pa.DataType) -> pa.Array:
-    strings = pc.ascii_trim(strings, " ")
-    strings = pc.if_else(pc.is_in(strings, pa.array(NULL_WORDS, strings.type)), None, strings)
+    strings = without_null_words(strings)
+    if pa.types.is_boolean(type_):
+        strings = pc.replace_substring_regex(strings, r"(?i)^(?:yes|y|t|1\.0)$", "true")
+        return pc.replace_substring_regex(strings, r"(?i)^(?:no|n|f|0\.0)$", "false")
     if pa.types.is_integer(type_):
         return pc.replace_substring_regex(strings, r"^(?:\+|(-))?([0-9]+)(?:\.0*)?$", r"\1\2")
     return strings
@@ -174,15 +212,27 @@ def _has_hexadecimal(strings: pa.Array) -> bool:
     return suspect and bool(pc.match_substring(strings, "x", ignore_case=True).true_count)
 
 
+def quick_moments(strings: pa.Array, format: str) -> pa.Array | None:
+    """Arrow is fast but turns 31 February into March, so it is trusted only where it spells the same text back."""
+    if "%z" in format.lower():  # an offset is not spelt back
+        return None
+    moments = pc.strptime(strings, format, "s", error_is_null=True).cast(pa.timestamp("s"))
+    if moments.null_count > strings.null_count:
+        return None
+    texts = pc.strftime(moments, format).cast(strings.type), strings
+    if not texts[0].equals(strings):
+        texts = tuple(pc.replace_substring_regex(text, r"\b0([0-9])\b", r"\1") for text in texts)
+    return moments if texts[0].equals(texts[1]) else None
+
+
 def _parse_formatted(strings: pa.Array, type_: pa.DataType, format: str) -> pa.Array:
     def strictly(text: str) -> datetime:
         moment = datetime.strptime(text, format)
         return moment.astimezone(UTC).replace(tzinfo=None) if moment.tzinfo else moment
 
-    # Arrow is fast but turns 31 February into March, so it is trusted only where it spells the same text back.
-    quick = pc.strptime(strings, format, "s", error_is_null=True).cast(pa.timestamp("s"))
-    if pc.strftime(quick, format).cast(strings.type).equals(strings):
-        moments = quick.cast(pa.timestamp("us"))
+    distinct = strings.dictionary_encode()
+    if (quick := quick_moments(distinct.dictionary, format)) is not None:
+        moments = quick.cast(pa.timestamp("us")).take(distinct.indices)
     else:
         moments = _by_distinct(strings, strictly, pa.timestamp("us"))
     if zone := getattr(type_, "tz", None):

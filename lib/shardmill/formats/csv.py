@@ -1,7 +1,10 @@
 """CSV. Cells are read as strings and cast by the schema, since Arrow's own guesses change data."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+import unicodedata
+from collections import defaultdict
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from itertools import groupby, islice, pairwise
 from typing import Any, NamedTuple
@@ -12,18 +15,22 @@ from pyarrow import csv
 
 from shardmill.codec import spelling
 from shardmill.codec.casting import parse_cells, spell_cells
-from shardmill.codec.cell_types import CellFacts
+from shardmill.codec.cell_formats import ColumnFacts
 from shardmill.codec.kernels import escapes
 from shardmill.codec.kernels.lines import count_lines, scan_quotes
 from shardmill.errors import DataError, SchemaError, in_column
 from shardmill.formats import csv_dialect
-from shardmill.formats.base import Advance, Chunk, Split, batch_bytes, batch_of, coalesced, located, source_readings
+from shardmill.formats.base import Advance, Chunk, Split, batch_bytes, batch_of, located
 from shardmill.formats.csv_dialect import Dialect, Row
-from shardmill.formats.lines import BOM, LineReader, Lines, LineStyle, LineWriter, line_start
+from shardmill.formats.csv_facts import CsvFacts, Guess
+from shardmill.formats.lines import BOM, LineReader, Lines, LineStyle, LineWriter, line_start, with_readings
 from shardmill.formats.streams import whole_rows
-from shardmill.schema.binding import needs_types
+from shardmill.schema.binding import Binding, needs_types
 from shardmill.schema.model import Schema
+from shardmill.schema.types import is_number, spell
 from shardmill.storage.files import File
+
+_PROBE_BYTES = 1 << 16
 
 
 class Scan(NamedTuple):
@@ -31,15 +38,6 @@ class Scan(NamedTuple):
 
     first_row: int | None  # the offset at which its first row starts
     ends_quoted: bool
-
-
-@dataclass
-class CsvFacts:
-    columns: dict[str, CellFacts] = field(default_factory=dict)
-
-    def merged(self, other: "CsvFacts") -> "CsvFacts":
-        both = {name: facts.merged(self.columns.get(name, CellFacts())) for name, facts in other.columns.items()}
-        return CsvFacts(self.columns | both)
 
 
 class CsvReader(LineReader):
@@ -72,7 +70,7 @@ class CsvReader(LineReader):
             scans = [Scan(offset if offset < stop else None, False), Scan(None, True)]
             for part in whole_rows(stream, stop - stream.seek(offset), 1 << 20, self.whole_lines):
                 for index, scan in enumerate(scans):
-                    first, _, opened = scan_quotes(part.address, part.size, delimiter, int(scan.ends_quoted))
+                    first, _, opened, _ = scan_quotes(part.address, part.size, delimiter, int(scan.ends_quoted))
                     is_new = scan.first_row is None and first
                     scans[index] = Scan(offset + first if is_new else scan.first_row, opened >= 0)
                 offset += part.size
@@ -96,7 +94,7 @@ class CsvReader(LineReader):
     def bounds(self, stream: pa.NativeFile, split: Split) -> tuple[int, int]:
         return split.start, split.stop
 
-    def _cells(self, split: Split, names: list[str]) -> Iterator[Chunk]:
+    def _cells(self, split: Split, names: list[str], size: int | None = None) -> Generator[Chunk, None, None]:
         """Some of a split's columns, as strings. An empty cell is null, and `""` is empty."""
         dialect: Dialect = split.detail
         width = len(dialect.names)
@@ -114,7 +112,7 @@ class CsvReader(LineReader):
             strings_can_be_null=True,
             quoted_strings_can_be_null=False,
         )
-        for lines in self.lines(split, batch_bytes(width), partial(_whole_records, dialect)):
+        for lines in self.lines(split, size or batch_bytes(width), partial(_whole_records, dialect)):
             data = lines.data
             if data[:3].to_pybytes() == BOM:  # Arrow would drop it from this cell
                 data = pa.py_buffer(BOM + data.to_pybytes())
@@ -125,36 +123,66 @@ class CsvReader(LineReader):
                 except pa.ArrowInvalid as error:
                     raise _misshapen(split, lines, error) from error
                 for batch in table.combine_chunks().to_batches():
+                    batch = _unspaced(batch, dialect) if dialect.is_spaced else batch
                     yield Chunk(batch, lines.weight, split.file.path, partial(_place, dialect, lines))
 
     def needs_survey(self, splits: list[Split], schema: Schema | None) -> bool:
-        return needs_types(schema)
+        if schema is None or needs_types(schema):
+            return True
+        own = [split for split in splits if split.stored is None]
+        features = _open_to_formats(schema)
+        if not own or not features:
+            return False
+        if _has_semicolons(own):  # where decimal commas are usual, the first may come at any row
+            return True
+        # Elsewhere the first rows tell, so that plain files are read once.
+        columns = [column for columns in features.values() for column in columns]
+        names = _matched(own[0], set(columns), _spellings(list(schema.sources())))
+        with closing(self._cells(own[0], list(names.values()), _PROBE_BYTES)) as chunks:
+            return any(ColumnFacts.of(cells).formatted for chunk in islice(chunks, 1) for cells in chunk.data.columns)
 
     def survey(self, split: Split, advance: Advance) -> tuple[int, Any]:
-        rows, facts = 0, dict.fromkeys(split.detail.names, CellFacts())
-        for chunk in self._cells(split, list(facts)):
-            for name, cells in zip(facts, chunk.data.columns, strict=True):
-                if facts[name].readings:
-                    facts[name] = facts[name].merged(CellFacts.of(cells))
+        rows, facts = 0, CsvFacts(dict.fromkeys(split.detail.names, ColumnFacts()))
+        for chunk in self._cells(split, list(facts.columns)):
+            facts.add(chunk.data, split.file.path)
             rows += chunk.data.num_rows
             advance(chunk.weight)
-        return rows, CsvFacts(facts)
+        return rows, facts
 
     def found(self, splits: list[Split], facts: Any, wanted: Callable[[str], bool]) -> Schema:
         dialects = dict.fromkeys(split.detail for split in splits)
-        found = {name: pa.string() for dialect in dialects for name in dialect.names}
+        found = {name: Guess(pa.string()) for dialect in dialects for name in dialect.names}
         if facts is not None:
             unnamed = {name for dialect in dialects for name in dialect.unnamed}
-            found = {name: facts.columns[name].type() for name in found}
+            found = {name: facts.guess(name) for name in found}
             # A spreadsheet's stray delimiters make columns with neither a name nor a value.
-            found = {name: type_ for name, type_ in found.items() if name not in unnamed or type_ != pa.null()}
-        return Schema.from_arrow(pa.schema(found))
+            found = {name: guess for name, guess in found.items() if name not in unnamed or guess.type != pa.null()}
+        return Schema.of({name: {"type": spell(guess.type), "format": guess.format} for name, guess in found.items()})
+
+    def resolve(self, splits: list[Split], facts: Any, schema: Schema | None) -> Binding:
+        binding = super().resolve(splits, facts, schema)
+        if facts is None or all(split.stored for split in splits):
+            return binding
+        bound, headers = binding.schema, defaultdict(list)
+        for header, column in _columns_of(facts.columns, bound).items():
+            headers[column].append(header)
+        declared = schema.features if schema else {}
+        facts.inferred = [header for name in bound.features if name not in declared for header in headers[name]]
+        has_semicolons = _has_semicolons(splits)
+        with located(splits[0].file.path):
+            formatted = {
+                name: facts.with_format(
+                    bound.features[name],
+                    [header for column in columns for header in headers[column]],
+                    has_semicolons=has_semicolons,
+                )
+                for name, columns in _open_to_formats(bound).items()
+                if name in declared
+            }
+        return binding._replace(schema=Schema.of(bound.features | formatted, record=bound.record))
 
     def renamed(self, found: Schema, schema: Schema) -> Schema:
-        # Files may spell one column in several ways, so each spelling is matched by itself.
-        sources = list(schema.sources())
-        spellings = _spellings(sources)
-        names = {name: name if name in sources else spellings.get(_folded(name), name) for name in found.features}
+        names = _columns_of(found.features, schema)
         return Schema.of({names[name]: feature for name, feature in found.features.items()})
 
     def notes(self, splits: list[Split], facts: Any) -> list[str]:
@@ -164,17 +192,19 @@ class CsvReader(LineReader):
             for dialect in dialects
             if dialect.delimiter != ","
         }
+        if any(dialect.is_spaced for dialect in dialects):
+            notes.add("The space after each delimiter is left out. Pass --delimiter to keep it.")
         titled = [
             f"Skipped {dialect.skipped} row(s) above the header of {path}."
             for dialect, path in dialects.items()
             if dialect.skipped
         ]
-        return sorted(notes) + titled[:3]
+        return sorted(notes) + titled[:3] + (facts.notes() if facts else [])
 
     def read(self, splits: list[Split], schema: Schema) -> Iterator[Chunk]:
-        readings, wanted = source_readings(schema), list(schema.sources())
+        wanted = list(schema.sources())
         spellings = _spellings(wanted)
-        for split in coalesced(splits):
+        for split, readings in with_readings(splits, schema):
             names = _matched(split, readings.keys(), spellings)
             for chunk in self._cells(split, list(names.values())):
                 columns = {}
@@ -188,8 +218,28 @@ class CsvReader(LineReader):
                 yield chunk._replace(data=batch_of(columns, wanted, chunk.data.num_rows))
 
 
+def _has_semicolons(splits: list[Split]) -> bool:
+    return any(split.detail.delimiter == ";" for split in splits)
+
+
+def _open_to_formats(schema: Schema) -> dict[str, list[str]]:
+    """The features that could have a format and have none, each with its columns."""
+    return {
+        name: [field.name for field in feature.columns(name) if field.type != pa.bool_()]
+        for name, feature in schema.features.items()
+        if feature.takes_format and feature.format is None
+    }
+
+
+def _columns_of(names: Iterable[str], schema: Schema) -> dict[str, str]:
+    """The schema's column for each name. Files may spell one in several ways, so each is matched by itself."""
+    sources = schema.sources()
+    spellings = _spellings(list(sources))
+    return {name: name if name in sources else spellings.get(_folded(name), name) for name in names}
+
+
 def _folded(name: str) -> str:
-    return " ".join(name.casefold().split())
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
 def _spellings(columns: list[str]) -> dict[str, str]:
@@ -215,14 +265,23 @@ def _matched(split: Split, wanted: Any, spellings: dict[str, str]) -> dict[str, 
 
 
 def _whole_records(dialect: Dialect, buffer: pa.Buffer, is_last: bool) -> int:
-    _, last, opened = scan_quotes(buffer.address, buffer.size, ord(dialect.delimiter), 0)
-    if is_last and opened >= 0:
+    _, last, opened, misclosed = scan_quotes(buffer.address, buffer.size, ord(dialect.delimiter), 0)
+    if misclosed >= 0 or (is_last and opened >= 0):
         raise DataError(
-            "a quote opens here and never closes",
-            'Close it. Inside a quoted cell, write a quote as "".',
-            row=count_lines(buffer.address, opened),
+            f"a quote opens here and {'closes in the middle of a cell' if misclosed >= 0 else 'never closes'}",
+            'Close it at the end of its cell. Inside a quoted cell, write a quote as "", not as \\".',
+            row=count_lines(buffer.address, misclosed if misclosed >= 0 else opened),
         )
     return int(buffer.size if is_last else last)
+
+
+def _unspaced(batch: pa.RecordBatch, dialect: Dialect) -> pa.RecordBatch:
+    def unspaced(cells: pa.Array) -> pa.Array:
+        return pc.if_else(pc.equal(cells, " "), None, pc.replace_substring_regex(cells, "^ ", "", max_replacements=1))
+
+    names = batch.schema.names
+    columns = zip(names, batch.columns, strict=True)
+    return pa.record_batch([cells if name == dialect.names[0] else unspaced(cells) for name, cells in columns], names)
 
 
 def _rows(dialect: Dialect, lines: Lines) -> Iterator[Row]:
@@ -239,7 +298,7 @@ def _misshapen(split: Split, lines: Lines, error: Exception) -> DataError:
     row = next((row for row in _rows(split.detail, lines) if max(len(row.cells), 1) != width), None)
     return DataError(
         f"the row has {len(row.cells)} cell(s), but the header has {width}" if row else f"it is not CSV: {error}",
-        "Mend the row or its quotes. If the header was misjudged, pass --delimiter or --skip-rows.",
+        "Mend the row or its quotes, or remove a footer. If the header was misjudged, pass --delimiter or --skip-rows.",
         path=split.file.path,
         place=f"line {lines.first_line() + row.line}" if row else None,
     )
@@ -251,20 +310,21 @@ class CsvWriter(LineWriter):
         if not self.formats:
             raise SchemaError("there are no columns to write", "Check the input.")
         self._delimiter = delimiter
-        # Any usual delimiter gets a name quoted, so that a reader cannot mistake the dialect.
-        special = {*csv_dialect.DELIMITERS, delimiter, '"', "\n", "\r"}
-        names = [
-            name if name and special.isdisjoint(name) else '"' + name.replace('"', '""') + '"' for name in self.formats
-        ]
-        self.header = (delimiter.join(names) + "\n").encode()
+        self.header = csv_dialect.header_line(list(self.formats), delimiter).encode()
 
     def lines(self, columns: dict[str, pa.Array], rows: int) -> pa.Array:
         cells = []
         for name, column in columns.items():
             with in_column(name):
                 text = spell_cells(column, self.formats[name])
-            is_bare = pa.types.is_integer(column.type) or pa.types.is_floating(column.type)
-            cells.append(
-                text if is_bare else spelling.respelt(partial(escapes.quote_csv, ord(self._delimiter)), text, 2)
-            )
+            is_bare = is_number(column.type) and self.formats[name] is None
+            cells.append(text if is_bare else self._quoted(text, is_alone=len(columns) == 1))
         return pc.binary_join_element_wise(*cells, spelling.literal(self._delimiter), null_handling="replace")
+
+    def _quoted(self, text: pa.Array, *, is_alone: bool) -> pa.Array:
+        cells = spelling.respelt(partial(escapes.quote_csv, ord(self._delimiter)), text, 2)
+        if is_alone and any(spelling.holds_byte(text, other.encode()) for other in csv_dialect.DELIMITERS):
+            # With one column, the header shows no delimiter, and a reader could take another for it.
+            others = "".join(csv_dialect.DELIMITERS)
+            return pc.replace_substring_regex(cells, f'^[^"]*[{others}][^"]*$', r'"\0"', max_replacements=1)
+        return cells

@@ -15,9 +15,11 @@ from shardmill.formats.lines import BOM
 from shardmill.formats.names import without_codec
 
 DELIMITERS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
+_SPECIAL = {*DELIMITERS, *'"\n\r'}
 _SAMPLE_ROWS = 64
 _NUMBER = re.compile(r"\s*[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?\s*")
-_EXCEL_HINT = re.compile(r'"?sep=(.)"?\r?\n')
+_DATE = re.compile(r"\s*\d{1,4}[-/.]\d\d?[-/.]\d{1,4}([T ]\d.*)?\s*")
+_EXCEL_HINT = re.compile(r'"?sep=([\t !#-~])"?\r?\n')
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Dialect:
     unnamed: frozenset[str]  # columns under an empty header cell
     skipped: int  # rows above the header that were not empty
     data_start: int
+    is_spaced: bool = False  # a space follows each delimiter
 
 
 class Row(NamedTuple):
@@ -56,20 +59,72 @@ class _Reading(NamedTuple):
     above: list[Row]
     header: Row
     agreement: float  # the share of the rows below that are as wide as the header
+    is_marked: bool  # by quotes, as the header
+    is_spaced: bool
+    next_cells: list[str]
+
+
+def _is_value(cell: str) -> bool:
+    return bool(_NUMBER.fullmatch(cell) or _DATE.fullmatch(cell))
+
+
+def _quoted(cells: list[str], delimiter: str) -> str:
+    return delimiter.join('"' + cell.replace('"', '""') + '"' for cell in cells)
+
+
+def header_line(names: list[str], delimiter: str) -> str:
+    """All names are quoted where one could be misread, which tells a reader to take them as they are."""
+    special = {*_SPECIAL, delimiter, *"\0\ufeff"}
+    is_plain = all(name and name == name.strip() and special.isdisjoint(name) and not _is_value(name) for name in names)
+    return (delimiter.join(names) if is_plain else _quoted(names, delimiter)) + "\n"
+
+
+def _is_marked(sample: list[Row], head: bytes, delimiter: str) -> bool:
+    """Whether the first row has every cell in quotes, in a file that otherwise quotes only where it must."""
+
+    def is_all_quoted(row: Row) -> bool:
+        return head[row.start : row.stop].rstrip(b"\r\n") == _quoted(row.cells, delimiter).encode("latin-1")
+
+    if not sample or not sample[0].cells or not is_all_quoted(sample[0]):
+        return False
+    header, *below = sample
+    if len(header.cells) == 1 and any(len(row.cells) > 1 for row in below):
+        return False  # a title
+    has_no_rival = len(header.cells) > 1 or not any(
+        other.encode() in head[row.start : row.stop] and not is_all_quoted(row) for row in below for other in DELIMITERS
+    )
+    cells = (cell for row in below for cell in row.cells if cell)
+    quotes_everything = all(row.cells and is_all_quoted(row) for row in below) and any(
+        _is_value(cell) or _SPECIAL.isdisjoint(cell) for cell in cells
+    )
+    return has_no_rival and not quotes_everything
+
+
+def _is_spaced(table: list[Row], head: bytes, delimiter: str) -> bool:
+    """Whether a space follows each delimiter, in the header and below it. A quoted cell may go without."""
+    header = head[table[0].start : table[0].stop]
+    if b'"' in header or delimiter.encode() not in header:
+        return False
+    lines = (re.sub(rb'"(?:[^"]|"")*"', b'"', head[row.start : row.stop]) for row in table)
+    unspaced = re.compile(re.escape(delimiter.encode()) + rb'(?: "|[^ "\r\n])')
+    return all(cell.startswith(" ") for cell in table[0].cells[1:]) and not any(map(unspaced.search, lines))
 
 
 def _read_as(head: bytes, is_whole: bool, start: int, delimiter: str, options: ReadOptions) -> _Reading | None:
     skipped = options.skip_rows or 0
     sample = list(islice(rows(head, delimiter, start), skipped + _SAMPLE_ROWS))
     sample = [row for row in sample if is_whole or row.stop < len(head)]
-    first = next((index for index, row in enumerate(sample) if index >= skipped and row.filled), None)
+    is_marked = _is_marked(sample[skipped:], head, delimiter)
+    first = next((index for index, row in enumerate(sample) if index >= skipped and (row.filled or is_marked)), None)
     if first is None:
         return None
-    if options.skip_rows is None and options.header is not False:
+    if options.skip_rows is None and options.header is not False and not is_marked:
         first += _title_rows(sample[first:], delimiter)
     header, below = sample[first], [row for row in sample[first + 1 :] if row.filled]
     agreeing = sum(len(row.cells) == len(header.cells) for row in below)
-    return _Reading(delimiter, sample[:first], header, agreeing / len(below) if below else 1.0)
+    is_spaced = options.delimiter is None and _is_spaced([header, *below], head, delimiter)
+    agreement, next_cells = (agreeing / len(below), below[0].cells) if below else (1.0, [])
+    return _Reading(delimiter, sample[:first], header, agreement, is_marked, is_spaced, next_cells)
 
 
 def _title_rows(sample: list[Row], delimiter: str) -> int:
@@ -77,7 +132,10 @@ def _title_rows(sample: list[Row], delimiter: str) -> int:
     width = Counter(len(row.cells) for row in reversed(sample) if row.filled).most_common(1)[0][0]
     title = list(takewhile(lambda row: row.filled <= max(1, (width - 1) // 3), sample))
     table = [row for row in sample[len(title) :] if row.filled]
-    if not title or len(table) < 2 or any(len(row.cells) != width for row in table):
+    # The last row may be a footer, which gets an error of its own.
+    if not title or len(table) < 2 or any(len(row.cells) != width for row in table[: max(2, len(table) - 1)]):
+        return 0
+    if len(title[0].cells) == 2 and not title[0].cells[0]:  # the header of an index and one column
         return 0
     header, body = table[0].cells, table[1:]
     if any(_NUMBER.fullmatch(cell) for cell in header) or not all(header[1:-1]):
@@ -88,10 +146,11 @@ def _title_rows(sample: list[Row], delimiter: str) -> int:
 
 
 def _choose(readings: list[_Reading], usual: str) -> _Reading:
-    def rank(reading: _Reading) -> tuple[bool, float, int, int]:
+    def rank(reading: _Reading) -> tuple[bool, bool, float, int, int]:
         width = len(reading.header.cells)
-        is_table = width > 1 and (reading.agreement >= 0.5 or reading.delimiter == usual)
-        return (is_table, reading.agreement if is_table else 0, -reading.header.start * is_table, width * is_table)
+        if width == 1 or (reading.agreement < 0.5 and reading.delimiter != usual):
+            return False, False, 0, 0, 0
+        return True, reading.is_marked, reading.agreement, -reading.header.start, width
 
     best = max(readings, key=rank)  # the usual delimiter is first, so it wins where none makes a table
     rivals = [reading for reading in readings if rank(reading) == rank(best)]
@@ -120,34 +179,54 @@ def detect(head: bytes, is_whole: bool, path: str, options: ReadOptions) -> Dial
     header, skipped = reading.header, sum(row.filled > 0 for row in reading.above)
     positional = [f"column_{index + 1}" for index in range(len(header.cells))]
     if options.header is False:
-        return Dialect(reading.delimiter, tuple(positional), frozenset(), skipped, header.start)
+        return Dialect(reading.delimiter, tuple(positional), frozenset(), skipped, header.start, reading.is_spaced)
     try:
-        cells = _names(header, check=options.header is None)
+        cells = _names(reading, check=options.header is None)
     except DataError as error:
         error.place = f"line {header.line + 1 + bool(hint)}"
         raise
-    names = [cell or other for cell, other in zip(cells, positional, strict=True)] if cells.count("") > 1 else cells
+    names = list(cells)
+    for index in [index for index, cell in enumerate(cells) if not cell] if cells.count("") > 1 else []:
+        names[index] = positional[index]
+        while names[index] in cells:
+            names[index] += "_"
     unnamed = frozenset(name for name, cell in zip(names, cells, strict=True) if not cell)
-    return Dialect(reading.delimiter, tuple(names), unnamed, skipped, header.stop)
+    return Dialect(reading.delimiter, tuple(names), unnamed, skipped, header.stop, reading.is_spaced)
 
 
-def _names(header: Row, *, check: bool) -> list[str]:
+def _are_labels(numbers: list[str]) -> bool:
+    """Whether they count up as columns often do: years, or positions from 0."""
+    if len(numbers) < 2 or not all(cell.strip().isdigit() and len(cell) < 10 for cell in numbers):
+        return False
+    values = list(map(int, numbers))
+    is_usual = (values[0] == 0 and len(values) > 2) or 1900 <= values[0] <= 2100
+    return is_usual and all(b == a + 1 for a, b in pairwise(values))
+
+
+def _looks_like_data(cells: list[str], next_cells: list[str]) -> bool:
+    """Whether half of a row is numbers, or it has numbers and dates just where the next row has them."""
+    numbers = [cell for cell in cells if _NUMBER.fullmatch(cell)]
+    if _are_labels(numbers) or not any(map(_is_value, cells)):
+        return False
+    pairs = [(cell, below) for cell, below in zip(cells, next_cells, strict=False) if cell.strip() and below.strip()]
+    is_alike = all(bool(kind.fullmatch(a)) == bool(kind.fullmatch(b)) for a, b in pairs for kind in (_NUMBER, _DATE))
+    return (bool(pairs) and is_alike) or 2 * len(numbers) >= sum(bool(cell.strip()) for cell in cells)
+
+
+def _names(reading: _Reading, *, check: bool) -> list[str]:
     try:
-        cells = [cell.encode("latin-1").decode() for cell in header.cells]
+        cells = [cell.encode("latin-1").decode() for cell in reading.header.cells]
     except UnicodeDecodeError:
         raise DataError("it is not UTF-8 text", "Name its encoding with --encoding, such as cp1252.") from None
-    if any("\0" in cell for cell in cells):
+    if not reading.is_marked and any("\0" in cell for cell in cells):
         raise DataError("it is not UTF-8 text", "Name its encoding with --encoding, such as utf-16-le.")
-    numbers = [cell for cell in cells if _NUMBER.fullmatch(cell)]
-    is_counting = all(cell.isdigit() for cell in numbers) and len(numbers) > 1
-    is_counting = is_counting and all(int(b) == int(a) + 1 for a, b in pairwise(numbers))
-    if check and numbers and 2 * len(numbers) >= header.filled and not is_counting:
+    if check and not reading.is_marked and _looks_like_data(cells, reading.next_cells):
         raise DataError(
-            f"the first row looks like data, not names: it holds {excerpt(numbers[0])}",
+            f"the first row looks like data, not names: it holds {excerpt(next(filter(_is_value, cells)))}",
             "Pass --no-header if the file has no header, or --header if this is it.",
         )
     stripped = [cell.strip() for cell in cells]
-    cells = stripped if len(set(stripped)) == len(set(cells)) else cells
+    cells = stripped if not reading.is_marked and len(set(stripped)) == len(set(cells)) else cells
     for name, count in Counter(filter(None, cells)).items():
         if count > 1:
             raise DataError(f"the header names {excerpt(name)} {count} times", "Give each column its own name.")

@@ -1,5 +1,6 @@
 """JSON Lines: an object on each line."""
 
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,17 +10,36 @@ import pyarrow as pa
 from shardmill.codec.arrays import Ints
 from shardmill.codec.json_reading import Documents, JsonFacts
 from shardmill.codec.json_writing import json_objects, to_json
-from shardmill.errors import in_column
-from shardmill.formats.base import Advance, Chunk, Split, batch_bytes, batch_of, coalesced, located, source_readings
-from shardmill.formats.lines import LineReader, Lines, LineWriter, line_place, split_lines
+from shardmill.errors import DataError, in_column
+from shardmill.formats.base import Advance, Chunk, Split, batch_bytes, batch_of, located
+from shardmill.formats.lines import (
+    BOM,
+    LineReader,
+    Lines,
+    LineStyle,
+    LineWriter,
+    line_place,
+    split_lines,
+    with_readings,
+)
+from shardmill.schema.binding import Binding
 from shardmill.schema.model import Schema
 from shardmill.storage.files import File
+
+_WHOLE_DOCUMENT = re.compile(rb"\s*(?:\[\s*\{|[\[{][ \t]*\r?\n)")
 
 
 class JsonReader(LineReader):
     def split(self, file: File) -> list[Split]:
-        self.head(file, 2)
-        return self.ranges(file, 0, None)
+        head = self.head(file, 1 << 16)
+        if _WHOLE_DOCUMENT.match(head.removeprefix(BOM)):
+            raise DataError(
+                "it is a JSON array or an indented document, not JSON Lines",
+                "Write one object on each line: jq -c '.[]' does so for an array, and jq -c . for objects.",
+                path=file.path,
+                place="line 1",
+            )
+        return self.ranges(file, 0, LineStyle(cr=self.has_only_cr(file, head)))
 
     def needs_survey(self, splits: list[Split], schema: Schema | None) -> bool:
         return True  # a key may first appear on the last line
@@ -50,9 +70,18 @@ class JsonReader(LineReader):
                 fields[key] = member.type() if wanted(key) else pa.null()
         return Schema.from_arrow(pa.schema(fields))
 
+    def resolve(self, splits: list[Split], facts: Any, schema: Schema | None) -> Binding:
+        if not any(split.rows for split in splits):
+            if schema is None:
+                raise DataError(
+                    "it is empty, so it has no columns", "Check the path, or give a schema.", path=splits[0].file.path
+                )
+            return Binding(schema, [])  # with no objects, no key is missing
+        return super().resolve(splits, facts, schema)
+
     def read(self, splits: list[Split], schema: Schema) -> Iterator[Chunk]:
-        readings, wanted = source_readings(schema), list(schema.sources())
-        for split in coalesced(splits):
+        wanted = list(schema.sources())
+        for split, readings in with_readings(splits, schema):
             for lines, documents, objects, place in self._objects(split):
                 columns = {}
                 with located(split.file.path, place):

@@ -1,12 +1,13 @@
 """What the formats made of lines share: CSV, JSON Lines and text."""
 
 import codecs
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -18,15 +19,24 @@ from shardmill.codec.kernels.utf8 import valid_prefix
 from shardmill.codec.plain import to_plain
 from shardmill.codec.records import Block
 from shardmill.errors import DataError
-from shardmill.formats.base import Reader, Split, batch_bytes, located
+from shardmill.formats.base import Reader, Split, batch_bytes, coalesced, located, source_readings
 from shardmill.formats.names import without_codec
 from shardmill.formats.streams import whole_rows
 from shardmill.schema.model import Schema
 from shardmill.storage import files
 from shardmill.storage.files import File
 
+Readings = dict[str, tuple[pa.DataType, str | None]]
+
 BOM = codecs.BOM_UTF8
 _ENCODING_REMEDY = "Name its encoding with --encoding, such as cp1252 or utf-16."
+_NOT_TEXT = (
+    (rb"\xff\xfe|\xfe\xff", "it is not UTF-8 text", _ENCODING_REMEDY),
+    (rb"\0?(?:[^\0]\0){4}", "it is not UTF-8 text", "Name its encoding with --encoding: utf-16-le or utf-16-be."),
+    (BOM.decode("cp1252").encode(), "it starts with UTF-8's byte-order mark", "Leave out --encoding."),
+    (rb"\x1f\x8b", "it is compressed with gzip", "End its name with .gz."),
+    (rb"PK\x03\x04", "it is a zip archive or a workbook", "Unpack it, or save the sheet as CSV."),
+)
 
 
 @dataclass(frozen=True)
@@ -36,6 +46,11 @@ class LineStyle:
     bom: bool = False
     crlf: bool = False
     final_newline: bool = True
+    cr: bool = False  # its lines end with CR alone
+
+    @property
+    def newline(self) -> str:
+        return "\r" if self.cr else "\r\n" if self.crlf else "\n"
 
 
 class Lines(NamedTuple):
@@ -49,27 +64,37 @@ class Lines(NamedTuple):
 class LineReader(Reader):
     """A split is a range of bytes, and holds the lines that start in it.
 
-    A compressed or transcoded file is one split, whose `start` counts decoded bytes.
+    A compressed or transcoded file is one split, whose `start` counts decoded bytes. So is text with CR line ends.
     """
 
     def is_seekable(self, file: File) -> bool:
         return without_codec(file.path)[1] is None and codecs.lookup(self.options.encoding).name == "utf-8"
 
     def ranges(self, file: File, start: int, detail: object) -> list[Split]:
-        if not self.is_seekable(file):
+        if not self.is_seekable(file) or _has_cr_ends(detail):
             return [Split(file, start, -1, file.size, detail=detail)]
         cuts = [*range(start, max(file.size, start + 1), self.options.split_bytes), file.size]
         return [Split(file, a, b, b - a, detail=detail) for a, b in pairwise(cuts)]
 
     @contextmanager
     def opened(self, file: File) -> Iterator[pa.NativeFile]:
+        encoding = self.options.encoding
+        try:
+            with self._unpacked(file) as stream:
+                yield pa.transcoding_input_stream(stream, encoding, "utf-8")
+        except UnicodeError as error:
+            with self._unpacked(file) as stream:
+                place = f"line {_undecodable_line(stream, encoding)}"
+            cause = f"it is not {encoding} text: {getattr(error, 'reason', error)}"
+            raise DataError(cause, _ENCODING_REMEDY, path=file.path, place=place) from error
+
+    @contextmanager
+    def _unpacked(self, file: File) -> Iterator[pa.NativeFile]:
         codec = without_codec(file.path)[1] if file.size else None
         with located(file.path), files.reporting(file.path, "read"), files.open_read(file.path) as raw:
             stream = pa.CompressedInputStream(raw, "gzip" if codec == "zlib" else codec) if codec else raw
             try:
-                yield pa.transcoding_input_stream(stream, self.options.encoding, "utf-8")
-            except UnicodeError as error:
-                raise DataError(f"it is not {self.options.encoding} text: {error}", _ENCODING_REMEDY) from error
+                yield stream
             except OSError as error:
                 if codec is None or error.errno:
                     raise
@@ -79,14 +104,25 @@ class LineReader(Reader):
     def head(self, file: File, size: int) -> bytes:
         with self.opened(file) as stream:
             head = bytes(stream.read(size))
-        if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            raise DataError("it is not UTF-8 text", _ENCODING_REMEDY, path=file.path, place="line 1")
+        for start, cause, remedy in _NOT_TEXT:
+            if re.match(start, head):
+                raise DataError(cause, remedy, path=file.path, place="line 1")
         return head
 
-    def line_at(self, file: File, offset: int) -> int:
+    def has_only_cr(self, file: File, head: bytes) -> bool:
+        """Whether lines end with CR alone. In a file that has any LF, a lone CR is part of its line."""
+        if b"\n" in head or b"\r" not in head:
+            return False
         with self.opened(file) as stream:
-            parts = whole_rows(stream, offset, batch_bytes(1), lambda buffer, _: int(buffer.size))
-            return 1 + sum(kernels.count_lines(part.address, part.size) for part in parts)
+            return not any(b"\n" in part for part in iter(partial(stream.read, 1 << 20), b""))
+
+    def line_at(self, file: File, offset: int) -> int:
+        feeds = returns = 0
+        with self.opened(file) as stream:
+            for part in whole_rows(stream, offset, batch_bytes(1), lambda buffer, _: int(buffer.size)):
+                feeds += kernels.count_lines(part.address, part.size)
+                returns += 0 if feeds else part.to_pybytes().count(b"\r")
+        return 1 + (feeds or returns)
 
     def bounds(self, stream: pa.NativeFile, split: Split) -> tuple[int, int]:
         return line_start(stream, split.start), line_start(stream, split.stop)
@@ -103,7 +139,8 @@ class LineReader(Reader):
                 offset, stop = self.bounds(stream, split)
                 limit = stop - stream.seek(offset)
             with located(file.path, lambda lines: f"line {self.line_at(file, offset) + lines}"):
-                for data in whole_rows(stream, limit, size, cut or self.whole_lines):
+                source = _WithLineFeeds(stream) if _has_cr_ends(split.detail) else stream
+                for data in whole_rows(source, limit, size, cut or self.whole_lines):
                     if (valid := valid_prefix(data.address, data.size)) < data.size:
                         raise DataError(
                             f"the byte {data[valid]:#04x} is not UTF-8 text",
@@ -114,6 +151,50 @@ class LineReader(Reader):
                     weight = data.size // 4 if limit is None else data.size  # a guess, where compressed
                     yield Lines(data.slice(skipped), weight, partial(self.line_at, file, offset))
                     offset += data.size
+
+
+def with_readings(splits: list[Split], schema: Schema) -> Iterator[tuple[Split, Readings]]:
+    """Neighbouring splits joined, each with the type and format of each column. A file's manifest knows its formats."""
+    declared = source_readings(schema)
+    for _, group in groupby(coalesced(splits), lambda split: id(split.stored and split.stored.schema)):
+        own, readings = list(group), dict(declared)
+        if stored := own[0].stored:
+            for column, (_, name) in stored.schema.givers().items():
+                if column in readings and (feature := stored.schema.features[name]).takes_format:
+                    readings[column] = readings[column][0], feature.format
+        yield from ((split, readings) for split in own)
+
+
+def _has_cr_ends(detail: object) -> bool:
+    return isinstance(detail, LineStyle) and detail.cr
+
+
+class _WithLineFeeds:
+    """A stream with LF for each CR."""
+
+    def __init__(self, stream: pa.NativeFile) -> None:
+        self._stream = stream
+
+    def readinto(self, buffer: memoryview, /) -> int:
+        count = int(self._stream.readinto(buffer))
+        data = np.frombuffer(buffer, np.uint8, count)
+        data[data == kernels.RETURN] = kernels.NEWLINE
+        return count
+
+
+def _undecodable_line(stream: pa.NativeFile, encoding: str) -> int:
+    decoder, line, step = codecs.getincrementaldecoder(encoding)(), 1, 1 << 16
+    while part := stream.read(step):
+        state = decoder.getstate()
+        try:
+            line += decoder.decode(part).count("\n")
+        except UnicodeError:
+            decoder.setstate(state)
+            with suppress(UnicodeError):
+                for index in range(len(part)):
+                    line += decoder.decode(part[index : index + 1]).count("\n")
+            break
+    return line
 
 
 def line_start(stream: pa.NativeFile, offset: int) -> int:

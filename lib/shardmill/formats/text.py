@@ -14,6 +14,9 @@ from shardmill.formats.lines import BOM, LineReader, LineStyle, LineWriter, line
 from shardmill.schema.model import Schema
 from shardmill.storage.files import File
 
+# What would be read as a line end, or as part of one, in a file with each kind.
+_BREAKS = {"\n": r"\n|\r$", "\r\n": r"\n", "\r": r"\n|\r"}
+
 
 class TextReader(LineReader):
     def split(self, file: File) -> list[Split]:
@@ -25,7 +28,9 @@ class TextReader(LineReader):
                 with self.opened(file) as stream:
                     ending = stream.read_at(1, file.size - 1)
         crlf = head[: head.find(b"\n") + 1].endswith(b"\r\n")
-        return self.ranges(file, 0, LineStyle(head.startswith(BOM), crlf, ending[-1:] in (b"", b"\n")))
+        cr = self.has_only_cr(file, head)
+        is_ended = ending[-1:] in (b"", b"\n", b"\r" if cr else b"\n")
+        return self.ranges(file, 0, LineStyle(head.startswith(BOM), crlf, is_ended, cr))
 
     def needs_survey(self, splits: list[Split], schema: Schema | None) -> bool:
         return False
@@ -69,7 +74,7 @@ class TextWriter(LineWriter):
             )
         (self._column,) = own
         self.header = BOM if style.bom else b""
-        self.newline = "\r\n" if style.crlf else "\n"
+        self.newline = style.newline
         self.unended = 0 if style.final_newline else len(self.newline)
 
     def lines(self, columns: dict[str, pa.Array], rows: int) -> pa.Array:
@@ -77,7 +82,7 @@ class TextWriter(LineWriter):
             text = cast(columns[self._column], spelling.TEXT, self.formats[self._column])
             if (valid := arrays.valid_mask(text)) is not None:
                 arrays.refuse(~valid, "it is null, and a line cannot be", "Give it a `fill`, or write JSON Lines.")
-            if spelling.holds_byte(text, b"\n"):
-                broken = pc.match_substring(text, "\n").to_numpy(False)
-                arrays.refuse(broken, "it holds a line break, so it would come back as two rows", "Write JSON Lines.")
+            if spelling.holds_byte(text, b"\n") or spelling.holds_byte(text, b"\r"):
+                broken = pc.match_substring_regex(text, _BREAKS[self.newline]).to_numpy(False)
+                arrays.refuse(broken, "it holds a line break, so it would not come back as it is", "Write JSON Lines.")
         return text

@@ -5,19 +5,21 @@ import os
 import re
 from collections import Counter
 from collections.abc import Mapping
+from datetime import UTC, datetime
 from functools import cached_property
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import pyarrow as pa
 import yaml
-from pydantic import Field, NonNegativeInt, ValidationError, ValidationInfo, field_validator, model_validator
+from pydantic import Field, ValidationError, ValidationInfo, field_validator, model_validator
 
 from shardmill.errors import SchemaError, excerpt
 from shardmill.schema import RecordType, types
 from shardmill.schema.yaml_file import Document, Model, mistake, report
 from shardmill.storage import files
 
-Shape = tuple[NonNegativeInt | None, ...]
+Size = Annotated[int, Field(ge=0, lt=2**31)]
+Shape = tuple[Size | None, ...]
 Value = bool | int | float | str
 
 _NUMBERED_RANGE = re.compile(r"(.*?)([0-9]+)\.\.\1([0-9]+)")
@@ -27,6 +29,24 @@ def _checked_type(text: str | None) -> str | None:
     if text is not None:
         types.parse(text)
     return text
+
+
+def _check_format(format: str, type_: pa.DataType) -> None:
+    if types.is_number(type_):
+        try:
+            types.number_marks(format)
+        except ValueError as error:
+            raise mistake(str(error), "format") from None
+        return
+    try:
+        datetime.strptime(datetime(2000, 1, 2, tzinfo=UTC).strftime(format), format)
+        is_valid = "%" in format
+    except (ValueError, re.error):
+        is_valid = False
+    if not is_valid:
+        raise mistake(f"{format!r} is not a format. Write it in strptime's codes, such as '%d/%m/%Y %H:%M'", "format")
+    if "%z" in format and not getattr(type_, "tz", None):
+        raise mistake("this type would lose the offset that %z reads. Declare it as timestamp(us, UTC)", "format")
 
 
 def scalar(value: Value, type_: pa.DataType) -> pa.Scalar:
@@ -49,7 +69,7 @@ class Member(Model):
 
     column: str
     type: str | None = Field(default=None, description="The column's own type, for the way back.")
-    shape: tuple[NonNegativeInt] | None = Field(default=None, description="[n], for a column of n values.")
+    shape: tuple[Size] | None = Field(default=None, description="[n], for a column of n values.")
 
     _check_type = field_validator("type")(_checked_type)
 
@@ -80,7 +100,9 @@ class Feature(Model):
     key: str | None = Field(default=None, description="The key in the record, where it differs from the name.")
     default: Value | None = Field(default=None, description="What the parse spec gives for a null.")
     fill: Value | None = Field(default=None, description="What is written in place of a null.")
-    format: str | None = Field(default=None, description="How text spells a date or time, in strptime's codes.")
+    format: str | None = Field(
+        default=None, description="How text spells a date or time, in strptime's codes, or a number, as in 1.234,5."
+    )
     sequence: bool = Field(default=False, description="A feature list, whose first axis is the step.")
     pack: tuple[Member, ...] | None = Field(default=None, min_length=1, description="Columns laid end to end.")
     derive: Literal["row_number", "field_count"] | None = Field(default=None, description="A computed value.")
@@ -125,8 +147,7 @@ class Feature(Model):
         numeric = pa.types.is_integer(element) or pa.types.is_floating(element)
         dense = None not in shape
         rules = {
-            "format": (pa.types.is_temporal(element) and not shape and not pa.types.is_duration(element),
-                       "a date, time or timestamp"),
+            "format": (self.format is not None and self.takes_format, "a date, time, timestamp or number, not a list"),
             "default": (dense and not self.sparse and not self.encoding, "a scalar or a fixed shape"),
             "sequence": (bool(shape) and not layouts, "a shape, and no pack, derive, encoding or sparse"),
             "pack": (numeric and len(shape) < 2 and dense and self.source is None,
@@ -142,7 +163,16 @@ class Feature(Model):
                 raise mistake(f"{name} needs {needs}. Change the feature, or remove {name}", name)
         for category in self.categories or ():
             scalar(category, element)
+        if self.format is not None:
+            _check_format(self.format, element)
         return self
+
+    @property
+    def takes_format(self) -> bool:
+        """Whether text can spell its values in more than one way."""
+        element, shape = types.axes(types.plain(self.value_type))
+        is_moment = pa.types.is_temporal(element) and not pa.types.is_duration(element)
+        return (is_moment or types.is_number(element)) and not self.derive and (not shape or self.pack is not None)
 
     @cached_property
     def declared_type(self) -> pa.DataType:

@@ -40,6 +40,7 @@ _LISTS = {
 _DECIMALS = {"decimal32": pa.decimal32, "decimal64": pa.decimal64, "decimal256": pa.decimal256}
 _TOKEN = re.compile(r'"(?:[^"\\]|\\.)*"|[<>()\[\],:]|[^\s<>()\[\],:"]+|"')
 _BARE = re.compile(r"[\w/+.-]+")
+_NUMBER_FORMAT = re.compile(r"1([.,' _\u00a0\u202f\u2019]?)234(?!\1[5])([.,])5")
 _CLOSERS = {"<": ">", "(": ")", "[": "]"}
 
 
@@ -49,6 +50,19 @@ def is_text(type_: pa.DataType) -> bool:
 
 def is_bytes(type_: pa.DataType) -> bool:
     return type_.id in (pa.lib.Type_BINARY, pa.lib.Type_LARGE_BINARY, pa.lib.Type_FIXED_SIZE_BINARY)
+
+
+def is_number(type_: pa.DataType) -> bool:
+    return bool(pa.types.is_integer(type_) or pa.types.is_floating(type_) or pa.types.is_decimal(type_))
+
+
+def number_marks(format: str) -> tuple[str, str]:
+    """The mark between thousands, which may be empty, and the decimal mark. A format is how it spells 1234.5."""
+    if not (match := _NUMBER_FORMAT.fullmatch(format)):
+        raise ValueError(
+            f"{format!r} is not a number's format. Spell 1234.5 as the file would: '1234,5', '1.234,5' or '1,234.5'"
+        )
+    return match[1], match[2]
 
 
 def is_list(type_: pa.DataType) -> bool:
@@ -281,7 +295,9 @@ class _Parser:
         if name == "duration":
             return pa.duration(self.word())
         if name == "fixed_binary":
-            return pa.binary(self.number())
+            if (size := self.number()) < 0:
+                raise ValueError(f"the type {self.text!r} has a negative size. Give its count of bytes")
+            return pa.binary(size)
         if name.startswith("decimal"):
             return _DECIMALS.get(name, pa.decimal128)(self.number(), self.number() if self.accept(",") else 0)
         if name == "extension":

@@ -1,5 +1,6 @@
 """YAML files read into pydantic models, with each mistake traced to its line."""
 
+import re
 from collections.abc import Iterator, Mapping
 from functools import reduce
 from operator import getitem
@@ -16,6 +17,12 @@ M = TypeVar("M", bound=BaseModel)
 
 _MOST_VALUES = 2_000_000
 _NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
+_SLIPS = {
+    r"^ *\t": "Indent with spaces, not tabs.",
+    "\u00a0": "The line has a no-break space: type a plain one in its place.",
+    r":\s+%": "Put a value that starts with % in quotes.",
+    r"\{.*\$\{": "Inside { }, put a value with ${...} in quotes.",
+}
 
 
 class Model(BaseModel):
@@ -74,16 +81,24 @@ class Document:
             root = yaml.compose(content, Loader=yaml.SafeLoader)
             self.data: Any = {} if root is None else self._plain(root, ())
         except yaml.MarkedYAMLError as error:
-            mark = error.context_mark if "flow" in (error.context or "") else error.problem_mark
-            raise self._invalid(f"this is not valid YAML: {error.problem}", mark) from error
-        except yaml.YAMLError as error:
-            raise SchemaError("this is not YAML text", "Save the file as UTF-8.", path=path) from error
+            is_unfinished = any(word in (error.context or "") for word in ("flow", "simple key", "quoted scalar"))
+            mark = error.context_mark if is_unfinished else error.problem_mark
+            problem = f"{error.context}, {error.problem}" if str(error.problem).startswith("but") else error.problem
+            raise self._invalid(f"this is not valid YAML: {problem}", mark) from error
+        except yaml.reader.ReaderError as error:
+            # The position counts characters where they could be decoded, and otherwise bytes.
+            text = content.decode("utf-8" if error.encoding == "unicode" else "latin-1", "replace")
+            line = text.count("\n", 0, error.position) + 1
+            remedy = "Save the file as UTF-8, without control characters."
+            raise SchemaError("this is not YAML text", remedy, path=path, place=f"line {line}") from error
         except RecursionError as error:
             raise self._invalid("it nests too deeply, or an alias contains itself", None) from error
 
     def _invalid(self, cause: str, mark: Any) -> SchemaError:
         place = f"line {mark.line + 1}" if mark else None
-        return SchemaError(cause, "Mend the YAML.", path=self.path, place=place)
+        line = re.split("[\r\n\0]", mark.buffer[mark.pointer - mark.column :], maxsplit=1)[0] if mark else ""
+        remedy = next((remedy for sign, remedy in _SLIPS.items() if re.search(sign, line)), "Mend the YAML.")
+        return SchemaError(cause, remedy, path=self.path, place=place)
 
     def _plain(self, node: yaml.Node, location: Location) -> Any:
         self._count += 1

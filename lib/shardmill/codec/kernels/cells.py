@@ -8,10 +8,11 @@ from shardmill.codec.kernels.compiler import helper, inline, kernel
 from shardmill.codec.kernels.memory import load8, load32, load64, store64
 
 NULL_WORDS = ("", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None", "\\N")
+NOT_FINITE = ("nan", "NaN", "inf", "-inf", "Inf", "-Inf")
 
-# The readings that a cell allows.
-INTEGER, DOUBLE, DECIMAL, BOOL, DATE, TIMESTAMP, UTC_TIMESTAMP = (1 << bit for bit in range(7))
-ANY = (1 << 7) - 1
+# The readings that a cell allows. THOUSANDS is a whole number, once a point as in 1.234 is left out.
+INTEGER, DOUBLE, DECIMAL, BOOL, DATE, TIMESTAMP, UTC_TIMESTAMP, THOUSANDS = (1 << bit for bit in range(8))
+ANY = (1 << 8) - 1
 
 # A column's facts. Those after READINGS merge by taking the larger.
 FIELDS = (READINGS, HAS_VALUE, HAS_NULL_WORD, HAS_FRACTION, WHOLE_DIGITS, FRACTION_DIGITS) = range(6)
@@ -26,7 +27,7 @@ def _word(text: str) -> int:
 
 _NULLS = np.array([_word(text) for text in NULL_WORDS])
 _BOOLS = np.array([_word(text) for text in ("true", "false", "True", "False", "TRUE", "FALSE")])
-_NOT_FINITE = np.array([_word(text) for text in ("nan", "NaN", "inf", "-inf", "Inf", "-Inf")])
+_NOT_FINITE = np.array([_word(text) for text in NOT_FINITE])
 _MONTH_DAYS = np.array([0, 31, 29, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31])
 
 # Each power of ten as the sum of two doubles.
@@ -106,7 +107,7 @@ def _number_readings(at: int, end: int, facts: int, is_number: int) -> int:
         return 0
     if cursor == end and 0 < whole <= 15 and not (negative and load8(at, 0) == _ZERO):
         store64(facts, WHOLE_DIGITS, max(whole, load64(facts, WHOLE_DIGITS)))
-        return INTEGER | DOUBLE | DECIMAL
+        return INTEGER | DOUBLE | DECIMAL | THOUSANDS
     fraction = exponent = 0
     if cursor < end and load8(cursor, 0) == _POINT:
         fraction = _skip_digits(cursor + 1, end) - cursor - 1
@@ -115,7 +116,7 @@ def _number_readings(at: int, end: int, facts: int, is_number: int) -> int:
         cursor += 1 + fraction
     if not whole + fraction:
         return 0
-    readings = DECIMAL
+    readings = DECIMAL | THOUSANDS * (fraction == 3 and 0 < whole <= 3 and load8(at, 0) != _ZERO)
     if cursor < end:
         if load8(cursor, 0) | _LOWER_CASE != _E or end - cursor < 2:
             return 0

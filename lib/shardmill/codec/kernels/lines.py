@@ -3,7 +3,7 @@
 from shardmill.codec.kernels.compiler import inline, kernel
 from shardmill.codec.kernels.memory import copy, equal_mask, load8, store64, trailing_zeros
 
-QUOTE, NEWLINE, RETURN = b'"\n\r'
+QUOTE, NEWLINE, RETURN, _BACKSLASH = b'"\n\r\\'
 
 
 @inline
@@ -54,20 +54,29 @@ def _ends_line(byte: int) -> bool:
 
 
 @kernel
-def scan_quotes(start: int, size: int, delimiter: int, quoted: int) -> tuple[int, int, int]:
+def scan_quotes(start: int, size: int, delimiter: int, quoted: int) -> tuple[int, int, int, int]:
     """Follow CSV quoting from the start of a line, which may lie inside quotes.
 
-    Returns the offsets after the first and the last line end outside quotes (0 for none), and the
-    offset of the quote that is still open at the end (-1 for none). As in Python and Arrow, a quote
-    opens a cell only at its start.
+    Returns the offsets after the first and the last line end outside quotes (0 for none), of the
+    quote that is still open at the end, and of the first that closes by accident (-1 for none): inside
+    a cell, on a later line or after a backslash. As in Python and Arrow, a quote opens a cell only at
+    its start.
     """
     at, end = start, start + size
-    first = last = 0
+    first = last = misclosed = 0
     opened = start if quoted else 0
     while at < end:
         quote = find(at, end, QUOTE)
         if opened:
             is_doubled = quote + 1 < end and load8(quote, 1) == QUOTE
+            if quote + 1 < end and not (is_doubled or misclosed):
+                is_inside = load8(quote, 1) != delimiter and not _ends_line(load8(quote, 1))
+                if (
+                    is_inside
+                    and quote > opened
+                    and (load8(quote, -1) == _BACKSLASH or find(opened, quote, NEWLINE) < quote)
+                ):
+                    misclosed = opened
             opened = opened if is_doubled or quote == end else 0
             at = quote + 1 + is_doubled
             continue
@@ -84,7 +93,7 @@ def scan_quotes(start: int, size: int, delimiter: int, quoted: int) -> tuple[int
         if quote < end and (quote == start or load8(quote, -1) == delimiter or _ends_line(load8(quote, -1))):
             opened = quote
         at = quote + 1
-    return first, last, opened - start if opened else -1
+    return first, last, opened - start if opened else -1, misclosed - start if misclosed else -1
 
 
 @kernel
