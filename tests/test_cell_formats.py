@@ -80,8 +80,9 @@ def test_any_other_column_stays_text(saved, cells, said, split_bytes):
 
 
 @WHOLE_OR_A_ROW_AT_A_TIME
-def test_a_stray_cell_among_numbers_is_named(saved, split_bytes):
-    _, _, notes = read(column_file(saved, ["1.5", "2", "#DIV/0!", "4"]), split_bytes)
+@pytest.mark.parametrize("number", ["1.5", "1,5"])
+def test_a_stray_cell_among_numbers_is_named(saved, number, split_bytes):
+    _, _, notes = read(column_file(saved, [number, "2", "#DIV/0!", "4"]), split_bytes)
     assert "Column 'x' stays text, since it holds '#DIV/0!'" in notes
 
 

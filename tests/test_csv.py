@@ -119,7 +119,9 @@ def test_the_header_of_an_index_and_one_column_is_no_title(saved):
     assert table_of(saved("in.csv", ",size\na,big\nb,5\n")).to_pydict() == {"": ["a", "b"], "size": ["big", "5"]}
 
 
-NAMES = st.one_of(st.text(' a1.,;|\t"\n\r\ufeff', max_size=3), st.sampled_from(["A", "2020", "2020-01-01", "column_1"]))
+NAMES = st.one_of(
+    st.text(' a.,;|\t"\n\r\ufeff', max_size=3), st.sampled_from(["A", "1", " 1.5", "2020", "2020-01-01", "column_1"])
+)
 TEXTS = st.none() | st.text(' a1,;|\t"\n', max_size=3)
 
 
@@ -201,6 +203,7 @@ def test_a_very_long_cell(saved):
         ("5.1,3.5,setosa\n4.9,3.0,setosa\n", "line 1: the first row looks like data.*--no-header"),
         ('a,b\n1,"open\n2,"y"\n3,z\n', "line 2: a quote opens here and closes in the middle of a cell"),
         ('a,b\n1,x\n2,"say \\"hi\\" twice"\n', "line 3: a quote opens here and closes in the middle of a cell"),
+        ('"5,1","3,5"\n"4,9","3,0"\n', "line 1: the first row looks like data"),
         ("Bob,Paris,34\nEve,Oslo,7\n", "line 1: the first row looks like data"),
         ("2024-01-01,x\n2024-01-02,y\n", "line 1: the first row looks like data"),
         (gzip.compress(b"a,b\n", mtime=0), "line 1: it is compressed with gzip"),

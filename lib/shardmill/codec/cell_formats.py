@@ -24,6 +24,7 @@ _DAYS += ["%d %b %Y", "%d-%b-%Y", "%b %d, %Y"]
 _CLOCKS = ("", " %H:%M", " %H:%M:%S")
 _DATE = re.compile(r"\w{1,4}[-/. ]\w{1,3},?[-/. ]\d{1,4}(?: \d\d?:\d\d(?::\d\d)?)?")
 _PLAIN_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,17})(?:\.[0-9]+)?(?:[eE][-+][0-9]{1,2})?")
+_ANY_NUMBER = re.compile(_PLAIN_NUMBER.pattern + r"|-?[0-9.]+,[0-9]+")
 _NUMERIC = kernel.DOUBLE | kernel.DECIMAL
 _SAMPLE_CELLS = 8
 _SHOWN = 100
@@ -42,8 +43,8 @@ class ColumnFacts(NamedTuple):
             return cls(plain, is_numeric=bool(plain.has_value and plain.readings & _NUMERIC))
         sample = _sample(strings)
         formatted = _number_facts(strings, sample) or _date_facts(strings, sample)
-        others = [cell[:_SHOWN] for cell in sample if not _PLAIN_NUMBER.fullmatch(cell)]
-        example = others[0] if others else _first_other(strings)
+        others = [cell[:_SHOWN] for cell in sample if not _ANY_NUMBER.fullmatch(cell)]
+        example = others[0] if others else _first_other(strings, _ANY_NUMBER) or _first_other(strings, _PLAIN_NUMBER)
         return cls(plain, formatted, example, 2 * len(others) <= len(sample) > 0)
 
     @property
@@ -103,10 +104,10 @@ def _sample(strings: pa.Array) -> list[str]:
     return [cell for cell in tidy if cell not in kernel.NULL_WORDS]
 
 
-def _first_other(strings: pa.Array) -> str | None:
-    """The first cell that is neither a plain number nor a null."""
+def _first_other(strings: pa.Array, number: re.Pattern[str]) -> str | None:
+    """The first cell that is neither such a number nor a null."""
     tidy = spelling.without_null_words(strings)
-    row = pc.index(pc.match_substring_regex(tidy, f"^{_PLAIN_NUMBER.pattern}$"), False).as_py()
+    row = pc.index(pc.match_substring_regex(tidy, f"^(?:{number.pattern})$"), False).as_py()
     return None if row < 0 else str(tidy[row].as_py()[:_SHOWN])
 
 

@@ -93,9 +93,11 @@ def _is_marked(sample: list[Row], head: bytes, delimiter: str) -> bool:
     has_no_rival = len(header.cells) > 1 or not any(
         other.encode() in head[row.start : row.stop] and not is_all_quoted(row) for row in below for other in DELIMITERS
     )
+    # A number with a decimal comma needs its quotes, so above others of its kind they mark nothing.
+    has_decimal_comma = any("," in cell and _is_value(cell) for cell in header.cells)
     cells = (cell for row in below for cell in row.cells if cell)
     quotes_everything = all(row.cells and is_all_quoted(row) for row in below) and any(
-        _is_value(cell) or _SPECIAL.isdisjoint(cell) for cell in cells
+        _SPECIAL.isdisjoint(cell) or (has_decimal_comma and _is_value(cell)) for cell in cells
     )
     return has_no_rival and not quotes_everything
 
