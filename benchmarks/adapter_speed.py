@@ -92,8 +92,12 @@ def _time_beam(source: Path, folder: Path) -> list[float]:
     _ROWS[:] = pq.read_table(source).to_pylist()
     out, schema = str(folder / "out"), convert(source, folder / "out").schema
     steps = [
-        lambda: beam.Impulse() | beam.FlatMap(_rows) | beam.Map(_to_example) | beam.io.WriteToTFRecord(str(folder / "beam")),
-        lambda: beam.Impulse() | beam.FlatMap(_rows) | shardmill.beam.WriteTFRecords(out, schema=schema, mode="overwrite"),
+        lambda: (
+            beam.Impulse() | beam.FlatMap(_rows) | beam.Map(_to_example) | beam.io.WriteToTFRecord(str(folder / "beam"))
+        ),
+        lambda: (
+            beam.Impulse() | beam.FlatMap(_rows) | shardmill.beam.WriteTFRecords(out, schema=schema, mode="overwrite")
+        ),
         lambda: beam.io.ReadFromTFRecord(f"{out}/part-*") | beam.Map(_from_example),
         lambda: shardmill.beam.ReadTFRecords(out, output="dicts"),
         lambda: shardmill.beam.ReadTFRecords(out, output="batches"),
@@ -108,6 +112,11 @@ def _time_beam(source: Path, folder: Path) -> list[float]:
 
 def beam(settings: Settings) -> None:
     columns = "protobuf and WriteToTFRecord", "WriteTFRecords", "ReadFromTFRecord and protobuf", "ReadTFRecords, dicts"
-    heading(f"Beam on dicts, one thread, {_DICTS_SHARE:g} of the scale, seconds", "input", *columns, "ReadTFRecords, batches")
+    heading(
+        f"Beam on dicts, one thread, {_DICTS_SHARE:g} of the scale, seconds",
+        "input",
+        *columns,
+        "ReadTFRecords, batches",
+    )
     for name in settings.chosen(PARQUET):
         row(name, *(f"{each:.2f}" for each in _time_beam(settings.file(name, _DICTS_SHARE), settings.folder)))

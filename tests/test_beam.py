@@ -40,7 +40,10 @@ def test_dicts_are_written_and_counted(pipeline, tmp_path):
     assert_that(written | beam.Map(lambda row: (row.records, row.shards)), equal_to([(500, 2)]))
     counted = counters(pipeline.run())
     size = sum(path.stat().st_size for path in (tmp_path / "out").glob("part-*"))
-    assert (rows_of(tmp_path / "out"), counted) == (ROWS, {"rows_written": 500, "shards_written": 2, "bytes_written": size})
+    assert (rows_of(tmp_path / "out"), counted) == (
+        ROWS,
+        {"rows_written": 500, "shards_written": 2, "bytes_written": size},
+    )
 
 
 class Place(NamedTuple):

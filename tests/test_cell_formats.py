@@ -12,7 +12,6 @@ import shardmill
 from oracles import assert_same
 from shardmill import DataError, Schema
 from shardmill.job import local
-from shardmill.job.api import batches
 from shardmill.job.progress import Progress
 from shardmill.job.reading import open_input
 from shardmill.job.spec import ReadSpec
@@ -26,7 +25,7 @@ def read(path, split_bytes=1 << 20, **options):
     """The columns, the schema and the summary's notes."""
     source = open_input(ReadSpec.of(input=path, **options), split_bytes=split_bytes)
     schema = local.settle(source, Progress())
-    table = pa.Table.from_batches(batches(source, schema, None), schema.to_arrow())
+    table = pa.Table.from_batches(source.batches.tables(source.splits, schema, None), schema.to_arrow())
     return table.to_pydict(), schema, "\n".join(source.notes)
 
 

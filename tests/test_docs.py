@@ -38,7 +38,11 @@ def test_the_yaml_examples_load(saved):
 
 
 def test_every_option_and_schema_key_is_documented():
-    options = {f"--{name.replace('_', '-')}" for name in option_names(JobSpec)} - {"--input", "--output", "--engine-args"}
+    options = {f"--{name.replace('_', '-')}" for name in option_names(JobSpec)} - {
+        "--input",
+        "--output",
+        "--engine-args",
+    }
     assert options <= set(re.findall(r"--[a-z-]+", PAGES["command-line"].read_text()))
     keys = {field.alias or name for name, field in Feature.model_fields.items()}
     assert keys <= set(re.findall(r"`(\w+)`", PAGES["schemas"].read_text()))
@@ -48,5 +52,8 @@ def test_every_option_and_schema_key_is_documented():
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[page].read_text()):
         text = (PAGES[page].parent / target if target else PAGES[page]).read_text(errors="ignore")
-        headings = {re.sub(r"[^\w -]", "", line).strip().lower().replace(" ", "-") for line in re.findall("^#+ (.*)", text, re.M)}
+        headings = {
+            re.sub(r"[^\w -]", "", line).strip().lower().replace(" ", "-")
+            for line in re.findall("^#+ (.*)", text, re.M)
+        }
         assert not anchor or anchor in headings, (target, anchor)

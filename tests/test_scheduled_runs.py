@@ -52,7 +52,11 @@ def test_several_partition_columns_stay_in_the_records(cli, saved, out):
 
 @pytest.mark.parametrize(
     ("data", "message"),
-    [({"keys": [1]}, "Did you mean 'keys'"), ({"key": [[1]]}, "nested"), ({"key": ["a", "x" * 300]}, "row 2.*too long")],
+    [
+        ({"keys": [1]}, "Did you mean 'keys'"),
+        ({"key": [[1]]}, "nested"),
+        ({"key": ["a", "x" * 300]}, "row 2.*too long"),
+    ],
 )
 def test_what_cannot_name_a_folder(out, data, message):
     with pytest.raises(shardmill.ShardmillError, match=message):
@@ -131,7 +135,13 @@ def test_an_append_widens_only_what_old_records_allow(out, old, new, type_):
 def test_appended_text_takes_the_datasets_types(saved, out):
     shardmill.convert(saved("1.csv", "price,code,late,gone\n1.5,007,,x\n"), out)
     shardmill.convert(saved("2.csv", "code,price,late,new\n12,2,3,true\n"), out, mode="append")
-    assert columns_of(out) == {"price": [1.5, 2], "code": ["007", "12"], "late": [None, 3], "gone": ["x", None], "new": [None, True]}
+    assert columns_of(out) == {
+        "price": [1.5, 2],
+        "code": ["007", "12"],
+        "late": [None, 3],
+        "gone": ["x", None],
+        "new": [None, True],
+    }
 
 
 def test_empty_appends_leave_no_empty_shard(out):
@@ -152,7 +162,11 @@ def test_an_append_adopts_a_folder_without_a_manifest(saved, out):
 def test_appends_at_the_same_time_all_land(out):
     shardmill.write({"id": [0]}, out)
     with ThreadPoolExecutor(6) as pool:
-        list(pool.map(lambda id_: shardmill.write({"id": [id_ // 2]}, out, mode="append", run_id=str(id_ // 2)), range(2, 26)))
+        list(
+            pool.map(
+                lambda id_: shardmill.write({"id": [id_ // 2]}, out, mode="append", run_id=str(id_ // 2)), range(2, 26)
+            )
+        )
     assert sorted(columns_of(out)["id"]) == list(range(13))
 
 
@@ -180,7 +194,10 @@ def test_a_large_shard_is_read_in_parts_and_each_is_checked(tmp_path, monkeypatc
     shardmill.write({"id": np.arange(2**20, 2**20 + 150_000)}, path := tmp_path / "a.tfrecord")
     assert len(open_input(ReadSpec.of(input=path)).splits) > 3
     assert columns_of(path)["id"] == list(range(2**20, 2**20 + 150_000))
-    data, (mark, *_) = bytearray(path.read_bytes()), json.loads(next(tmp_path.glob("_*")).read_text())["shards"][0]["marks"]
+    data, (mark, *_) = (
+        bytearray(path.read_bytes()),
+        json.loads(next(tmp_path.glob("_*")).read_text())["shards"][0]["marks"],
+    )
     size = len(data) // 150_000
     data[mark[0] : mark[0] + size] = data[:size]  # a valid record, in another's place
     path.write_bytes(data)

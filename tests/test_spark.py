@@ -54,7 +54,9 @@ def tokyo(spark):
 @pytest.mark.usefixtures("tokyo")
 def test_every_type_comes_back_in_any_time_zone(spark, there_and_back, tmp_path):
     frame = spark.createDataFrame([FULL, (2, *[None] * 17)], EVERY_TYPE)
-    frame = frame.withColumn("hours", functions.expr("interval 3 hours").cast("interval hour").alias("hours", metadata={"a": 1}))
+    frame = frame.withColumn(
+        "hours", functions.expr("interval 3 hours").cast("interval hour").alias("hours", metadata={"a": 1})
+    )
     back = there_and_back(frame)
     assert (back.schema, back.collect()) == (frame.schema, frame.collect())
     assert shardmill.read(tmp_path / "out").read_all()["at"][0].as_py() == MOMENT.replace(tzinfo=UTC)
@@ -67,7 +69,9 @@ def test_ml_vectors(spark, there_and_back, tmp_path, layout):
     back = there_and_back(frame, vectors=layout)
     assert (back.schema, repr(back.collect())) == (frame.schema, repr(frame.collect()))
     record = features_of(payloads_in(tmp_path / "out")[1])
-    assert record["v"] == [0, 0, 0, 2, 0] if layout == "dense" else (record["v/indices"], record["v/values"]) == ([3], [2])
+    assert (
+        record["v"] == [0, 0, 0, 2, 0] if layout == "dense" else (record["v/indices"], record["v/values"]) == ([3], [2])
+    )
 
 
 def test_many_tiny_partitions_are_computed_once_and_keep_their_order(spark, tmp_path):
@@ -77,7 +81,9 @@ def test_many_tiny_partitions_are_computed_once_and_keep_their_order(spark, tmp_
                 log.write("." * len(batch))
             yield batch
 
-    frame = spark.range(30_000, numPartitions=int(os.environ.get("SHARDMILL_TEST_PARTITIONS", 40))).mapInArrow(logged, "id long")
+    frame = spark.range(30_000, numPartitions=int(os.environ.get("SHARDMILL_TEST_PARTITIONS", 40))).mapInArrow(
+        logged, "id long"
+    )
     manifest = write_tfrecords(frame, tmp_path / "out", shard_size="100kB-200kB")
     assert all(100_000 <= shard.bytes <= 200_000 for shard in manifest.shards)
     assert shardmill.read(tmp_path / "out").read_all()["id"].to_pylist() == list(range(30_000))
@@ -90,7 +96,12 @@ def test_an_empty_frame_keeps_its_columns(spark, there_and_back):
 
 
 def test_types_that_spark_lacks_are_read_as_the_next_wider(spark, tmp_path):
-    table = {"u": np.array([2**64 - 1], np.uint64), "v": np.ones((1, 2), np.float16), "d": pa.array(["a"]).dictionary_encode(), "x": [1]}
+    table = {
+        "u": np.array([2**64 - 1], np.uint64),
+        "v": np.ones((1, 2), np.float16),
+        "d": pa.array(["a"]).dictionary_encode(),
+        "x": [1],
+    }
     shardmill.write(table | {"t": np.array(["2027-01-01"], "M8[ns]")}, tmp_path / "out")
     frame = read_tfrecords(spark, tmp_path / "out", ["d", "u", "v", "t"])
     assert frame.schema.simpleString() == "struct<d:string,u:decimal(20,0),v:array<float>,t:timestamp_ntz>"
@@ -106,7 +117,9 @@ def test_a_manifest_cannot_make_spark_load_a_class(spark, tmp_path):
 
 def test_row_numbers_are_refused_up_front(spark, tmp_path):
     with pytest.raises(UsageError, match="row_number"):
-        write_tfrecords(spark.range(1), tmp_path / "out", schema={"features": {"n": {"type": "int64", "derive": "row_number"}}})
+        write_tfrecords(
+            spark.range(1), tmp_path / "out", schema={"features": {"n": {"type": "int64", "derive": "row_number"}}}
+        )
 
 
 def reading(spark):
@@ -124,12 +137,20 @@ def test_the_source_reads_the_jars_folders(spark, samples, folder):
     ]
     declared, inferred = reading(spark).schema(JARS_TABLE).load(path), reading(spark).load(path)
     assert declared.schema == StructType.fromDDL(JARS_TABLE)
-    assert list(map(tuple, declared.collect())) == list(map(tuple, inferred.select(declared.columns).collect())) == expected
+    assert (
+        list(map(tuple, declared.collect()))
+        == list(map(tuple, inferred.select(declared.columns).collect()))
+        == expected
+    )
 
 
 def test_the_source_reads_the_jars_other_record_types(spark, samples):
     folder = samples / "spark-tfrecord"
-    sequences = reading(spark).option("recordType", "SequenceExample").schema("flat array<long>, steps array<array<long>>, gone int")
+    sequences = (
+        reading(spark)
+        .option("recordType", "SequenceExample")
+        .schema("flat array<long>, steps array<array<long>>, gone int")
+    )
     assert tuple(sequences.load(str(folder / "sequence")).first()) == ([5, 6], [[1, 2], [3]], None)
     payloads = reading(spark).option("recordType", "ByteArray").load(str(folder / "bytearray"))
     assert [row["byteArray"] for row in payloads.collect()] == [b"\x08\x01", b"not a proto"]
@@ -153,7 +174,9 @@ def test_the_source_writes_the_jars_records(spark, samples, tmp_path, folder, op
 
     def layout(path):
         names = [(shard.parent.name if "=" in shard.parent.name else "", shard.suffix) for shard in shards(path)]
-        parsed = (lambda each: each) if folder == "bytearray" else lambda each: (features_of(each), feature_lists_of(each))
+        parsed = (
+            (lambda each: each) if folder == "bytearray" else lambda each: (features_of(each), feature_lists_of(each))
+        )
         return names, list(map(parsed, payloads_in(path)))
 
     assert layout(tmp_path) == layout(theirs)
@@ -189,7 +212,15 @@ FAILING_ONCE = """
 def test_a_task_that_fails_once_on_a_spark_cluster_adds_no_rows_by_functions_or_source(saved, tmp_path):
     script = saved("job.py", textwrap.dedent(FAILING_ONCE))
     home = {"SPARK_HOME": os.path.dirname(pyspark.__file__), "SPARK_SCALA_VERSION": "2.13"}
-    command = ["spark-submit", "--master", "local-cluster[2,1,1024]", "--conf", "spark.ui.enabled=false", script, tmp_path]
+    command = [
+        "spark-submit",
+        "--master",
+        "local-cluster[2,1,1024]",
+        "--conf",
+        "spark.ui.enabled=false",
+        script,
+        tmp_path,
+    ]
     done = subprocess.run(command, env=os.environ | home, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:]
     assert (tmp_path / "failures").read_text() == ".."
