@@ -167,7 +167,9 @@ def test_each_folder_is_read_in_its_own_manifests_formats(saved, tmp_path, to):
 
 
 NUMBERS = st.one_of(
-    st.lists(st.none() | st.floats(), max_size=4).map(lambda values: pa.array(values, pa.float64())),
+    st.lists(st.sampled_from([None, float("nan")]) | st.floats(allow_nan=False), max_size=4).map(
+        lambda values: pa.array(values, pa.float64())
+    ),
     st.lists(st.integers(-(2**63), 2**63 - 1), max_size=4).map(lambda values: pa.array(values, pa.int64())),
     st.lists(st.decimals(-(10**9), 10**9, places=9), max_size=4).map(lambda v: pa.array(v, pa.decimal128(20, 9))),
 )
