@@ -1,0 +1,40 @@
+"""Compiles every kernel into the cache, for a CPU that any worker matches.
+
+Numba keys its cache on the CPU's model and features, so by default a cache serves only machines like its builder's.
+"""
+
+import os
+import pkgutil
+import platform
+import sysconfig
+from importlib import import_module
+from pathlib import Path
+
+# The features name the CRC32C instruction, without which the kernels fall back to tables.
+_BASELINES = {"x86_64": ("x86-64-v2", "+sse4.2,+crc32"), "aarch64": ("generic", "+crc")}
+
+
+def pin_cpu() -> None:
+    """A .pth file runs as the interpreter starts, so the choice holds however an engine launches its workers."""
+    name, features = _BASELINES[platform.machine()]
+    target = {"NUMBA_CPU_NAME": os.environ.get("NUMBA_CPU_NAME") or name, "NUMBA_CPU_FEATURES": features}
+    os.environ.update(target)
+    lines = [f"import os; os.environ.setdefault({key!r}, {value!r})\n" for key, value in target.items()]
+    Path(sysconfig.get_path("purelib"), "shardmill_cpu.pth").write_text("".join(lines))
+
+
+def compile_kernels() -> None:
+    import numba  # reads the CPU's name on import
+
+    from shardmill.codec import kernels
+
+    for module in pkgutil.iter_modules(kernels.__path__, f"{kernels.__name__}."):
+        for member in vars(import_module(module.name)).values():
+            # Only entry points have a cache, and they take only integers.
+            if numba.extending.is_jitted(member) and member.stats.cache_path:
+                member.compile((numba.int64,) * member.py_func.__code__.co_argcount)
+
+
+if __name__ == "__main__":
+    pin_cpu()
+    compile_kernels()
