@@ -224,10 +224,10 @@ def test_a_killed_task_cleans_up_and_leaves_no_process(airflow, saved, tmp_path)
     script = f'#!/bin/sh\n(trap "" TERM; exec sleep 300) &\necho $$ $! > "$PIDS"\nexec "{sys.executable}" "$@"\n'
     python = saved("python", script)
     python.chmod(0o755)
-    source, output = saved("in.txt", os.urandom(10_000_000).hex("\n", 50)), tmp_path / "out"
+    source, output = saved("in.txt", os.urandom(30_000_000).hex("\n", 50)), tmp_path / "out"
     options = {"compression": "gzip", "workers": 1, "shard_size": "20kB", "env": {"PIDS": tmp_path / "pids"}}
     airflow.begin(airflow.task(input=source, output=output, python=python, **options))
-    wait_for(lambda: any(output.rglob("*.tmp")))
+    wait_for(lambda: len(list(output.rglob("*.tmp"))) > 50)
     airflow.process.terminate()  # as Airflow's supervisor does to a task
     run = airflow.finish()
     assert (run.state, run.errors) == ("failed", ["the job was stopped."])
