@@ -48,6 +48,8 @@ class Manifest:
     # The partition columns that the records leave out, with their types where those are known.
     folder_columns: dict[str, Feature | None] = field(default_factory=dict)
     spark_fields: dict[str, Any] = field(default_factory=dict)  # as JSON, where Arrow's type does not tell Spark's
+    splits: tuple[str, ...] = ()  # each a folder at the top, whose shards are numbered from 0
+    side_files: tuple[str, ...] = ()  # what else the dataset owns, such as vocabularies
 
     @property
     def records(self) -> int:
@@ -57,6 +59,9 @@ class Manifest:
     def bytes(self) -> int:
         return sum(shard.bytes for shard in self.shards)
 
+    def split_of(self, shard: Shard) -> str | None:
+        return shard.path.partition("/")[0] if self.splits else None
+
     def to_dict(self) -> dict[str, Any]:
         optional = {
             "line_style": self.line_style and asdict(self.line_style),
@@ -64,6 +69,8 @@ class Manifest:
             "partition_by": list(self.partition_by),
             "folder_columns": {name: feature and feature.type for name, feature in self.folder_columns.items()},
             "spark_fields": self.spark_fields,
+            "splits": list(self.splits),
+            "side_files": list(self.side_files),
         }
         return {
             "format_version": FORMAT_VERSION,
@@ -88,6 +95,8 @@ class Manifest:
                 cause = f"its format version is {version}, and this release reads up to {FORMAT_VERSION}"
                 raise DataError(cause, "Upgrade Shardmill.", path=path)
             manifest = cls.from_dict(content)
+            for name in manifest.side_files:
+                checked_inside(name)
             for shard in manifest.shards:
                 checked_inside(shard.path)
                 offsets = [0, *(mark.offset for mark in shard.marks), shard.bytes]
