@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from shardmill.errors import DataError, SchemaError, ShardmillError, StorageError, UsageError
 
 if TYPE_CHECKING:
+    from shardmill.cli.stats.api import stats
     from shardmill.dataset.manifest import Manifest
     from shardmill.job.api import convert, read, write
     from shardmill.schema.model import Schema
@@ -20,6 +21,7 @@ __all__ = [
     "UsageError",
     "convert",
     "read",
+    "stats",
     "write",
 ]
 
@@ -29,6 +31,7 @@ _EXPORTS = {
     "Schema": "schema.model",
     "convert": "job.api",
     "read": "job.api",
+    "stats": "cli.stats.api",
     "write": "job.api",
 }
 _SUBPACKAGES = ("airflow", "beam", "codec", "spark", "tensorflow")

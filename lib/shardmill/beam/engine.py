@@ -1,31 +1,33 @@
 """The Beam engine. Planning and commit run inside the pipeline, as a Dataflow launcher does not stay."""
 
 import json
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial, reduce
 from typing import Any
 
 import apache_beam as beam
 from apache_beam.options.pipeline_options import GoogleCloudOptions, PipelineOptions, StandardOptions
 
+from shardmill.beam.mapping import map_stage
 from shardmill.beam.stages import after, pickled, unpickled
 from shardmill.dataset.manifest import Manifest
-from shardmill.errors import ShardmillError, StorageError
+from shardmill.errors import ShardmillError, StorageError, UsageError
 from shardmill.job import stages
 from shardmill.job.destination import Outcome, Run
 from shardmill.job.local import cores
 from shardmill.job.progress import Progress
-from shardmill.job.stages import STAGES
+from shardmill.job.spec import JobSpec
+from shardmill.job.stages import STAGES, MapTasks
+from shardmill.job.stats.spec import StatsSpec
 from shardmill.storage import files
 
 _LOCAL_RUNNERS = ("fnapirunner", "directrunner", "direct")
 
 
 def run_job(run: Run, progress: Progress) -> Outcome | None:
-    # DirectRunner would first try to download Prism.
-    defaults = ["--runner=FnApiRunner"]
-    if _is_local(PipelineOptions([*defaults, *run.spec.engine_args])):
-        defaults += [f"--direct_num_workers={run.spec.workers or cores()}", "--direct_running_mode=multi_threading"]
-    options = PipelineOptions([*defaults, *run.spec.engine_args])
+    options = _options(run.spec)
     is_template = bool(options.view_as(GoogleCloudOptions).template_location)
     pipeline = beam.Pipeline(options=options)
     job = pipeline | "Start" >> beam.Impulse() | "Plan" >> beam.Map(_plan, run)
@@ -41,6 +43,25 @@ def run_job(run: Run, progress: Progress) -> Outcome | None:
         if files.size(_report_path(run)) is None:
             raise
     return _collect(run)
+
+
+@contextmanager
+def mapping(spec: StatsSpec, progress: Progress) -> Iterator[MapTasks]:
+    options = _options(spec)
+    shared = spec.temp_dir or options.view_as(GoogleCloudOptions).temp_location
+    if not (shared or _is_local(options)):
+        raise UsageError("the runner's workers have nowhere to leave results", "Give a --temp-dir that they share.")
+    progress.begin("beam", None)
+    with nullcontext(shared) if shared else tempfile.TemporaryDirectory() as folder:
+        yield partial(map_stage, options, folder)
+
+
+def _options(spec: JobSpec | StatsSpec) -> PipelineOptions:
+    # DirectRunner would first try to download Prism.
+    defaults = ["--runner=FnApiRunner"]
+    if _is_local(PipelineOptions([*defaults, *spec.engine_args])):
+        defaults += [f"--direct_num_workers={spec.workers or cores()}", "--direct_running_mode=multi_threading"]
+    return PipelineOptions([*defaults, *spec.engine_args])
 
 
 def _is_local(options: PipelineOptions) -> bool:

@@ -3,7 +3,7 @@
 import json
 import sys
 import time
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 import typer
 
@@ -12,6 +12,9 @@ from shardmill.cli.options import with_options
 from shardmill.cli.progress import shown_progress
 from shardmill.errors import UsageError
 from shardmill.job.spec import JobSpec, ReadSpec
+from shardmill.job.stats.spec import StatsSpec
+
+Spec = TypeVar("Spec", bound=ReadSpec)
 
 _SETTINGS: dict[str, Any] = {
     "no_args_is_help": True,
@@ -34,10 +37,10 @@ class Overrides(NamedTuple):
     engine: str | None
     engine_args: list[str]
 
-    def applied(self, options: dict[str, Any]) -> JobSpec:
+    def applied(self, spec: type[Spec], options: dict[str, Any]) -> Spec:
         engine = options.pop("engine_", None) or options.pop("engine", None) or self.engine
         engine_args = [*options.pop("engine_args", ()), *self.engine_args]
-        return JobSpec.of(**options, engine=engine, engine_args=engine_args)
+        return spec.of(**options, engine=engine, engine_args=engine_args)
 
 
 def _show_version(is_asked: bool) -> None:
@@ -88,7 +91,8 @@ def convert(
     """
     if len(paths) < 2:
         raise UsageError("convert takes an input and an output", "Run: shardmill convert INPUT... OUTPUT")
-    run_and_report(context.obj.applied({**options, "input": paths[:-1], "output": paths[-1]}), as_json=as_json)
+    spec = context.obj.applied(JobSpec, {**options, "input": paths[:-1], "output": paths[-1]})
+    run_and_report(spec, as_json=as_json)
 
 
 @app.command()
@@ -107,7 +111,7 @@ def run(
     if wrong := [setting for setting in settings or () if "=" not in setting]:
         raise UsageError(f"--set: {wrong[0]!r} has no value", "Write KEY=VALUE.")
     jobs = load_jobs(pipeline, job or [], dict(setting.split("=", 1) for setting in settings or ()))
-    specs = {name: context.obj.applied(spec.given()) for name, spec in jobs.items()}
+    specs = {name: context.obj.applied(JobSpec, spec.given()) for name, spec in jobs.items()}
     for name, spec in specs.items():
         if not as_json:
             print(f"[{rendering.printable(name)}]", flush=True)
@@ -153,12 +157,29 @@ def inspect(
     as_json: AsJson = False,
     **options: Any,
 ) -> None:
-    """Show a dataset's schema, its shards and its first records."""
+    """Show a dataset's schema, its splits, its shards and its first records."""
     from shardmill.cli import inspection
-    from shardmill.job import checking
+    from shardmill.job import inspecting
 
-    found = checking.inspect(ReadSpec.of(input=inputs, **options), head)
+    found = inspecting.inspect(ReadSpec.of(input=inputs, **options), head)
     (inspection.print_json if as_json else inspection.print_tables)(found)
+
+
+@app.command()
+@with_options(StatsSpec)
+def stats(context: typer.Context, inputs: Inputs, as_json: AsJson = False, **options: Any) -> None:
+    """Summarise each feature in each split: presence, lengths, range, quantiles, commonest values and bytes.
+
+    Arguments after -- go to the engine.
+    """
+    from shardmill.cli.stats import api, terminal
+
+    spec = context.obj.applied(StatsSpec, {**options, "input": inputs})
+    with shown_progress() as progress:
+        report = api.run(spec, progress)
+    print(json.dumps(report, allow_nan=False) if as_json else terminal.text(report))
+    if spec.html:
+        rendering.say(f"Wrote {rendering.printable(spec.html)}")
 
 
 @app.command()

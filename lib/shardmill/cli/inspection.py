@@ -1,6 +1,7 @@
 """What `inspect` prints."""
 
 import json
+from itertools import takewhile
 from typing import Any
 
 import pyarrow as pa
@@ -13,17 +14,24 @@ from shardmill.cli.rendering import counted, printable, size_text
 from shardmill.codec.json_writing import json_objects, to_json
 from shardmill.codec.plain import to_plain
 from shardmill.errors import DataError
-from shardmill.job.checking import Inspection
+from shardmill.job.inspecting import FileSummary, Inspection
 from shardmill.schema import types
-from shardmill.storage import files
 
 _MOST_FILES = 10
 _MOST_CHARACTERS = 200
 
 
-def _records(found: Inspection) -> int | None:
-    counts = [file.records for file in found.files]
+def _records(listed: list[FileSummary]) -> int | None:
+    counts = [file.records for file in listed]
     return None if None in counts else sum(count or 0 for count in counts)
+
+
+def _splits(found: Inspection) -> dict[str, dict[str, int]]:
+    groups = {name: [file for file in found.files if file.split == name] for name in found.splits}
+    return {
+        name: {"records": _records(own) or 0, "shards": len(own), "bytes": sum(file.bytes for file in own)}
+        for name, own in groups.items()
+    }
 
 
 def _as_json(column: pa.ChunkedArray) -> list[str]:
@@ -40,10 +48,11 @@ def _as_json(column: pa.ChunkedArray) -> list[str]:
 
 def print_json(found: Inspection) -> None:
     described: dict[str, Any] = {
-        "records": _records(found),
+        "records": _records(found.files),
         "bytes": sum(file.bytes for file in found.files),
         "schema": found.schema.to_dict(),
         "schema_is_sampled": found.is_sampled,
+        "splits": _splits(found),
         "shards": [file._asdict() for file in found.files],
     }
     members = [pa.array(_as_json(column), pa.large_string()) for column in found.head.columns]
@@ -60,16 +69,27 @@ def _cell(text: str) -> Text:
     return Text(printable(text[:_MOST_CHARACTERS]), no_wrap=True, overflow="ellipsis")
 
 
+def short_names(paths: list[str]) -> list[str]:
+    """Without the folder that they all share, so that splits and partitions still show."""
+    levels = zip(*(path.split("/")[:-1] for path in paths), strict=False)
+    shared = len(list(takewhile(lambda names: len(set(names)) == 1, levels)))
+    return [path.split("/", shared)[-1] for path in paths]
+
+
 def print_tables(found: Inspection) -> None:
-    console, records = Console(highlight=False, markup=False, emoji=False), _records(found)
+    console, records = Console(highlight=False, markup=False, emoji=False), _records(found.files)
     size = size_text(sum(file.bytes for file in found.files))
     amount = "" if records is None else f"{counted(records, 'record')} in "
     console.print(f"{amount}{counted(len(found.files), 'file')}, {size}; record type: {found.schema.record}\n")
+    if found.splits:
+        splits = _table("split", "records", "share", "shards", "size")
+        for name, own in _splits(found).items():
+            share = f"{own['records'] / records:.1%}" if records else ""
+            splits.add_row(_cell(name), f"{own['records']:,}", share, f"{own['shards']:,}", size_text(own["bytes"]))
+        console.print(splits, "")
     shards = _table("file", "records", "size")
-    for file in found.files[:_MOST_FILES]:
-        shards.add_row(
-            _cell(files.name(file.path)), "?" if file.records is None else f"{file.records:,}", size_text(file.bytes)
-        )
+    for file, name in zip(found.files[:_MOST_FILES], short_names([file.path for file in found.files]), strict=False):
+        shards.add_row(_cell(name), "?" if file.records is None else f"{file.records:,}", size_text(file.bytes))
     if len(found.files) > _MOST_FILES:
         shards.add_row(f"and {len(found.files) - _MOST_FILES:,} more")
     console.print(shards, "")

@@ -3,14 +3,21 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
+from types import ModuleType
+from typing import Any
 
 from shardmill.dataset import commit
 from shardmill.errors import needs_extra
+from shardmill.job import local
 from shardmill.job.destination import Outcome, Run
 from shardmill.job.progress import Progress
-from shardmill.job.spec import JobSpec
+from shardmill.job.reading import open_input
+from shardmill.job.spec import Engine, JobSpec
+from shardmill.job.stats.spec import StatsSpec
+from shardmill.job.stats.survey import statistics
 
 # Each module has run_job(run, progress). It returns None where it has only submitted the job.
+# Those that start something also have mapping(spec, progress), a context that gives a MapTasks.
 _ENGINES = {"local": "shardmill.job.local", "spark": "shardmill.spark.engine", "beam": "shardmill.beam.engine"}
 
 
@@ -24,9 +31,21 @@ def tidied(run: Run) -> Iterator[Run]:
         commit.abandon(run.place, run.id, new_folders)
 
 
+def _load(engine: Engine) -> ModuleType:
+    with needs_extra(engine):
+        return import_module(_ENGINES[engine])
+
+
 def run_job(spec: JobSpec, progress: Progress) -> Outcome | None:
-    with needs_extra(spec.engine):
-        engine = import_module(_ENGINES[spec.engine])
+    engine = _load(spec.engine)
     with tidied(Run.of(spec)) as run:
         outcome: Outcome | None = engine.run_job(run, progress)
     return outcome
+
+
+def run_stats(spec: StatsSpec, progress: Progress) -> dict[str, Any]:
+    source = open_input(spec)
+    if spec.engine == "local":
+        return statistics(source, local.mapper(spec.workers, progress))
+    with _load(spec.engine).mapping(spec, progress) as map_tasks:
+        return statistics(source, map_tasks)

@@ -10,11 +10,12 @@ from typing import Any
 
 from shardmill.errors import ShardmillError
 from shardmill.job.stages import STAGES
+from shardmill.job.stats.survey import STATS
 from shardmill.storage import files
 
 
 def run_task(stage_name: str, staging: str | None, shared: bytes, task: bytes) -> bytes:
-    (stage,) = (stage for stage in STAGES if stage.name == stage_name)
+    (stage,) = (stage for stage in (*STAGES, STATS) if stage.name == stage_name)
     return attempt(staging, lambda: stage.run(pickle.loads(shared), pickle.loads(task), lambda _: None))
 
 

@@ -19,6 +19,7 @@ from shardmill.job.destination import Outcome, Run
 from shardmill.job.progress import Progress
 from shardmill.job.spec import JobSpec
 from shardmill.job.stages import MapTasks, Stage
+from shardmill.job.stats.spec import StatsSpec
 
 with needs_extra("spark"):
     import pandas  # noqa: F401  (mapInArrow needs it, and says so only once a session has started)
@@ -31,6 +32,12 @@ def run_job(run: Run, progress: Progress) -> Outcome:
     job = stages.plan(run)
     with _session(run.spec) as spark:
         return stages.run_stages(job, mapper(spark, run.staging, progress))
+
+
+@contextmanager
+def mapping(spec: StatsSpec, progress: Progress) -> Iterator[MapTasks]:
+    with _session(spec) as spark:
+        yield mapper(spark, None, progress)
 
 
 def mapper(spark: SparkSession, staging: str | None, progress: Progress) -> MapTasks:
@@ -66,7 +73,7 @@ def _run_tasks(
 
 
 @contextmanager
-def _session(spec: JobSpec) -> Iterator[SparkSession]:
+def _session(spec: JobSpec | StatsSpec) -> Iterator[SparkSession]:
     """The active session, or else one for the length of the job."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     parser.add_argument("--master")

@@ -1,0 +1,108 @@
+"""The phrases that the table and the page share. All that they return is printable."""
+
+import math
+from collections.abc import Iterator
+from itertools import accumulate, combinations
+from typing import Any
+
+from shardmill.cli.rendering import counted, printable, size_text
+
+Report = dict[str, Any]  # the whole report, or a part of it
+
+_NOTABLE_GAP = 0.1
+
+
+def value(given: Any, most: int = 40) -> str:
+    if isinstance(given, bool):
+        return str(given).lower()
+    if isinstance(given, float):
+        return f"{given:,.0f}" if 1e4 <= abs(given) < 1e12 else f"{given:,.4g}"
+    if isinstance(given, int):
+        return f"{given:,}" if abs(given) >= 10_000 else str(given)
+    text = printable(given) if given.strip(" ") else f'"{given}"'
+    return text if len(text) <= most else f"{text[: most - 3]}..."
+
+
+def percent(part: float, whole: float = 1) -> str:
+    """Never rounds to none or all."""
+    if part in (0, whole):
+        return "100%" if part else "0%"
+    share = part / whole
+    return "<0.1%" if share < 0.001 else ">99.9%" if share > 0.999 else f"{share:.1%}"
+
+
+def presence(figures: Report) -> str:
+    return percent(figures["present"], figures["present"] + figures["missing"])
+
+
+def type_name(feature: Report) -> str:
+    return printable(feature["type"] + "".join(f"[{'' if size is None else size}]" for size in feature["shape"]))
+
+
+def span(spread: Report | None) -> str:
+    if spread is None:
+        return ""
+    low, high = value(spread["min"]), value(spread["max"])
+    return low if spread["min"] == spread["max"] else f"{low} to {high}"
+
+
+def headline(report: Report) -> str:
+    amounts = counted(report["records"], "record"), counted(len(report["shards"]), "file")
+    return f"{' in '.join(amounts)}, {size_text(report['bytes'])}; {counted(len(report['features']), 'feature')}"
+
+
+def oddities(figures: Report) -> list[str]:
+    nouns = {"nan": "NaN", "infinite": "infinite", "nulls": "null in lists"}
+    return [f"{figures[name]:,} {noun}" for name, noun in nouns.items() if figures[name]]
+
+
+def flags(feature: Report) -> Iterator[str]:
+    """What deserves a look before training."""
+    yield from oddities(feature)
+    if not feature["present"]:
+        yield "never present"
+        return
+    if feature["distinct"] == 1 and feature["commonest"][0]["count"] == feature["count"] > 1:
+        yield "constant"
+    yield from (
+        f"not in {printable(name)}" for name, own in feature["splits"].items() if own["missing"] > 0 == own["present"]
+    )
+    if any(_differ(*pair) for pair in combinations(feature["splits"].values(), 2)):
+        yield "splits differ"
+
+
+def _differ(first: Report, second: Report) -> bool:
+    """Whether some share is further apart than chance explains, by a margin."""
+    if not (first["present"] and second["present"]):
+        return False
+    own, other = _shares(first), _shares(second)
+    chance = 2 * math.sqrt(1 / first["present"] + 1 / second["present"])
+    gaps = (abs(own.get(name, 0) - other.get(name, 0)) for name in own | other)
+    return max(gaps) > _NOTABLE_GAP + chance
+
+
+def _shares(figures: Report) -> dict[Any, float]:
+    shares: dict[Any, float] = {(): figures["present"] / (figures["present"] + figures["missing"])}
+    shares |= {each["value"]: each["count"] / figures["count"] for each in figures["commonest"]}
+    for name in ("values", "lengths", "byte_lengths"):
+        if figures[name]:
+            below = list(accumulate(figures[name]["histogram"]["counts"]))
+            shares |= {(name, index): count / below[-1] for index, count in enumerate(below)}
+    return shares
+
+
+def accuracy(report: Report) -> str:
+    every = [own for feature in report["features"] for own in (feature, *feature["splits"].values())]
+    spreads = [own[name] for own in every for name in ("values", "lengths", "byte_lengths") if own[name]]
+    rank = max((spread["rank_error"] for spread in spreads), default=0)
+    count = max((own["count_error"] / own["count"] for own in every if own["commonest"]), default=0)
+    sentences = [
+        "Counts and ranges are exact. Ranges, means and quantiles leave out NaN and infinity.",
+        f"Quantiles are within {_up(rank)} of their rank." if rank else "Quantiles are exact.",
+        *[f"Shares of commonest values are low by at most {_up(count)}."] * bool(count),
+    ]
+    return " ".join(sentences)
+
+
+def _up(share: float) -> str:
+    return f"{math.ceil(share * 10_000) / 10_000:.2%}"
