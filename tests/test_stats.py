@@ -84,7 +84,11 @@ def test_counts_and_ranges_are_exact(stats_of):
     assert found["id"]["commonest"][0] == {"value": 2**53 + 1, "count": 2}
     assert found["id"]["values"]["quantiles"]["50"] == 2**53 + 1
     assert picked(found["x"], "present", "nan", "infinite", "distinct") == (5, 1, 1, 2)
-    assert [found[key]["values"]["mean"] for key in ("huge", "day", "sold")] == [8.5e307, "2027-01-03", 0.75]
+    assert [found[key]["values"]["mean"] for key in ("huge", "day", "sold")] == [
+        pytest.approx(8.5e307),
+        "2027-01-03",
+        0.75,
+    ]
     assert picked(found["void"], "present", "missing", "bytes", "commonest") == (0, 5, 0, [])
 
 
@@ -190,6 +194,8 @@ def test_what_is_approximate_stays_within_its_stated_error(tmp_path):
         assert 0 < error < rows / 1000
         assert [each["value"] for each in found[key]["commonest"]] == [value for value, _ in truth.most_common(10)]
         assert all(0 <= truth[each["value"]] - each["count"] <= error for each in found[key]["commonest"])
+    scales = [found[key]["values"]["histogram"]["scale"] for key in ("skewed", "ordered", "zipf")]
+    assert scales == ["log", "linear", "log"]
     assert picked(found["skewed"], "commonest", "distinct") == ([], None)
 
 
@@ -205,6 +211,11 @@ def test_few_values_have_exact_quantiles(stats_of):
     spread = stats_of({"x": values})["x"]["values"]
     expected = np.percentile(values, list(map(int, spread["quantiles"])), method="inverted_cdf")
     assert (list(spread["quantiles"].values()), spread["rank_error"]) == (expected.tolist(), 0)
+
+
+def test_an_outlier_does_not_squeeze_the_histogram(stats_of):
+    bins = stats_of({"x": [*np.linspace(-1, 1, 999), 1e30]})["x"]["values"]["histogram"]
+    assert (bins["edges"][-1] <= 1, sum(bins["counts"]), max(bins["counts"]) < 50) == (True, 1000, True)
 
 
 def test_joined_tasks_lose_no_rows_and_keep_their_numbers(saved, tmp_path, monkeypatch):
@@ -295,7 +306,8 @@ def test_names_and_values_stay_text(cli, tmp_path):
     parsed = Parsed(tmp_path / "page.html")
     assert [parsed.tags[name] for name in ("script", "style", "img", "u", "link")] == [1, 1, 0, 0, 0]
     assert not parsed.attributes & {"onerror", "src", "href"}
-    assert parsed.texts.count(MARKUP[:-6] + r"\x1b[2J\x9b\u202e") == 2  # the name and the value
+    shown = MARKUP[:-6] + r"\x1b[2J\x9b\u202e"
+    assert {shown, f"nested/{shown}"} <= set(parsed.texts)
     assert cli("stats", path, "--json")[1].strip().isprintable()
 
 

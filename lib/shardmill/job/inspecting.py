@@ -39,11 +39,11 @@ def split_names(source: Reading) -> list[str]:
 
 
 def listed_files(source: Reading) -> list[FileSummary]:
-    listed = {
-        split.file.path: FileSummary(*split.file, split.stored.end.records if split.stored else None, split_name(split))
-        for split in source.splits
-    }
-    return list(listed.values())
+    last_parts = {split.file.path: split for split in source.splits}
+    return [
+        FileSummary(path, split.file.size, split.stored.end.records if split.stored else None, split_name(split))
+        for path, split in last_parts.items()
+    ]
 
 
 def inspect(spec: ReadSpec, count: int) -> Inspection:

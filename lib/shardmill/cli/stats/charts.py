@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from shardmill.cli.inspection import short_names
 from shardmill.cli.rendering import size_text
 from shardmill.cli.stats.markup import Content, Markup, tag
-from shardmill.cli.stats.wording import Report, percent, value
+from shardmill.cli.stats.wording import Report, figure, percent, value
 
 _HEIGHT = 100
 _LEAST_HEIGHT = 1.5  # so that a rare value still shows
@@ -35,8 +35,7 @@ def shares(spread: Report) -> list[float]:
     return [count / total for count in counts]
 
 
-def bars(spread: Report, top: float) -> Markup:
-    heights = shares(spread)
+def bars(heights: Sequence[float], top: float) -> Markup:
     outline = "".join(_bar(place, height / top) for place, height in enumerate(heights))
     return _svg(len(heights), "histogram", tag("path", d=outline))
 
@@ -44,30 +43,41 @@ def bars(spread: Report, top: float) -> Markup:
 def histogram(spread: Report, whole: Report, top: float) -> Markup:
     """`whole` is the same spread over all splits, and `top` the share at the top of the axis that they share."""
     edges = spread["histogram"]["edges"]
-    low = value(edges[0]) + ("" if edges[0] == whole["min"] else " or less")
-    high = value(edges[-1]) + ("" if edges[-1] == whole["max"] else " or more")
-    labels = [low, high] if len(edges) > 2 else [None, low, None]
+    low = figure(edges[0]) + ("" if edges[0] == whole["min"] else " or less")
+    high = figure(edges[-1]) + ("" if edges[-1] == whole["max"] else " or more")
+    labels = (
+        [low, "log scale" if spread["histogram"]["scale"] == "log" else None, high]
+        if len(edges) > 2
+        else [None, low, None]
+    )
     return tag(
         "div.histogram",
         tag("span.top", percent(top)),
-        bars(spread, top),
+        bars(shares(spread), top),
         tag("div.axis", (tag("span", label) for label in labels)),
     )
+
+
+def thumbnail(feature: Report) -> Markup | None:
+    common = [each["count"] for each in feature["commonest"]]
+    spread = feature["values"] or (None if common else feature["byte_lengths"])
+    heights = shares(spread) if spread else common
+    return bars(heights, max(heights)) if len(heights) > 1 else None
 
 
 def meter(share: float, label: str) -> Markup:
     return tag("span.meter", tag("span", tag("i", style=f"width:{share:.1%}")), tag("b", label))
 
 
-def commonest(figures: Report, top: float, most: int) -> Markup:
+def commonest(values: list[Report], count: int, top: float) -> Markup:
     rows = [
         [
             tag("span.value", value(each["value"], 80), title=each["value"]),
-            meter(each["count"] / figures["count"] / top, percent(each["count"], figures["count"])),
+            meter(each["count"] / count / top, percent(each["count"], count)),
         ]
-        for each in figures["commonest"][:most]
+        for each in values
     ]
-    return tag("div.ranking", rows)
+    return tag("div.ranking.relative", rows)
 
 
 def shard_sizes(shards: Sequence[Report], splits: list[str], limits: Sequence[int] | None) -> Markup:

@@ -2,16 +2,19 @@
 
 import base64
 import hashlib
+from collections.abc import Iterator
 from importlib.resources import files
 
 from shardmill.cli.rendering import counted, size_text
 from shardmill.cli.stats import charts, wording
 from shardmill.cli.stats.markup import Content, Markup, tag
-from shardmill.cli.stats.wording import Report, percent, value
+from shardmill.cli.stats.wording import Report, figure, percent, value
 
 _MOST_OPEN = 12  # with more features than this, each starts folded to one line
 _MOST_HEAVY = 6
 _MOST_CATEGORIES = 6  # numbers with no more distinct values than this are listed, not binned
+_MOST_BESIDE_BINS = 4
+_NOTABLE_SHARE = 0.05
 _CAPTIONS = {"values": "Values", "byte_lengths": "Bytes in a value", "lengths": "Values in a record"}
 
 
@@ -76,7 +79,7 @@ def _heaviest(features: list[Report]) -> Markup:
         ]
         for each in heaviest
     ]
-    return tag("section", tag("h2", "Share of the bytes"), tag("div.ranking.all", rows))
+    return tag("section", tag("h2", "Share of the bytes"), tag("div.ranking.relative.all", rows))
 
 
 def _features(report: Report) -> Markup:
@@ -103,15 +106,15 @@ def _features(report: Report) -> Markup:
 
 def _feature(feature: Report, place: int, is_open: bool) -> Markup:
     flags = list(wording.flags(feature))
-    spread = next((feature[name] for name in _CAPTIONS if feature[name]), None)
+    sizes = wording.span(feature["byte_lengths"])
     common = ", ".join(value(each["value"]) for each in feature["commonest"][:5])
     line = tag(
         "summary.line",
         tag("span.name", tag("b", feature["key"]), (tag("em", flag) for flag in flags)),
         tag("code", wording.type_name(feature)),
         charts.meter(feature["present"] / max(feature["present"] + feature["missing"], 1), wording.presence(feature)),
-        tag("span.value", wording.span(feature["values"]) or common or (spread and f"{wording.span(spread)} bytes")),
-        tag("span.spark", spread and charts.bars(spread, max(charts.shares(spread)))),
+        tag("span.value", wording.span(feature["values"]) or common or (sizes and f"{sizes} bytes")),
+        tag("span.spark", charts.thumbnail(feature)),
         tag("span", percent(feature["byte_share"]), title=f"{size_text(feature['bytes'])} before compression"),
     )
     return tag(
@@ -127,41 +130,41 @@ def _feature(feature: Report, place: int, is_open: bool) -> Markup:
     )
 
 
-def _sides(feature: Report) -> list[Markup]:
+def _sides(feature: Report) -> Iterator[Markup]:
     """A column for each split. Heights are shares of the split, so that small and large splits compare."""
     parts: dict[str, Report] = feature["splits"] or {"": feature}
-    is_binned = feature["values"] and (feature["distinct"] or _MOST_CATEGORIES + 1) > _MOST_CATEGORIES
+    is_categories = 0 < (feature["distinct"] or 0) <= _MOST_CATEGORIES
     tops = {
         name: max((max(charts.shares(own[name])) for own in parts.values() if own[name]), default=1)
         for name in _CAPTIONS
-        if feature[name] and (is_binned or name != "values")
+        if name == "lengths" or not is_categories
     }
-    common_top = max(
-        (own["commonest"][0]["count"] / own["count"] for own in parts.values() if own["commonest"]), default=1
-    )
-    sides = []
+    firsts = [own["commonest"][0]["count"] / own["count"] for own in parts.values() if own["commonest"]]
+    # Beside a histogram, commonest values are worth their room only where they stand out.
+    is_binned = feature["values"] and not is_categories
+    lists = (_MOST_BESIDE_BINS if max(firsts, default=0) > _NOTABLE_SHARE else 0) if is_binned else None
     for index, (split, own) in enumerate(parts.items()):
         blocks = [_spread(name, own[name], feature[name], top) for name, top in tops.items() if own[name]]
-        if own["commonest"] and (not is_binned or own["commonest"][0]["count"] > max(own["count"] / 20, 1)):
-            listed = charts.commonest(own, common_top, 3 if is_binned else 10)
-            blocks.insert(int(bool(is_binned)), tag("div", tag("h4", "Commonest"), listed))
-        facts = [
-            f"{wording.presence(own)} present",
-            *[f"{own['distinct'] or 0:,} distinct"] * bool(own["distinct"]),
-            *[f"mean {value(own['values']['mean'])}" for _ in range(1) if own["values"] and not is_binned],
-            *wording.oddities(own),
-            f"{percent(own['byte_share'])} of the bytes",
-        ]
-        heading = tag("h3", split, tag("small", " · ".join(facts)))
-        sides.append(tag(f"div.side.{charts.colour(index if feature['splits'] else None)}", heading, blocks))
-    return sides
+        if common := [each for each in own["commonest"][:lists] if each["count"] > 1 or is_categories]:
+            listed = tag("div", tag("h4", "Commonest"), charts.commonest(common, own["count"], max(firsts)))
+            blocks.insert(1 if is_binned else 0, listed)
+        heading = tag("h3", split, tag("small", " · ".join(_facts(own))))
+        yield tag(f"div.side.{charts.colour(index if feature['splits'] else None)}", heading, blocks)
+
+
+def _facts(figures: Report) -> Iterator[str]:
+    yield f"{wording.presence(figures)} present"
+    if figures["distinct"]:
+        yield f"{figures['distinct']:,} distinct"
+    yield from wording.oddities(figures)
+    yield f"{percent(figures['byte_share'])} of bytes"
 
 
 def _spread(name: str, spread: Report, whole: Report, top: float) -> Markup:
     if whole["min"] == whole["max"]:
-        return tag("div", tag("h4", f"{_CAPTIONS[name]}: always {value(whole['min'])}"))
+        return tag("div", tag("h4", f"{_CAPTIONS[name]}: always {figure(whole['min'])}"))
     quantiles = spread["quantiles"]
-    figures = {
+    points = {
         "min": spread["min"],
         "5%": quantiles["5"],
         "median": quantiles["50"],
@@ -169,5 +172,8 @@ def _spread(name: str, spread: Report, whole: Report, top: float) -> Markup:
         "95%": quantiles["95"],
         "max": spread["max"],
     }
-    listed = (tag("div", tag("dt", label), tag("dd", value(figure), title=figure)) for label, figure in figures.items())
-    return tag("div", tag("h4", _CAPTIONS[name]), charts.histogram(spread, whole, top), tag("dl", listed))
+    listed = (tag("div", tag("dt", label), tag("dd", figure(point), title=point)) for label, point in points.items())
+    longest = max(len(figure(whole[label])) for label in ("min", "mean", "max"))
+    columns = 6 if longest <= 7 else 3 if longest <= 14 else 2
+    table = tag("dl", listed, style=f"grid-template-columns:repeat({columns},auto)")
+    return tag("div", tag("h4", _CAPTIONS[name]), charts.histogram(spread, whole, top), table)

@@ -4,7 +4,7 @@ from rich.cells import cell_len
 
 from shardmill.cli.rendering import printable
 from shardmill.cli.stats import wording
-from shardmill.cli.stats.wording import Report, percent, value
+from shardmill.cli.stats.wording import Report, figure, percent, value
 
 _HEADINGS = ["feature", "type", "present", "bytes", "length", "range", "mean", "median", "commonest", "notes"]
 _ON_THE_RIGHT = ("present", "bytes", "mean", "median")
@@ -32,8 +32,8 @@ def _cells(figures: Report) -> list[str]:
         percent(figures["byte_share"]),
         wording.span(figures["lengths"]),
         wording.span(values) or (sizes and f"{sizes} bytes"),
-        value(values["mean"]) if values else "",
-        value(values["quantiles"]["50"]) if values else "",
+        figure(values["mean"]) if values else "",
+        figure(values["quantiles"]["50"]) if values else "",
         ", ".join(
             f"{value(each['value'], 20)} ({percent(each['count'], figures['count'])})"
             for each in figures["commonest"][: 1 if values else 2]

@@ -1,6 +1,7 @@
 """The phrases that the table and the page share. All that they return is printable."""
 
 import math
+import re
 from collections.abc import Iterator
 from itertools import accumulate, combinations
 from typing import Any
@@ -23,6 +24,11 @@ def value(given: Any, most: int = 40) -> str:
     return text if len(text) <= most else f"{text[: most - 3]}..."
 
 
+def figure(given: Any) -> str:
+    """A point on an axis, which leaves out the parts of a second."""
+    return value(re.sub(r"(?<=:\d\d)\.\d+", "", given) if isinstance(given, str) else given, 80)
+
+
 def percent(part: float, whole: float = 1) -> str:
     """Never rounds to none or all."""
     if part in (0, whole):
@@ -42,8 +48,10 @@ def type_name(feature: Report) -> str:
 def span(spread: Report | None) -> str:
     if spread is None:
         return ""
-    low, high = value(spread["min"]), value(spread["max"])
-    return low if spread["min"] == spread["max"] else f"{low} to {high}"
+    low, high = spread["min"], spread["max"]
+    if low == high:
+        return figure(low)
+    return f"{low} to {high}" if figure(low) == figure(high) else f"{figure(low)} to {figure(high)}"
 
 
 def headline(report: Report) -> str:

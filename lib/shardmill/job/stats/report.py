@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 from shardmill.codec import arrays
 from shardmill.codec.spelling import to_text
 from shardmill.errors import DataError
+from shardmill.job.stats import binning
 from shardmill.job.stats.sketches import Spread, Tally
 from shardmill.job.stats.summaries import Key, KeySummary, Summary
 from shardmill.schema import types
 
 PERCENTS = (1, 5, 25, 50, 75, 95, 99)
-_MOST_BINS = 32
 _MOST_COMMON = 10
 _SPREADS = ("values", "lengths", "byte_lengths")
 
@@ -74,19 +74,9 @@ class _Axis:
     """The bins that a key's splits share."""
 
     def __init__(self, whole: Spread, type_: pa.DataType) -> None:
-        self._type, dtype = type_, whole.points.dtype
-        number: Any = float if dtype.kind == "f" else int
-        low, high = number(whole.low), number(whole.high)
-        # A far tail would squeeze all the rest into one bar, so the end bin takes it.
-        first, last = whole.quantiles((1, 99)).tolist()
-        if first < last and (dtype.kind == "f" or high - low >= _MOST_BINS):
-            low, high = (first if first - low > last - first else low), (last if high - last > last - first else high)
-        if dtype.kind == "f":
-            shares = np.arange(_MOST_BINS) / _MOST_BINS
-            self._starts = np.unique(np.clip(low * (1 - shares) + high * shares, low, high).astype(dtype))
-        else:
-            self._starts = np.array(range(low, high + 1, (high - low) // _MOST_BINS + 1), dtype)
-        self._edges = _spelt(np.append(self._starts, np.array(high, dtype)), type_)
+        self._type = type_
+        self._scale, self._edges = binning.edges(whole, may_bend=not _is_moment(type_))
+        self._shown_edges = _spelt(self._edges, type_)
 
     def describe(self, spread: Spread) -> dict[str, Any] | None:
         if not spread.count:
@@ -96,6 +86,7 @@ class _Axis:
         low, high = (
             _shown(pa.array(ends, type_)) if pa.types.is_decimal(type_) else _spelt(np.array(ends, dtype), type_)
         )
+        counts = spread.histogram(self._edges[1:-1])
         mean = min(max(spread.total / spread.count, Fraction(spread.low)), Fraction(spread.high))
         return {
             "min": low,
@@ -103,7 +94,7 @@ class _Axis:
             "mean": _spelt(np.array([round(mean)]), type_)[0] if _is_moment(type_) else float(mean),
             "quantiles": dict(zip(map(str, PERCENTS), _spelt(spread.quantiles(PERCENTS), type_), strict=True)),
             "rank_error": spread.error / spread.count,
-            "histogram": {"edges": self._edges, "counts": spread.histogram(self._starts[1:]).tolist()},
+            "histogram": {"scale": self._scale, "edges": self._shown_edges, "counts": counts.tolist()},
         }
 
 

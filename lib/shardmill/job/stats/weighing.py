@@ -26,6 +26,11 @@ def _sums(sizes: NDArray[Any], offsets: arrays.Ints) -> arrays.Ints:
     return np.diff(arrays.offsets_from(sizes)[offsets])
 
 
+def _unless_null(sizes: arrays.Ints, array: pa.Array) -> arrays.Ints:
+    valid = arrays.valid_mask(array)
+    return sizes if valid is None else sizes * valid
+
+
 def _features(kind: Kind, cells: pa.Array, is_list: bool) -> arrays.Ints:
     """The size of each cell's Feature message."""
     offsets, values = arrays.list_parts(cells) if is_list else (None, cells)
@@ -42,9 +47,8 @@ def key_bytes(leaf: Leaf, array: pa.Array) -> int:
     """`array` is the leaf's, as `flatten` gives it."""
     if leaf.form == Form.STEPS:
         offsets, steps = arrays.list_parts(array)
-        sizes = _sums(_field(_features(leaf.kind, steps, True)), offsets)
+        sizes = _sums(_field(_unless_null(_features(leaf.kind, steps, True), steps)), offsets)
     else:
         sizes = _features(leaf.kind, array, leaf.form == Form.LIST)
     entries = _field(_field(np.array([len(leaf.key.encode())])) + _field(sizes))
-    valid = arrays.valid_mask(array)
-    return int((entries if valid is None else entries * valid).sum())
+    return int(_unless_null(entries, array).sum())
