@@ -278,6 +278,14 @@ def test_inspect_shows_the_splits(parted, cli):
     assert {name: own["records"] for name, own in found["splits"].items()} == {"train": 4500, "test": 1500}
 
 
+def test_inspect_cuts_neither_names_nor_types(cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    shardmill.write({"a_rather_long_name": [[[f"value {row} " * 30]] for row in range(5)]}, tmp_path / "out")
+    text = cli("inspect", tmp_path / "out")[1]
+    assert re.search(r"a_rather_long_name +list<list<string>> ", text)
+    assert all(f"value {row} value {row}" in text for row in range(5))
+
+
 class Parsed(HTMLParser):
     def __init__(self, path):
         super().__init__()

@@ -1,11 +1,13 @@
 """What `inspect` prints."""
 
 import json
+from collections.abc import Iterator
 from itertools import takewhile
 from typing import Any
 
 import pyarrow as pa
 from rich import box
+from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -19,6 +21,8 @@ from shardmill.schema import types
 
 _MOST_FILES = 10
 _MOST_CHARACTERS = 200
+_ROOM_FOR_A_VALUE = 30
+_GAP = 3  # between two columns
 
 
 def _records(listed: list[FileSummary]) -> int | None:
@@ -93,12 +97,43 @@ def print_tables(found: Inspection) -> None:
     if len(found.files) > _MOST_FILES:
         shards.add_row(f"and {len(found.files) - _MOST_FILES:,} more")
     console.print(shards, "")
-    # A line for each column, as tables are far more often wide than the sample is long.
-    head = _table("column", "type", *(f"record {index + 1}" for index in range(found.head.num_rows)))
-    for field, column in zip(found.head.schema, found.head.columns, strict=True):
-        head.add_row(_cell(field.name), _cell(types.spell(field.type)), *map(_cell, _as_json(column)))
-    console.print(head)
+    for index, table in enumerate(_head_tables(found.head, console.width)):
+        console.print(*[""] * bool(index), table)
     if found.is_sampled:
         console.print(
             "\nThere is no manifest, so these types fit the first records. `shardmill schema infer` reads them all."
         )
+
+
+def _head_tables(head: pa.Table, width: int) -> Iterator[Table]:
+    """A line for each column, as tables are far more often wide than the sample is long.
+
+    Names and types are never cut. Records that would be squeezed beside them go on in another table.
+    """
+    names = ["column", *map(printable, head.column_names)]
+    cells = [[printable(text[:_MOST_CHARACTERS]) for text in _as_json(column)] for column in head.columns]
+    columns = [names, ["type", *(printable(types.spell(field.type)) for field in head.schema)]]
+    labels = len(columns)
+    for row in range(head.num_rows):
+        record = [f"record {row + 1}", *(own[row] for own in cells)]
+        needed = sum(map(_width, columns[:labels])) + sum(
+            min(_width(each), _ROOM_FOR_A_VALUE) for each in (*columns[labels:], record)
+        )
+        if needed > width + _GAP:
+            yield _side_by_side(columns, labels, width)
+            columns, labels = [names], 1
+        columns.append(record)
+    yield _side_by_side(columns, labels, width)
+
+
+def _width(cells: list[str]) -> int:
+    return max(map(cell_len, cells)) + _GAP
+
+
+def _side_by_side(columns: list[list[str]], labels: int, width: int) -> Table:
+    table = _table(*(column[0] for column in columns))
+    for column, cells in zip(table.columns[:labels], columns, strict=False):
+        column.no_wrap = _width(cells) < width // 2  # rich narrows only the columns that may wrap
+    for row in list(zip(*columns, strict=True))[1:]:
+        table.add_row(*(Text(cell, overflow="fold", no_wrap=False) for cell in row[:labels]), *map(_cell, row[labels:]))
+    return table

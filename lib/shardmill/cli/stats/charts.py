@@ -40,11 +40,15 @@ def bars(heights: Sequence[float], top: float) -> Markup:
     return _svg(len(heights), "histogram", tag("path", d=outline))
 
 
+def _reaches(edge: object, end: str | float) -> bool:
+    return edge == (float(end) if isinstance(edge, float) else end)  # a decimal's ends are text
+
+
 def histogram(spread: Report, whole: Report, top: float) -> Markup:
     """`whole` is the same spread over all splits, and `top` the share at the top of the axis that they share."""
     edges = spread["histogram"]["edges"]
-    low = figure(edges[0]) + ("" if edges[0] == whole["min"] else " or less")
-    high = figure(edges[-1]) + ("" if edges[-1] == whole["max"] else " or more")
+    low = figure(edges[0]) + ("" if _reaches(edges[0], whole["min"]) else " or less")
+    high = figure(edges[-1]) + ("" if _reaches(edges[-1], whole["max"]) else " or more")
     labels = (
         [low, "log scale" if spread["histogram"]["scale"] == "log" else None, high]
         if len(edges) > 2

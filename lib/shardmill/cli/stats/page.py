@@ -148,13 +148,15 @@ def _sides(feature: Report) -> Iterator[Markup]:
         if common := [each for each in own["commonest"][:lists] if each["count"] > 1 or is_categories]:
             listed = tag("div", tag("h4", "Commonest"), charts.commonest(common, own["count"], max(firsts)))
             blocks.insert(1 if is_binned else 0, listed)
-        heading = tag("h3", split, tag("small", " · ".join(_facts(own))))
+        heading = tag("h3", split, tag("small", " · ".join(_facts(own, is_categories))))
         yield tag(f"div.side.{charts.colour(index if feature['splits'] else None)}", heading, blocks)
 
 
-def _facts(figures: Report) -> Iterator[str]:
+def _facts(figures: Report, is_categories: bool) -> Iterator[str]:
     yield f"{wording.presence(figures)} present"
-    if figures["distinct"]:
+    if is_categories and figures["values"]:
+        yield f"mean {figure(figures['values']['mean'])}"
+    elif figures["distinct"]:
         yield f"{figures['distinct']:,} distinct"
     yield from wording.oddities(figures)
     yield f"{percent(figures['byte_share'])} of bytes"

@@ -15,7 +15,8 @@ def edges(spread: Spread, *, may_bend: bool) -> tuple[Literal["linear", "log"], 
     """The scale, and each bin's start followed by the end of the last."""
     dtype = spread.points.dtype
     is_float = dtype.kind == "f"
-    low, high = (float(spread.low), float(spread.high)) if is_float else (spread.low, spread.high)
+    number: Any = float if is_float else int  # a decimal's ends are Decimals
+    low, high = number(spread.low), number(spread.high)
     first, lower, upper, last = spread.quantiles((1, 25, 75, 99)).tolist()
     is_short = not is_float and high - low < _MOST_BINS  # each integer has its own bin
     # Three quarters of the values would lie in the first two bars.
