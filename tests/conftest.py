@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import runpy
 import sys
@@ -51,6 +52,37 @@ def engine(request):
     if request.param == "spark":
         request.getfixturevalue("spark")
     return request.param
+
+
+@pytest.fixture(scope="session")
+def running_servers():
+    from stores import Servers
+
+    with Servers(ctx=multiprocessing.get_context("spawn")) as started:
+        yield {"s3": started.s3(), "gs": started.gs()}
+
+
+@pytest.fixture
+def servers(running_servers, monkeypatch):
+    """S3 and GCS on loopback, and no way to any other."""
+    from pyarrow import fs
+
+    for name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "CLOUD_STORAGE_"))]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setattr(fs, "resolve_s3_region", lambda bucket: pytest.fail("a region was looked up"))
+    for server in running_servers.values():
+        server.reset()
+        for name, value in server.environment().items():
+            monkeypatch.setenv(name, value)
+    return running_servers
+
+
+@pytest.fixture
+def s3(servers):
+    from stores import Bucket
+
+    return Bucket(servers, "s3")
 
 
 @pytest.fixture(scope="session")

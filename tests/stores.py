@@ -4,9 +4,10 @@ import logging
 import re
 import sys
 import threading
+import uuid
 from functools import partial
 from http.server import ThreadingHTTPServer
-from multiprocessing.managers import BaseManager
+from multiprocessing.managers import BaseManager, BaseProxy
 from urllib.parse import quote
 from urllib.request import ProxyHandler, build_opener
 
@@ -21,7 +22,32 @@ from werkzeug.serving import make_server
 HOST = "127.0.0.1"
 KEY_ID, SECRET = "AKIASHARDMILLTESTKEY", "not/a+real/secret"
 CUT = "cut"  # a fault: the connection closes halfway through the answer
+DATASET_FILE = re.compile(r"_SUCCESS|_manifest\.json|part-[0-9]{5}-\w+\.tfrecord(\.gz)?")
 _S3_CODES = {403: "AccessDenied", 500: "InternalError", 503: "SlowDown"}
+
+
+class Bucket:
+    """A new bucket, filled and examined behind Shardmill's back."""
+
+    def __init__(self, servers, scheme):
+        self.server, self.name = servers[scheme], f"bucket-{uuid.uuid4().hex[:8]}"
+        self.uri = f"{scheme}://{self.name}"
+        self.server.create(self.name)
+
+    def put(self, key, content):
+        self.server.put(self.name, key, content)
+        return f"{self.uri}/{key}"
+
+    def under(self, prefix):
+        objects = self.server.objects(self.name)
+        return {key.removeprefix(prefix): objects[key] for key in sorted(objects) if key.startswith(prefix)}
+
+    def shards(self, prefix):
+        return [content for key, content in self.under(prefix).items() if ".tfrecord" in key]
+
+    def strays(self, prefix):
+        """What is no part of the dataset there. The empty name is the marker of the folder itself."""
+        return [name for name in self.under(prefix) if name and not DATASET_FILE.fullmatch(name)]
 
 
 class Server:
@@ -129,5 +155,12 @@ class Servers(BaseManager):
     """Keeps them in another process, as pyarrow holds the GIL while it waits for a GCS file to open."""
 
 
-Servers.register("s3", S3)
-Servers.register("gs", Gcs)
+class Remote(BaseProxy):
+    """Beam replaces the default proxy, which then cannot be pickled."""
+
+    def __getattr__(self, name):
+        return lambda *arguments, **options: self._callmethod(name, arguments, options)
+
+
+Servers.register("s3", S3, Remote)
+Servers.register("gs", Gcs, Remote)

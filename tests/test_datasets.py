@@ -2,7 +2,6 @@
 
 import json
 import zlib
-from contextlib import suppress
 
 import crc32c
 import numpy as np
@@ -13,7 +12,6 @@ import pytest
 import shardmill
 from oracles import assert_same, feature_lists_of, features_of, payloads_in, shards
 from shardmill import DataError, StorageError
-from shardmill.storage import files
 
 RANGE = {"shard_size": "100kB-200kB"}
 
@@ -151,40 +149,6 @@ def test_an_output_inside_the_input_folder_is_not_read(saved, tmp_path):
     for _ in range(2):
         shardmill.convert(tmp_path / "in", tmp_path / "in/out", mode="overwrite")
     assert ids_in(tmp_path / "in/out") == [1]
-
-
-class Killed(BaseException):
-    pass
-
-
-@pytest.mark.parametrize("name", ["out", "out.tfrecord"])
-def test_a_commit_stopped_at_any_step_is_old_new_or_incomplete(tmp_path, monkeypatch, name):
-    options = {"mode": "overwrite"} | ({"num_shards": 3} if name == "out" else {})
-    calls, outcomes = [], set()
-
-    def stopping(real, limit):
-        def call(*arguments):
-            calls.append(arguments)
-            if len(calls) > limit:
-                raise Killed
-            return real(*arguments)
-
-        return call
-
-    for limit in range(16):
-        shardmill.write({"id": [1, 2, 3]}, tmp_path / name, **options)
-        assert not list(tmp_path.rglob("_shardmill*"))
-        calls.clear()
-        with monkeypatch.context() as patch:
-            for step in ("move", "remove", "remove_folder"):
-                patch.setattr(files, step, stopping(getattr(files, step), limit))
-            with suppress(Killed):
-                shardmill.write({"id": [4, 5, 6]}, tmp_path / name, **options)
-        try:
-            outcomes.add(tuple(ids_in(tmp_path / name)))
-        except DataError as error:
-            outcomes.add("incomplete" in str(error) and "incomplete")
-    assert outcomes == {(1, 2, 3), "incomplete", (4, 5, 6)}
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """One set of behaviours, through each way of writing a dataset."""
 
 import itertools
+import json
 from datetime import UTC, date, datetime
 from decimal import Decimal
 
@@ -131,3 +132,9 @@ def test_partitions(write, out):
     write(pa.table({"id": [8], "key": [".."]}), partition_by="key", mode="overwrite-partitions")
     assert rows_of(out) == [{"id": id_, "key": key} for id_, key in [*enumerate(keys), (8, "..")] if id_ != 1]
     assert [shard.parent.parent for shard in shards(out)] == [out] * 7
+
+
+def test_bad_rows_are_quarantined(write, out, saved):
+    write(pa.table({"id": [1, 300, 3]}), schema=str(saved("s.yaml", "features: {id: int8}")), on_bad_rows="quarantine")
+    assert rows_of(out) == [{"id": 1}, {"id": 3}]
+    assert json.loads((out / "_quarantine.jsonl").read_text())["values"] == {"id": 300}

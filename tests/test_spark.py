@@ -27,7 +27,8 @@ EVERY_TYPE = """
 MOMENT = datetime(2027, 3, 28, 2, 30, 0, 1)
 FULL = (1, True, -1, 2, 3, 0.5, 0.1 + 0.2, Decimal("1.1"), "ä", b"\xff", date(1, 1, 1), MOMENT.replace(tzinfo=UTC))
 FULL += (MOMENT, timedelta(1, 2, 3), None, [["a", None], None], {"k": [1]}, (1, [MOMENT]))
-JARS_TABLE = "id long, count int, score float, name string, raw binary, ids array<long>, weights array<float>, tags array<string>, day string"
+JARS_TABLE = "id long, count int, score float, name string, raw binary, ids array<long>"
+JARS_TABLE += ", weights array<float>, tags array<string>, day string"
 
 
 @pytest.fixture(params=["functions", "source"])

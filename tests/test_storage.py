@@ -3,7 +3,6 @@
 import gc
 import gzip
 import io
-import multiprocessing
 import os
 import random
 import re
@@ -11,7 +10,6 @@ import shlex
 import socket
 import subprocess
 import traceback
-import uuid
 from pathlib import Path
 
 import numpy as np
@@ -25,58 +23,13 @@ from oracles import ROOT, assert_same, unframed
 from shardmill import StorageError, UsageError
 from shardmill.storage import files, stores
 from shardmill.storage.listing import expand
-from stores import CUT, HOST, KEY_ID, SECRET, Servers
+from stores import CUT, HOST, KEY_ID, SECRET, Bucket
 
 TABLE = pa.table({"id": np.arange(5000), "note": [f"row {row}" for row in range(5000)]})
 CSV = ("id,note\n" + "".join(f"{row},row {row}\n" for row in range(5000))).encode()
-DATASET_FILE = re.compile(r"_SUCCESS|_manifest\.json|part-[0-9]{5}-\w+\.tfrecord(\.gz)?")
 
 
-class Bucket:
-    """A new bucket, filled and examined behind Shardmill's back."""
-
-    def __init__(self, servers, scheme):
-        self.server, self.name = servers[scheme], f"bucket-{uuid.uuid4().hex[:8]}"
-        self.uri = f"{scheme}://{self.name}"
-        self.server.create(self.name)
-
-    def put(self, key, content):
-        self.server.put(self.name, key, content)
-        return f"{self.uri}/{key}"
-
-    def under(self, prefix):
-        objects = self.server.objects(self.name)
-        return {key.removeprefix(prefix): objects[key] for key in sorted(objects) if key.startswith(prefix)}
-
-    def shards(self, prefix):
-        return [content for key, content in self.under(prefix).items() if ".tfrecord" in key]
-
-    def strays(self, prefix):
-        """What is no part of the dataset there. The empty name is the marker of the folder itself."""
-        return [name for name in self.under(prefix) if name and not DATASET_FILE.fullmatch(name)]
-
-
-@pytest.fixture(scope="module")
-def servers():
-    with Servers(ctx=multiprocessing.get_context("spawn")) as started:
-        yield {"s3": started.s3(), "gs": started.gs()}
-
-
-@pytest.fixture(autouse=True)
-def only_these_servers(servers, monkeypatch):
-    for name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "CLOUD_STORAGE_"))]:
-        monkeypatch.delenv(name)
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-    monkeypatch.setattr(fs, "resolve_s3_region", lambda bucket: pytest.fail("a region was looked up"))
-    for server in servers.values():
-        server.reset()
-        for name, value in server.environment().items():
-            monkeypatch.setenv(name, value)
-
-
-@pytest.fixture
-def s3(servers):
-    return Bucket(servers, "s3")
+pytestmark = pytest.mark.usefixtures("servers")
 
 
 @pytest.fixture(params=["s3", "gs"])
@@ -155,7 +108,7 @@ def test_a_bucket_is_a_folder(bucket):
 def test_folders_come_and_go_with_their_files(bucket):
     kept, gone = bucket.put("a/b/kept", b"1"), bucket.put("a/bc/d/gone", b"22")
     assert sorted(files.children(f"{bucket.uri}/a")[1]) == [f"{bucket.uri}/a/b", f"{bucket.uri}/a/bc"]
-    assert sorted(files.children(f"{bucket.uri}/a", recursive=True)[0]) == [(kept, 1), (gone, 2)]
+    assert sorted(file[:2] for file in files.children(f"{bucket.uri}/a", recursive=True)[0]) == [(kept, 1), (gone, 2)]
     files.remove_if_empty(f"{bucket.uri}/a/b")
     for _ in range(2):
         files.remove(f"{bucket.uri}/a/missing")
@@ -179,7 +132,7 @@ def test_odd_characters_in_keys_are_plain_text(bucket):
     source = bucket.put(f"{odd}/in?.csv", CSV)
     shardmill.convert(source, f"{bucket.uri}/{odd}/out #1")
     assert len(bucket.shards(f"{odd}/out #1/")) == 1
-    assert_same(shardmill.read(f"{bucket.uri}/{odd}/out*/part-*").read_all(), TABLE)
+    assert_same(shardmill.read(f"{bucket.uri}/{odd}/out*/part-*", TABLE.column_names).read_all(), TABLE)
 
 
 def test_s3a_is_s3(s3):
@@ -210,13 +163,13 @@ def test_a_glob_means_the_same_in_a_bucket_as_on_disk(bucket, saved, tmp_path, g
         saved(key, b"x")
     for root in (bucket.uri, str(tmp_path)):
         found, folders = expand(f"{root}/{glob}")
-        assert sorted(files.relative(path, root) for path in [*dict(found), *folders]) == expected
+        assert sorted(files.relative(path, root) for path in [*(file.path for file in found), *folders]) == expected
 
 
 def test_a_glob_lists_only_under_its_prefix_and_past_1000_keys(s3):
     paths = {s3.put(f"data/day={index % 50}/{index}.csv", b"") for index in range(1100)}
     s3.put("other/0.csv", b"")
-    assert set(dict(expand(f"{s3.uri}/data/**/*.csv")[0])) == paths
+    assert {file.path for file in expand(f"{s3.uri}/data/**/*.csv")[0]} == paths
     listings = [request for request in s3.server.requests() if "list-type" in request]
     assert len(listings) == 3  # the glob as a plain name, and two pages
     assert all("prefix=data" in request for request in listings)

@@ -60,6 +60,10 @@ class StorageError(ShardmillError):
     """A file or folder is missing, is in the way, or cannot be reached."""
 
 
+class StorageFailedError(StorageError):
+    """A call to a disk or a store failed, so the same job may pass when it is run again."""
+
+
 @contextmanager
 def in_column(name: str) -> Iterator[None]:
     try:

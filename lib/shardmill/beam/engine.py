@@ -7,6 +7,7 @@ from typing import Any
 import apache_beam as beam
 from apache_beam.options.pipeline_options import GoogleCloudOptions, PipelineOptions, StandardOptions
 
+from shardmill import errors
 from shardmill.beam.stages import after, pickled, unpickled
 from shardmill.dataset.manifest import Manifest
 from shardmill.errors import ShardmillError, StorageError
@@ -79,6 +80,6 @@ def _collect(run: Run) -> Outcome:
         raise StorageError(cause, "Give an output that the workers and the launcher share.", path=run.spec.output)
     report = json.loads(files.read_bytes(_report_path(run)))
     if "error" in report:
-        kinds = {kind.__name__: kind for kind in ShardmillError.__subclasses__()}
+        kinds = {kind.__name__: kind for kind in vars(errors).values() if isinstance(kind, type(ShardmillError))}
         raise kinds.get(report["error"], ShardmillError)(**report["fields"])
     return Outcome(Manifest.from_dict(report["manifest"]), report["notes"], report["run"])

@@ -16,10 +16,10 @@ from shardmill.formats import memory
 from shardmill.job import stages, streams
 from shardmill.job.destination import Destination, Run
 from shardmill.job.engines import tidied
+from shardmill.job.resuming import Receipt
 from shardmill.job.spec import JobSpec
 from shardmill.job.stages import Job
 from shardmill.job.streams import StreamWriter
-from shardmill.job.writing import Receipt
 from shardmill.schema.binding import needs_types
 from shardmill.schema.model import Schema
 

@@ -78,6 +78,7 @@ class Surveyor:
 
     def _grow(self, key_room: int) -> None:
         count = self._count()
+        Schema.refuse_width(count)
         table = np.zeros((4 * count + 256, len(survey.FIELDS)), np.int64)
         table[:count] = self._table[:count]
         self._table, self._slots = table, key_slots(table, count)
@@ -99,7 +100,11 @@ class Surveyor:
             self._grow(records.whole_records(block.data.slice(at - block.data.address), 1).data.size)
         self._rows = row
 
+    def skip(self, rows: int) -> None:
+        self._rows += rows
+
     def facts(self, path: str) -> RecordFacts:
+        Schema.refuse_width(self._count())
         facts = RecordFacts(is_sequence=bool(self._header[survey.SAW_FEATURE_LISTS]))
         for row in self._table[: self._count()].tolist():
             arena = next(a for a in self._arenas if 0 < row[keys.KEY] - arrays.address(a) <= a.nbytes)

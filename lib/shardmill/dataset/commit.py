@@ -5,139 +5,145 @@ finds an intent can finish it.
 """
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any
+from typing import NamedTuple
 
-from shardmill.dataset.manifest import Manifest, checked_inside
+from shardmill.dataset import intents
+from shardmill.dataset.intents import Intent
+from shardmill.dataset.manifest import Manifest
 from shardmill.dataset.modes import ADDING_MODES, Target, present_files, stored_manifest
 from shardmill.dataset.packing import missing_piece
 from shardmill.dataset.pieces import Piece
-from shardmill.dataset.places import MANIFEST, SUCCESS, Place
-from shardmill.errors import DataError, ShardmillError, StorageError
+from shardmill.dataset.places import MANIFEST, QUARANTINE, SUCCESS, Place
+from shardmill.errors import DataError, ShardmillError, StorageError, StorageFailedError
 from shardmill.storage import files
 from shardmill.storage.locks import locked
 
-_START_OVER = "Delete the output and write it again."
+
+class Staged(NamedTuple):
+    """What a job has made."""
+
+    home: str  # its folder's name, in the place's work folder
+    manifest: Manifest
+    shards: list[Piece]  # in the manifest's order, as are the side files
+    side_files: list[Piece]
+    inputs: list[str]
+    fingerprint: str | None  # of the inputs, where the job can be run again
 
 
 def look(place: Place) -> dict[str, int]:
     """The files at an output, once any earlier commit there is finished."""
     with locked(place.folder):
-        _finish(place)
+        intents.finish(place)
         return present_files(place)
 
 
-def commit(
-    target: Target, base: Manifest | None, new: Manifest, pieces: list[Piece], inputs: Iterable[str]
-) -> Manifest:
-    """`base` is the dataset that the job found when it began, and `new` describes the pieces."""
-    place, (run,) = target.place, new.runs
+def unacknowledged(target: Target, home: str, fingerprint: Callable[[], str]) -> Manifest | None:
+    """What the same job committed, if it died before it could say so."""
+    place = target.place
     with locked(place.folder):
-        _finish(place)
+        intents.finish(place)
+        if files.size(intents.done_path(place, home)) is None:
+            return None
+        intent = intents.load(intents.done_path(place, home))
+        is_same = intent.fingerprint == fingerprint()
+        is_there = is_same and intent.publish.keys() <= present_files(place).keys()
+        _clear(target, home)
+    return Manifest.from_dict(intent.manifest) if is_there else None
+
+
+def commit(target: Target, base: Manifest | None, staged: Staged) -> Manifest:
+    """`base` is the dataset that the job found when it began."""
+    place, new = target.place, staged.manifest
+    with locked(place.folder):
+        intents.finish(place)
+        old = None
         with suppress(DataError):
-            now = stored_manifest(place)
-            # An engine may run this step again, and a scheduler may run a whole append again.
-            if now and (run in now.runs or (target.mode == "append" and set(new.run_ids) & set(now.run_ids))):
-                abandon(place, run, ())
-                return now
-        staged = dict(files.children(place.staging(run))[0])
-        for piece in pieces:
-            if staged.get(piece.path) != piece.size:
-                raise missing_piece(piece.path)
+            old = stored_manifest(place)
+        # An engine may run this step again, and a scheduler may run a whole append again.
+        if old and (new.runs[0] in old.runs or (target.mode == "append" and set(new.run_ids) & set(old.run_ids))):
+            _clear(target, staged.home)
+            return old
         present = present_files(place)
-        target.check(present, inputs)
+        target.check(present, staged.inputs)
+        sizes = {file.path: file.size for file in files.children(place.staging(staged.home), recursive=True)[0]}
+        for piece in (*staged.shards, *staged.side_files):
+            if sizes.get(piece.path) != piece.size:
+                raise missing_piece(piece.path)
         current = target.base(present, base)
         if current and not (_agree(current, new) or (base and _agree(current, base))):
             raise StorageError("another job changed its schema meanwhile", "Run this job again.", path=place.path)
         manifest, doomed = target.change(present, current, new)
-        listed = {shard.path for shard in manifest.shards}
-        published = {
-            shard.path: files.relative(piece.path, place.work)
-            for shard, piece in zip(new.shards, pieces, strict=True)
-            if shard.path in listed
-        }
-        # What a step replaces is not removed, or repeating the commit would remove the new file.
-        replaced = {*published, SUCCESS, *([] if place.outside_manifest else [MANIFEST])}
-        keeps_manifest = manifest.format == "tfrecord" or not place.is_file or place.outside_manifest
-        intent = {
-            "publish": published,
-            "remove": [name for name in doomed if name not in replaced],
-            "manifest": manifest.to_dict() if keeps_manifest else None,
-            "manifest_is_outside": place.outside_manifest is not None,
-        }
-        files.write_bytes(place.intent, json.dumps(intent).encode(), staging=place.staging(run))
-        _carry_out(place, intent)
-        # Other jobs may be adding to the dataset too. Once it is replaced, what they staged is of no use.
-        files.remove_folder(place.staging(run) if target.mode in ADDING_MODES else place.work)
-        files.remove_if_empty(place.work)
+        intent = _intent(place, staged, manifest, doomed, old)
+        _declare(place, intent, new.runs[0], present)
+        intents.carry_out(place, intent)
+        _clear(target, staged.home)
     return manifest
 
 
-def _agree(first: Manifest, second: Manifest) -> bool:
-    return all(
-        getattr(first, part) == getattr(second, part) for part in ("schema", "format", "compression", "partition_by")
+def _intent(place: Place, staged: Staged, manifest: Manifest, doomed: list[str], old: Manifest | None) -> Intent:
+    def paths(names: Iterable[str], pieces: list[Piece]) -> dict[str, str]:
+        return {name: files.relative(piece.path, place.work) for name, piece in zip(names, pieces, strict=True)}
+
+    listed, new = {shard.path for shard in manifest.shards}, staged.manifest
+    shards = paths((shard.path for shard in new.shards), staged.shards)
+    published = {name: path for name, path in shards.items() if name in listed}
+    # What a step replaces is not removed, or repeating the commit would remove the new file.
+    replaced = {*published, *new.side_files, SUCCESS, *([] if place.outside_manifest else [MANIFEST])}
+    # A single file in another format has no manifest to list its quarantine.
+    earlier = {*(old.side_files if old else ()), *([place.side_name(QUARANTINE)] if place.is_file else [])}
+    return Intent(
+        home=staged.home,
+        fingerprint=staged.fingerprint,
+        publish=published,
+        remove=[name for name in doomed if name not in replaced],
+        publish_beside=paths(new.side_files, staged.side_files),
+        remove_beside=sorted(
+            name for name in earlier - set(manifest.side_files) if name.startswith(place.side_name(""))
+        ),
+        manifest=manifest.to_dict(),
+        keeps_manifest=manifest.format == "tfrecord" or not place.is_file or place.outside_manifest is not None,
+        manifest_is_outside=place.outside_manifest is not None,
     )
 
 
-def _finish(place: Place) -> None:
-    """Roll forward a commit that was interrupted."""
-    if files.size(place.intent) is None:
-        return
-    try:
-        intent = json.loads(files.read_bytes(place.intent))
-        for name in (*intent["publish"], *intent["publish"].values(), *intent["remove"]):
-            checked_inside(name)
-        is_outside = intent["manifest_is_outside"]
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise DataError(f"it is damaged: {error}", _START_OVER, path=place.intent) from error
-    if is_outside and not place.outside_manifest:
-        raise StorageError("a job was stopped while publishing it", "Give that job's --manifest.", path=place.path)
-    _carry_out(place if is_outside else Place(place.path, place.is_file), intent)
-    for staging in {files.parent(staged) for staged in intent["publish"].values()} - {"/"}:
-        files.remove_folder(files.join(place.work, staging))
-    files.remove_if_empty(place.work)
+def _declare(place: Place, intent: Intent, run: str, present: dict[str, int]) -> None:
+    """Of two jobs without a lock, at least one sees the other's claim and revokes it, or sees what came of it."""
+    claim = files.join(place.work, f"{run}.claim")
+    files.put(claim, json.dumps(intent._asdict()).encode())
+    for other in files.children(place.work)[0]:
+        if other.path.endswith(".claim") and other.path != claim:
+            files.remove(other.path)
+    if files.size(place.intent) is not None or present_files(place) != present or files.size(claim) is None:
+        files.remove(claim)
+        raise StorageFailedError("another job is committing to it", "Run this job again.", path=place.path)
+    files.move(claim, place.intent)
 
 
-def _carry_out(place: Place, intent: dict[str, Any]) -> None:
-    def publish(name: str) -> None:
-        staged, final = files.join(place.work, intent["publish"][name]), files.join(place.folder, name)
-        if files.size(staged) is not None:
-            files.move(staged, final)
-        elif files.size(final) is None:
-            raise StorageError("an unfinished commit has lost this shard", _START_OVER, path=final)
-
-    success = files.join(place.folder, SUCCESS)
-    if not place.is_file:
-        files.remove(success)
-    files.in_parallel(files.remove, [files.join(place.folder, name) for name in intent["remove"]])
-    emptied = {name[:index] for name in intent["remove"] for index, character in enumerate(name) if character == "/"}
-    for folder in sorted(emptied, reverse=True):
-        files.remove_if_empty(files.join(place.folder, folder))
-    files.in_parallel(publish, intent["publish"])
-    if intent["manifest"] is None:
-        files.remove(place.manifest)
-    else:
-        staging = files.parent(place.manifest) if place.outside_manifest else place.work
-        files.write_bytes(place.manifest, _manifest_text(intent["manifest"]).encode(), staging=staging)
-    if not place.is_file:
-        files.write_bytes(success, b"", staging=place.work)
-    files.remove(place.intent)
+def _agree(first: Manifest, second: Manifest) -> bool:
+    parts = "schema", "format", "compression", "partition_by", "splits"
+    return all(getattr(first, part) == getattr(second, part) for part in parts)
 
 
-def _manifest_text(content: dict[str, Any]) -> str:
-    """Indented, but with each shard on one line."""
-    head = json.dumps({key: value for key, value in content.items() if key != "shards"}, indent=1, ensure_ascii=False)
-    shards = ",\n".join(f"  {json.dumps(shard, ensure_ascii=False)}" for shard in content["shards"])
-    return f'{head[:-2]},\n "shards": [\n{shards}\n ]\n}}\n'
+def _clear(target: Target, home: str) -> None:
+    """Other jobs may be adding to the dataset too. Once it is replaced, what they staged is of no use."""
+    place = target.place
+    done = intents.done_path(place, home)
+    found, folders = ([], [place.staging(home)]) if target.mode in ADDING_MODES else files.children(place.work)
+    files.in_parallel(files.remove_folder, folders)
+    files.in_parallel(files.remove, {file.path for file in found if file.path.endswith(".done")} - {done})
+    files.remove(done)
+    with suppress(ShardmillError):  # a job that failed now would be run again, and not know that it is done
+        files.remove_if_empty(place.work)
 
 
-def abandon(place: Place, run: str, new_folders: Iterable[str]) -> None:
+def abandon(place: Place, staging: str, new_folders: Iterable[str]) -> None:
     """Leave nothing of a run that publishes nothing, unless a commit has begun and must be finished."""
     with suppress(ShardmillError):
         if files.size(place.intent) is None:
-            files.remove_folder(place.staging(run))
-            for folder in (place.work, *new_folders):
+            files.remove_folder(place.staging(staging))
+            for folder in dict.fromkeys([files.parent(place.staging(staging)), place.work, *new_folders]):
                 files.remove_if_empty(folder)
 
 

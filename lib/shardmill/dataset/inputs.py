@@ -8,10 +8,10 @@ from functools import cache
 from shardmill.dataset import partitions
 from shardmill.dataset.manifest import Manifest
 from shardmill.dataset.places import INTENT, MANIFEST, WORK, Place
-from shardmill.errors import DataError, ShardmillError, StorageError
+from shardmill.errors import DataError, ShardmillError, StorageError, UsageError, did_you_mean
 from shardmill.formats.base import Mark, Stored
 from shardmill.formats.names import Format, format_of
-from shardmill.formats.tfrecord import is_tfrecord
+from shardmill.formats.record_files import is_tfrecord
 from shardmill.storage import files
 from shardmill.storage.files import File
 from shardmill.storage.listing import expand, is_hidden, natural_order
@@ -48,13 +48,15 @@ def discover(
     output: str | None = None,
     manifest: str | None = None,
     on_fault: Callable[[ShardmillError], None] = _fail,
+    *,
+    checks_sizes: bool = True,
 ) -> Inputs:
     """Each file once: the paths in the order given, and a folder's or a glob's files in natural order.
 
-    `manifest` is one that is kept outside the first path.
+    `manifest` is one that is kept outside the first path. Without `checks_sizes`, a cut shard is left to its reader.
     """
     every = list(paths)
-    finder = _Finder(output, on_fault, {every[0]: files.absolute(manifest)} if manifest else {})
+    finder = _Finder(output, on_fault, {every[0]: files.absolute(manifest)} if manifest else {}, checks_sizes)
     found: dict[str, Source] = {}
     for path in every:
         named, folders = expand(path)
@@ -66,6 +68,8 @@ def discover(
             *(source for folder in folders for source in finder.folder(folder)),
         ]
         if not sources and not finder.faults:
+            if any(files.is_folder(files.join(folder, WORK)) for folder in folders):
+                raise _incomplete(path)
             cause = "it holds no data files" if folders else "no file, folder or glob matches this"
             raise StorageError(cause, "Check the path.", path=path)
         # As in Spark, only the folders below what was named give columns.
@@ -73,6 +77,13 @@ def discover(
         for source in sorted(sources, key=lambda source: natural_order(source.file.path)):
             found.setdefault(source.file.path, _with_folders(source, root))
     return Inputs(list(found.values()), finder.skipped)
+
+
+def of_split(sources: list[Source], name: str) -> list[Source]:
+    if chosen := [source for source in sources if source.stored and source.stored.split == name]:
+        return chosen
+    known = {source.stored.split: None for source in sources if source.stored and source.stored.split}
+    raise UsageError(f"the input has no split {name!r}", did_you_mean(name, filter(None, known)) or "It has no splits.")
 
 
 def _with_folders(source: Source, root: str) -> Source:
@@ -90,14 +101,21 @@ def _with_folders(source: Source, root: str) -> Source:
 
 def _incomplete(path: str) -> DataError:
     return DataError(
-        "the dataset is incomplete: a job is publishing it, or was stopped while doing so",
+        "the dataset is incomplete: a job is writing it, or was stopped while doing so",
         "Wait for that job, or run it again.",
         path=path,
     )
 
 
 class _Finder:
-    def __init__(self, output: str | None, on_fault: Callable[[ShardmillError], None], outside: dict[str, str]) -> None:
+    def __init__(
+        self,
+        output: str | None,
+        on_fault: Callable[[ShardmillError], None],
+        outside: dict[str, str],
+        checks_sizes: bool,
+    ) -> None:
+        self._checks_sizes = checks_sizes
         self._output, self._on_fault, self._outside = output, on_fault, outside
         self.skipped: list[str] = []
         self.faults = 0
@@ -121,7 +139,9 @@ class _Finder:
         for shard in manifest.shards:
             file = File(files.join(place.folder, shard.path), shard.bytes)
             end = Mark(shard.bytes, shard.records, shard.crc32c)
-            listed[file.path] = Source(file, manifest, Stored(manifest.schema, end, marks=shard.marks))
+            listed[file.path] = Source(
+                file, manifest, Stored(manifest.schema, end, marks=shard.marks, split=manifest.split_of(shard))
+            )
         return listed
 
     def _list_names(self, folder: str) -> set[str]:
@@ -142,7 +162,7 @@ class _Finder:
         if listed is None or file.path not in listed:
             return Source(file)
         source = listed[file.path]
-        if source.file.size != file.size:
+        if source.file.size != file.size and (self._checks_sizes or format_of(file.path) not in (None, "tfrecord")):
             cause = f"it has {file.size} bytes, but its manifest says {source.file.size}"
             self._fault(DataError(cause, _REWRITE, path=file.path))
         return replace(source, file=file)

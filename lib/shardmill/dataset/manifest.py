@@ -50,6 +50,8 @@ class Manifest:
     spark_fields: dict[str, Any] = field(default_factory=dict)  # as JSON, where Arrow's type does not tell Spark's
     splits: tuple[str, ...] = ()  # each a folder at the top, whose shards are numbered from 0
     side_files: tuple[str, ...] = ()  # what else the dataset owns, such as vocabularies
+    shard_size: tuple[int, int] | None = None  # the range that the last run was given
+    quarantined: int = 0
 
     @property
     def records(self) -> int:
@@ -69,6 +71,8 @@ class Manifest:
             "partition_by": list(self.partition_by),
             "folder_columns": {name: feature and feature.type for name, feature in self.folder_columns.items()},
             "spark_fields": self.spark_fields,
+            "shard_size": list(self.shard_size or ()),
+            "quarantined": self.quarantined,
             "splits": list(self.splits),
             "side_files": list(self.side_files),
         }

@@ -14,6 +14,7 @@ from shardmill.dataset.places import MANIFEST, SUCCESS, WORK, Place
 from shardmill.errors import DataError, StorageError, listing
 from shardmill.formats import tfrecord
 from shardmill.formats.base import ReadOptions, Split, batch_bytes
+from shardmill.formats.record_files import compression_of
 from shardmill.storage import files
 from shardmill.storage.files import File
 from shardmill.storage.listing import is_hidden, natural_order
@@ -82,7 +83,7 @@ class Target:
             manifest = stored_manifest(self.place)
         except DataError:
             return names
-        listed = {shard.path for shard in manifest.shards} if manifest else set()
+        listed = {*(shard.path for shard in manifest.shards), *manifest.side_files} if manifest else set()
         return [name for name in names if name not in listed]
 
     def base(self, present: dict[str, int], known: Manifest | None = None) -> Manifest | None:
@@ -128,6 +129,8 @@ class Target:
             run_ids=tuple(dict.fromkeys(base.run_ids + new.run_ids)),
             shards=tuple(shards),
             line_style=None,
+            side_files=tuple(dict.fromkeys(base.side_files + new.side_files)),
+            quarantined=base.quarantined + new.quarantined,
             spark_fields=base.spark_fields | new.spark_fields,
         )
         return manifest, [
@@ -146,7 +149,7 @@ def _adopted(place: Place, sizes: dict[str, int]) -> Manifest:
     def describe(name: str) -> tuple[Shard, RecordFacts, str]:
         file = File(files.join(place.folder, name), sizes[name])
         records, facts = reader.survey(Split(file, 0, -1, 0), lambda _: None)
-        return Shard(name, records, file.size, file_checksum(file.path)), facts, tfrecord.compression_of(file)
+        return Shard(name, records, file.size, file_checksum(file.path)), facts, compression_of(file)
 
     shards, facts, compressions = zip(*files.in_parallel(describe, sorted(sizes, key=natural_order)), strict=True)
     used = {compression for shard, compression in zip(shards, compressions, strict=True) if shard.bytes} or {"none"}

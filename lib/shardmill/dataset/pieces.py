@@ -137,7 +137,7 @@ class PieceWriter:
         self._limit = 0.0
         self._pieces: list[Piece] = []
 
-    def add(self, block: Block) -> None:
+    def add(self, _: str, block: Block) -> None:
         self._joiner.add(block)
 
     def _write(self, block: Block) -> None:
@@ -164,10 +164,9 @@ class GroupWriter:
         self._held_bytes = 0
         self._pieces: list[Piece] = []
 
-    def add(self, groups: Iterable[tuple[str, Block]]) -> None:
-        for group, block in groups:
-            self._held.setdefault(group, []).append(block)
-            self._held_bytes += block.data.size + _BLOCK_OVERHEAD
+    def add(self, group: str, block: Block) -> None:
+        self._held.setdefault(group, []).append(block)
+        self._held_bytes += block.data.size + _BLOCK_OVERHEAD
         if self._held_bytes >= _HELD_BYTES:
             self._flush()
 

@@ -9,6 +9,7 @@ MANIFEST = "_manifest.json"
 SUCCESS = "_SUCCESS"
 WORK = "_shardmill"
 INTENT = "intent.json"
+QUARANTINE = "quarantine.jsonl"
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,14 @@ class Place:
 
     def staging(self, run: str) -> str:
         return files.join(self.work, run)
+
+    def side_name(self, name: str) -> str:
+        """A file of the dataset's that is no shard. It lies beside the manifest, where readers pass it over."""
+        is_alone = not (self.is_file or self.outside_manifest)
+        return f"_{name}" if is_alone else f"{files.name(self.manifest).removesuffix('.json')}.{name}"
+
+    def side_path(self, side_name: str) -> str:
+        return files.join(files.parent(self.manifest), side_name)
 
     def shard_names(
         self, folders: list[str], first: int, run: str, format: Format, compression: Compression

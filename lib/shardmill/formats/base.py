@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, Protocol, Self
 import pyarrow as pa
 
 from shardmill.codec import Codec, arrays
-from shardmill.errors import ShardmillError
+from shardmill.codec.records import Block
+from shardmill.errors import DataError, ShardmillError
 from shardmill.schema import RecordType
 from shardmill.schema.binding import Binding, bind
 from shardmill.schema.model import Schema
@@ -28,6 +29,7 @@ class ReadOptions:
     delimiter: str | None = None
     header: bool | None = None
     skip_rows: int | None = None
+    most_bad_rows: int | None = None  # None where a bad row is an error
 
 
 class Mark(NamedTuple):
@@ -46,6 +48,7 @@ class Stored:
     end: Mark
     start: Mark = Mark(0, 0, 0)  # noqa: RUF009
     marks: tuple[Mark, ...] = ()
+    split: str | None = None  # train, test or the like
 
     @property
     def records(self) -> int:
@@ -66,14 +69,28 @@ class Split:
     folders: tuple[tuple[str, str | None], ...] = ()  # what the `column=value` folders above it say
 
 
+class BadRow(NamedTuple):
+    """What stands in the place of a row that is set aside."""
+
+    error: DataError
+    content: bytes | pa.RecordBatch | None  # as the input has it
+    rows: int = 1  # damage can cost several
+
+
 class Chunk(NamedTuple):
-    data: Any  # a batch, or a block of records that pass through
+    data: Any  # a batch, a block of records, or a BadRow
     weight: int
     path: str | None
     place: Callable[[int], str]  # of a row in the file
+    original: Callable[[int], bytes] | None = None  # a row as the file has it
+    first_row: int = 0  # among all the input's rows, once a task has numbered them
 
     def located(self) -> Any:
         return located(self.path, self.place)
+
+    @property
+    def rows(self) -> int:
+        return self.data.rows if isinstance(self.data, Block | BadRow) else len(self.data)
 
 
 class Facts(Protocol):
@@ -109,6 +126,7 @@ class Reader(Batches):
 
     def __init__(self, options: ReadOptions) -> None:
         self.options = options
+        self.sifts = options.most_bad_rows is not None
 
     @abstractmethod
     def split(self, file: File) -> list[Split]: ...
@@ -165,7 +183,7 @@ def located(path: str | None, place: Callable[[int], str] | None = None) -> Iter
         if error.path is None:
             error.path = path
             if error.row is not None and place is not None:
-                error.place, error.row = place(error.row), None
+                error.place, error.row = error.place or place(error.row), None
         raise
 
 

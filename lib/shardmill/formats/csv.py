@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from itertools import groupby, islice, pairwise
+from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -20,10 +20,21 @@ from shardmill.codec.kernels import escapes
 from shardmill.codec.kernels.lines import count_lines, scan_quotes
 from shardmill.errors import DataError, SchemaError, in_column
 from shardmill.formats import csv_dialect
-from shardmill.formats.base import Advance, Chunk, Split, batch_bytes, batch_of, located
+from shardmill.formats.base import Advance, BadRow, Chunk, Split, batch_bytes, batch_of, located
 from shardmill.formats.csv_dialect import Dialect, Row
 from shardmill.formats.csv_facts import CsvFacts, Guess
-from shardmill.formats.lines import BOM, LineReader, Lines, LineStyle, LineWriter, line_start, with_readings
+from shardmill.formats.lines import (
+    BOM,
+    LineReader,
+    Lines,
+    LineStyle,
+    LineWriter,
+    Readings,
+    Span,
+    line_start,
+    with_readings,
+)
+from shardmill.formats.sifting import converted
 from shardmill.formats.streams import whole_rows
 from shardmill.schema.binding import Binding, needs_types
 from shardmill.schema.model import Schema
@@ -50,6 +61,7 @@ class CsvReader(LineReader):
             if is_whole or head.count(b"\n") > 4 + (self.options.skip_rows or 0) or size >= 1 << 24:
                 with located(file.path):
                     dialect = csv_dialect.detect(head, is_whole, file.path, self.options)
+                    Schema.refuse_width(len(dialect.names) if dialect else 0)
                 if dialect is not None:
                     return self.ranges(file, dialect.data_start, dialect)
                 if is_whole:
@@ -112,19 +124,26 @@ class CsvReader(LineReader):
             strings_can_be_null=True,
             quoted_strings_can_be_null=False,
         )
-        for lines in self.lines(split, size or batch_bytes(width), partial(_whole_records, dialect)):
+
+        def parse(lines: Lines) -> pa.RecordBatch:
             data = lines.data
             if data[:3].to_pybytes() == BOM:  # Arrow would drop it from this cell
                 data = pa.py_buffer(BOM + data.to_pybytes())
-            if data.size:
-                reading = csv.ReadOptions(use_threads=False, block_size=data.size + 1, column_names=dialect.names)
-                try:
-                    table = csv.read_csv(data, reading, parsing, converting)
-                except pa.ArrowInvalid as error:
-                    raise _misshapen(split, lines, error) from error
-                for batch in table.combine_chunks().to_batches():
-                    batch = _unspaced(batch, dialect) if dialect.is_spaced else batch
-                    yield Chunk(batch, lines.weight, split.file.path, partial(_place, dialect, lines))
+            reading = csv.ReadOptions(use_threads=False, block_size=data.size + 1, column_names=dialect.names)
+            try:
+                table = csv.read_csv(data, reading, parsing, converting) if lines.data.size else None
+            except pa.ArrowInvalid as error:
+                raise _misshapen(dialect, lines, error) from error
+            if not table:
+                return batch_of({}, converting.include_columns, 0)
+            (batch,) = table.combine_chunks().to_batches()
+            return _unspaced(batch, dialect) if dialect.is_spaced else batch
+
+        chunks = self.parsed(split, parse, size or batch_bytes(width), partial(_whole_records, dialect))
+        yield from (chunk for chunk in chunks if chunk.rows)
+
+    def row_spans(self, split: Split, lines: Lines) -> list[Span]:
+        return [Span(row.line, row.start, row.stop) for row in _rows(split.detail, lines)]
 
     def needs_survey(self, splits: list[Split], schema: Schema | None) -> bool:
         if schema is None or needs_types(schema):
@@ -139,13 +158,15 @@ class CsvReader(LineReader):
         columns = [column for columns in features.values() for column in columns]
         names = _matched(own[0], set(columns), _spellings(list(schema.sources())))
         with closing(self._cells(own[0], list(names.values()), _PROBE_BYTES)) as chunks:
-            return any(ColumnFacts.of(cells).formatted for chunk in islice(chunks, 1) for cells in chunk.data.columns)
+            batch = next((chunk.data for chunk in chunks if not isinstance(chunk.data, BadRow)), None)
+        return batch is not None and any(ColumnFacts.of(cells).formatted for cells in batch.columns)
 
     def survey(self, split: Split, advance: Advance) -> tuple[int, Any]:
         rows, facts = 0, CsvFacts(dict.fromkeys(split.detail.names, ColumnFacts()))
         for chunk in self._cells(split, list(facts.columns)):
-            facts.add(chunk.data, split.file.path)
-            rows += chunk.data.num_rows
+            if not isinstance(chunk.data, BadRow):
+                facts.add(chunk.data, split.file.path)
+            rows += chunk.rows
             advance(chunk.weight)
         return rows, facts
 
@@ -204,18 +225,21 @@ class CsvReader(LineReader):
     def read(self, splits: list[Split], schema: Schema) -> Iterator[Chunk]:
         wanted = list(schema.sources())
         spellings = _spellings(wanted)
+
+        def typed(names: Iterable[str], readings: Readings, chunk: Chunk) -> pa.RecordBatch:
+            columns = {}
+            for name, cells in zip(names, chunk.data.columns, strict=False):
+                try:
+                    columns[name] = parse_cells(cells, *readings[name])
+                except DataError as error:
+                    error.column = name
+                    raise
+            return batch_of(columns, wanted, chunk.rows)
+
         for split, readings in with_readings(splits, schema):
             names = _matched(split, readings.keys(), spellings)
-            for chunk in self._cells(split, list(names.values())):
-                columns = {}
-                with chunk.located():
-                    for name, cells in zip(names, chunk.data.columns, strict=False):
-                        try:
-                            columns[name] = parse_cells(cells, *readings[name])
-                        except DataError as error:
-                            error.column = name
-                            raise
-                yield chunk._replace(data=batch_of(columns, wanted, chunk.data.num_rows))
+            chunks = self._cells(split, list(names.values()))
+            yield from converted(chunks, partial(typed, names, readings), sifts=self.sifts)
 
 
 def _has_semicolons(splits: list[Split]) -> bool:
@@ -289,18 +313,13 @@ def _rows(dialect: Dialect, lines: Lines) -> Iterator[Row]:
     return every if len(dialect.names) == 1 else (row for row in every if len(row.cells) > 1 or row.filled)
 
 
-def _place(dialect: Dialect, lines: Lines, index: int) -> str:
-    return f"line {lines.first_line() + next(islice(_rows(dialect, lines), index, None)).line}"
-
-
-def _misshapen(split: Split, lines: Lines, error: Exception) -> DataError:
-    width = len(split.detail.names)
-    row = next((row for row in _rows(split.detail, lines) if max(len(row.cells), 1) != width), None)
+def _misshapen(dialect: Dialect, lines: Lines, error: Exception) -> DataError:
+    width = len(dialect.names)
+    row = next((row for row in _rows(dialect, lines) if max(len(row.cells), 1) != width), None)
     return DataError(
         f"the row has {len(row.cells)} cell(s), but the header has {width}" if row else f"it is not CSV: {error}",
         "Mend the row or its quotes, or remove a footer. If the header was misjudged, pass --delimiter or --skip-rows.",
-        path=split.file.path,
-        place=f"line {lines.first_line() + row.line}" if row else None,
+        row=row.line if row else None,
     )
 
 

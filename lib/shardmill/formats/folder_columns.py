@@ -11,7 +11,7 @@ from shardmill.codec.casting import parse_cells
 from shardmill.codec.cell_types import CellFacts
 from shardmill.codec.plain import from_plain
 from shardmill.errors import in_column
-from shardmill.formats.base import Batches, Chunk, Reader, Split, located
+from shardmill.formats.base import BadRow, Batches, Chunk, Reader, Split, located
 from shardmill.schema import types
 from shardmill.schema.binding import Binding, refuse_extra
 from shardmill.schema.model import Feature, Schema
@@ -69,6 +69,9 @@ class _WithFolders(Batches):
                     values[column] = parse_cells(text, types.plain(field.type), schema.features[name].format)
                     values[column] = from_plain(values[column], field.type)
             for chunk in self._inner.read(own, self._inner_schema):
+                if isinstance(chunk.data, BadRow):
+                    yield chunk
+                    continue
                 rows = chunk.data.num_rows
                 columns = dict(zip(chunk.data.schema.names, chunk.data.columns, strict=True))
                 for column, value in values.items():

@@ -2,26 +2,29 @@
 
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from shardmill.codec.arrays import Ints
 from shardmill.codec.json_reading import Documents, JsonFacts
 from shardmill.codec.json_writing import json_objects, to_json
 from shardmill.errors import DataError, in_column
-from shardmill.formats.base import Advance, Chunk, Split, batch_bytes, batch_of, located
+from shardmill.formats.base import Advance, Chunk, Split, batch_of, located
 from shardmill.formats.lines import (
     BOM,
     LineReader,
     Lines,
     LineStyle,
     LineWriter,
-    line_place,
+    Readings,
+    Span,
     split_lines,
     with_readings,
 )
+from shardmill.formats.sifting import converted
 from shardmill.schema.binding import Binding
 from shardmill.schema.model import Schema
 from shardmill.storage.files import File
@@ -44,23 +47,21 @@ class JsonReader(LineReader):
     def needs_survey(self, splits: list[Split], schema: Schema | None) -> bool:
         return True  # a key may first appear on the last line
 
-    def _objects(self, split: Split) -> Iterator[tuple[Lines, Documents, Ints, Callable[[int], str]]]:
-        """Each part of a split, with its objects and their places. Blank lines hold none."""
-        for lines in self.lines(split, batch_bytes(1)):
-            on_line = line_place(lines)
-            with located(split.file.path, on_line):
-                documents = Documents(split_lines(lines.data))
-                documents.expect_objects()
-            filled = np.flatnonzero(documents.roots >= 0)
-            yield lines, documents, documents.roots[filled], _among(filled, on_line)
+    def row_spans(self, split: Split, lines: Lines) -> list[Span]:
+        """Blank lines hold no row."""
+        text = lines.data.to_pybytes()
+        return [span for span in super().row_spans(split, lines) if text[span.start : span.stop].strip(b" \t\r\n")]
 
     def survey(self, split: Split, advance: Advance) -> tuple[int, Any]:
         rows, facts = 0, JsonFacts()
-        for lines, documents, objects, _ in self._objects(split):
-            with located(split.file.path, line_place(lines)):
-                facts = facts.merged(documents.facts(objects, _Place(split.file.path, lines.first_line)))
-            rows += len(objects)
-            advance(lines.weight)
+        for chunk in self.parsed(split, partial(_Objects.of, is_checked=self.sifts)):
+            if isinstance(objects := chunk.data, _Objects):
+                place = _Place(split.file.path, objects.lines.first_line)
+                with located(split.file.path, lambda row, place=place: f"line {place(row).line}"):  # type: ignore[misc]
+                    facts = facts.merged(objects.documents.facts(objects.nodes, place))
+                    Schema.refuse_width(len(facts.members))
+            rows += chunk.rows
+            advance(chunk.weight)
         return rows, facts
 
     def found(self, splits: list[Split], facts: Any, wanted: Callable[[str], bool]) -> Schema:
@@ -81,18 +82,40 @@ class JsonReader(LineReader):
 
     def read(self, splits: list[Split], schema: Schema) -> Iterator[Chunk]:
         wanted = list(schema.sources())
+
+        def typed(readings: Readings, chunk: Chunk) -> pa.RecordBatch:
+            documents, columns = chunk.data.documents, {}
+            for key, values in zip(wanted, documents.members(chunk.data.nodes, wanted), strict=True):
+                with in_column(key):
+                    columns[key] = documents.array(values, *readings[key])
+            return batch_of(columns, wanted, chunk.rows)
+
         for split, readings in with_readings(splits, schema):
-            for lines, documents, objects, place in self._objects(split):
-                columns = {}
-                with located(split.file.path, place):
-                    for key, values in zip(wanted, documents.members(objects, wanted), strict=True):
-                        with in_column(key):
-                            columns[key] = documents.array(values, *readings[key])
-                yield Chunk(batch_of(columns, wanted, len(objects)), lines.weight, split.file.path, place)
+            objects = self.parsed(split, partial(_Objects.of, is_checked=self.sifts))
+            yield from converted(objects, partial(typed, readings), sifts=self.sifts)
 
 
-def _among(rows: Ints, place: Callable[[int], str]) -> Callable[[int], str]:
-    return lambda row: place(int(rows[row]))
+@dataclass(frozen=True)
+class _Objects:
+    lines: Lines
+    documents: Documents
+    nodes: Ints
+
+    @classmethod
+    def of(cls, lines: Lines, *, is_checked: bool) -> "_Objects":
+        """`is_checked` finds now what a survey would refuse, so that every pass sets aside the same rows."""
+        documents = Documents(split_lines(lines.data))
+        documents.expect_objects()
+        nodes = documents.roots[documents.roots >= 0]
+        if is_checked:
+            documents.facts(nodes, lambda row: row)
+        return cls(lines, documents, nodes)
+
+    def __len__(self) -> int:
+        return len(self.nodes)
+
+    def __getitem__(self, part: slice) -> "_Objects":
+        return replace(self, nodes=self.nodes[part])
 
 
 class _Place:
@@ -104,8 +127,12 @@ class _Place:
     def __call__(self, row: int) -> "_Place":
         return _Place(self._path, self._first_line, row)
 
+    @property
+    def line(self) -> int:
+        return self._first_line() + self._row
+
     def __str__(self) -> str:
-        return f"{self._path}, line {self._first_line() + self._row}"
+        return f"{self._path}, line {self.line}"
 
 
 class JsonWriter(LineWriter):

@@ -6,9 +6,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import groupby, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -19,8 +19,9 @@ from shardmill.codec.kernels.utf8 import valid_prefix
 from shardmill.codec.plain import to_plain
 from shardmill.codec.records import Block
 from shardmill.errors import DataError
-from shardmill.formats.base import Reader, Split, batch_bytes, coalesced, located, source_readings
+from shardmill.formats.base import Chunk, Reader, ReadOptions, Split, batch_bytes, coalesced, located, source_readings
 from shardmill.formats.names import without_codec
+from shardmill.formats.sifting import converted, within_limit
 from shardmill.formats.streams import whole_rows
 from shardmill.schema.model import Schema
 from shardmill.storage import files
@@ -54,11 +55,22 @@ class LineStyle:
 
 
 class Lines(NamedTuple):
-    """Whole rows of a file, as UTF-8."""
+    """Whole rows of a file."""
 
     data: pa.Buffer
-    weight: int
-    first_line: Callable[[], int]  # slow: it counts from the start of the file
+    split_line: Callable[[], int]  # slow: it counts from the start of the file
+    passed: int  # lines of the split before these
+
+    def first_line(self) -> int:
+        return self.split_line() + self.passed
+
+
+class Span(NamedTuple):
+    """Where a row lies among some lines."""
+
+    line: int
+    start: int
+    stop: int
 
 
 class LineReader(Reader):
@@ -66,6 +78,10 @@ class LineReader(Reader):
 
     A compressed or transcoded file is one split, whose `start` counts decoded bytes. So is text with CR line ends.
     """
+
+    def __init__(self, options: ReadOptions) -> None:
+        super().__init__(options)
+        self._lines_at: dict[File, dict[int, int]] = {}
 
     def is_seekable(self, file: File) -> bool:
         return without_codec(file.path)[1] is None and codecs.lookup(self.options.encoding).name == "utf-8"
@@ -117,12 +133,17 @@ class LineReader(Reader):
             return not any(b"\n" in part for part in iter(partial(stream.read, 1 << 20), b""))
 
     def line_at(self, file: File, offset: int) -> int:
+        """Counts on from the nearest place that was asked for before, as each bad row asks."""
+        known = self._lines_at.setdefault(file, {0: 1})
+        start = max(each for each in list(known) if each <= offset)
         feeds = returns = 0
-        with self.opened(file) as stream:
-            for part in whole_rows(stream, offset, batch_bytes(1), lambda buffer, _: int(buffer.size)):
-                feeds += kernels.count_lines(part.address, part.size)
-                returns += 0 if feeds else part.to_pybytes().count(b"\r")
-        return 1 + (feeds or returns)
+        if start < offset:
+            with self.opened(file) as stream:
+                start = stream.seek(start) if self.is_seekable(file) else 0
+                for part in whole_rows(stream, offset - start, batch_bytes(1), lambda buffer, _: int(buffer.size)):
+                    feeds += kernels.count_lines(part.address, part.size)
+                    returns += 0 if feeds else part.to_pybytes().count(b"\r")
+        return known.setdefault(offset, known[start] + (feeds or returns))
 
     def bounds(self, stream: pa.NativeFile, split: Split) -> tuple[int, int]:
         return line_start(stream, split.start), line_start(stream, split.stop)
@@ -130,7 +151,8 @@ class LineReader(Reader):
     def whole_lines(self, buffer: pa.Buffer, is_last: bool) -> int:
         return int(buffer.size if is_last else kernels.after_last_line(buffer.address, buffer.size))
 
-    def lines(self, split: Split, size: int, cut: Callable[[pa.Buffer, bool], int] | None = None) -> Iterator[Lines]:
+    def _blocks(self, split: Split, size: int, cut: Callable[[pa.Buffer, bool], int]) -> Iterator[tuple[Lines, int]]:
+        """Each with its weight."""
         file = split.file
         with self.opened(file) as stream:
             if split.stop < 0:
@@ -138,19 +160,71 @@ class LineReader(Reader):
             else:
                 offset, stop = self.bounds(stream, split)
                 limit = stop - stream.seek(offset)
-            with located(file.path, lambda lines: f"line {self.line_at(file, offset) + lines}"):
+            first_line, passed = partial(self.line_at, file, offset), 0
+            with located(file.path, lambda lines: f"line {first_line() + passed + lines}"):
                 source = _WithLineFeeds(stream) if _has_cr_ends(split.detail) else stream
-                for data in whole_rows(source, limit, size, cut or self.whole_lines):
-                    if (valid := valid_prefix(data.address, data.size)) < data.size:
-                        raise DataError(
-                            f"the byte {data[valid]:#04x} is not UTF-8 text",
-                            _ENCODING_REMEDY,
-                            row=kernels.count_lines(data.address, valid),
-                        )
+                for data in whole_rows(source, limit, size, cut):
                     skipped = len(BOM) if offset == 0 and data[:3].to_pybytes() == BOM else 0
                     weight = data.size // 4 if limit is None else data.size  # a guess, where compressed
-                    yield Lines(data.slice(skipped), weight, partial(self.line_at, file, offset))
+                    yield Lines(data.slice(skipped), first_line, passed), weight
                     offset += data.size
+                    passed += kernels.count_lines(data.address, data.size)
+
+    def row_spans(self, split: Split, lines: Lines) -> list[Span]:
+        """Slow, so only for bad rows."""
+        ends = (np.flatnonzero(np.frombuffer(lines.data, np.uint8) == kernels.NEWLINE) + 1).tolist()
+        return [Span(line, *ends) for line, ends in enumerate(pairwise(dict.fromkeys([0, *ends, lines.data.size])))]
+
+    def parsed(
+        self,
+        split: Split,
+        parse: Callable[[Lines], Any],
+        size: int = batch_bytes(1),
+        cut: Callable[[pa.Buffer, bool], int] | None = None,
+    ) -> Iterator[Chunk]:
+        """A split's rows, as `parse` gives them. Its errors count lines for their `row`."""
+
+        def convert(chunk: Chunk) -> Any:
+            lines = chunk.data.lines
+            try:
+                if (valid := valid_prefix(lines.data.address, lines.data.size)) < lines.data.size:
+                    cause = f"the byte {lines.data[valid]:#04x} is not UTF-8 text"
+                    raise DataError(cause, _ENCODING_REMEDY, row=kernels.count_lines(lines.data.address, valid))
+                return parse(lines)
+            except DataError as error:
+                error.place = None if error.row is None else f"line {lines.first_line() + error.row}"
+                raise
+
+        def chunks() -> Iterator[Chunk]:
+            for lines, weight in self._blocks(split, size, cut or self.whole_lines):
+                rows = _Rows(lines, cache(partial(self.row_spans, split, lines)))
+                yield Chunk(rows, weight, split.file.path, rows.place, rows.original)
+
+        return within_limit(converted(chunks(), convert, sifts=self.sifts), self.options.most_bad_rows)
+
+
+class _Rows:
+    """Lines that can be halved. Where their rows lie is found only when it is asked."""
+
+    def __init__(self, lines: Lines, spans: Callable[[], list[Span]]) -> None:
+        self.lines, self._spans = lines, spans
+
+    def __len__(self) -> int:
+        return len(self._spans())
+
+    def __getitem__(self, part: slice) -> "_Rows":
+        spans = self._spans()[part]
+        line, start, _ = spans[0]
+        moved = [Span(each.line - line, each.start - start, each.stop - start) for each in spans]
+        data, first, passed = self.lines
+        return _Rows(Lines(data[start : spans[-1].stop], first, passed + line), lambda: moved)
+
+    def place(self, row: int) -> str:
+        return f"line {self.lines.first_line() + self._spans()[row].line}"
+
+    def original(self, row: int) -> bytes:
+        _, start, stop = self._spans()[row]
+        return bytes(self.lines.data[start:stop].to_pybytes().rstrip(b"\r\n"))
 
 
 def with_readings(splits: list[Split], schema: Schema) -> Iterator[tuple[Split, Readings]]:
@@ -214,10 +288,6 @@ def split_lines(data: pa.Buffer) -> pa.Array:
     offsets, text = np.zeros(count + 1, np.int64), arrays.allocate(data.size + 1, np.uint8)
     kernels.split_lines(data.address, data.size, arrays.address(offsets), arrays.address(text))
     return arrays.make_strings(pa.string(), offsets, text)
-
-
-def line_place(lines: Lines) -> Callable[[int], str]:
-    return lambda row: f"line {lines.first_line() + row}"
 
 
 class LineWriter(ABC):

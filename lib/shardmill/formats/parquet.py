@@ -1,9 +1,9 @@
 """Parquet. A split is a range of row groups."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import pyarrow as pa
@@ -15,6 +15,7 @@ from shardmill.codec.kernels.utf8 import first_invalid_string
 from shardmill.errors import DataError, in_column
 from shardmill.formats.base import Advance, Chunk, Reader, Split, batch_bytes, batch_of, coalesced, located, rows_from
 from shardmill.formats.categories import Categories
+from shardmill.formats.sifting import converted
 from shardmill.schema import types
 from shardmill.schema.binding import needs_types
 from shardmill.schema.merging import merge_fields
@@ -88,8 +89,14 @@ def _has_far_timestamps(split: Split) -> bool:
         return any(_is_far(column) for batch in batches for column in batch.columns)
 
 
-def _check_text(name: str, array: pa.Array) -> None:
+def _with_checked_text(columns: list[str], chunk: Chunk) -> pa.RecordBatch:
     """Nothing stops a writer from calling any bytes a string, and we could not read such records back."""
+    for name in columns:
+        _check_text(name, chunk.data.column(name))
+    return chunk.data
+
+
+def _check_text(name: str, array: pa.Array) -> None:
     is_usual = array.type == pa.string() and len(array) and not array.offset
     if is_usual and first_invalid_string(array.buffers()[1].address, len(array), arrays.data_address(array)) < 0:
         return
@@ -171,10 +178,8 @@ class ParquetReader(Reader):
                     rows = batch.num_rows
                     if batch.schema.names != wanted:
                         batch = batch_of(dict(zip(batch.schema.names, batch.columns, strict=True)), wanted, rows)
-                    with located(split.file.path, rows_from(first)):
-                        for name in texts:
-                            _check_text(name, batch.column(name))
-                    yield Chunk(batch, split.weight * rows // (split.rows or 1), split.file.path, rows_from(first))
+                    chunk = Chunk(batch, split.weight * rows // (split.rows or 1), split.file.path, rows_from(first))
+                    yield from converted([chunk], partial(_with_checked_text, texts), sifts=self.sifts)
                     first += rows
 
 
@@ -203,13 +208,14 @@ class ParquetWriter:
                 raise _unwritable(error) from error
         self._held, self._held_bytes = [], 0
 
-    def __enter__(self) -> "ParquetWriter":
-        return self
+    def close(self) -> None:
+        self._flush()
+        self._writer.close()
 
-    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
-        with self._writer:
-            if failure is None:
-                self._flush()
+    def __del__(self) -> None:
+        with suppress(Exception):  # after a failure, pyarrow's own try at a footer would print its error
+            self._writer.is_open = False
+            self._writer.writer.close()
 
 
 def _unwritable(error: Exception) -> DataError:

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from shardmill.errors import DataError
 
-_MOST_BYTES = 2**31 - 2
+MOST_LINE_BYTES = 1 << 30
 
 
 class Stream(Protocol):
@@ -22,7 +22,7 @@ def _fill(stream: Stream, view: memoryview) -> int:
 
 
 def whole_rows(
-    stream: Stream, limit: int | None, size: int, cut: Callable[[pa.Buffer, bool], int]
+    stream: Stream, limit: int | None, size: int, cut: Callable[[pa.Buffer, bool], int], most: int = MOST_LINE_BYTES
 ) -> Iterator[pa.Buffer]:
     """Read up to `limit` bytes, about `size` at a time.
 
@@ -34,9 +34,10 @@ def whole_rows(
             yield rest.slice(0, taken)
             rest = rest.slice(taken)
             continue
-        room = min(max(size, rest.size), _MOST_BYTES - rest.size)
+        room = min(max(size, rest.size), most - rest.size)
         if not room:
-            raise DataError("one row is over 2 GiB", "Look for an unclosed quote, or split the row.", row=0)
+            cause = f"one row is over {most / 2**30:.0f} GiB, the limit"
+            raise DataError(cause, "Look for an unclosed quote, or split the row.", row=0)
         room = room if limit is None else min(room, limit)
         buffer = pa.allocate_buffer(rest.size + room)
         view = memoryview(buffer)

@@ -9,8 +9,8 @@ import pyarrow.compute as pc
 from shardmill.codec import arrays, spelling
 from shardmill.codec.casting import cast
 from shardmill.errors import SchemaError, in_column, listing
-from shardmill.formats.base import Advance, Chunk, Split, batch_bytes, batch_of, coalesced
-from shardmill.formats.lines import BOM, LineReader, LineStyle, LineWriter, line_place, split_lines
+from shardmill.formats.base import Advance, Chunk, Split, batch_of, coalesced
+from shardmill.formats.lines import BOM, LineReader, Lines, LineStyle, LineWriter, split_lines
 from shardmill.schema.model import Schema
 from shardmill.storage.files import File
 
@@ -37,9 +37,9 @@ class TextReader(LineReader):
 
     def survey(self, split: Split, advance: Advance) -> tuple[int, Any]:
         rows = 0
-        for lines in self.lines(split, batch_bytes(1)):
-            rows += len(split_lines(lines.data))
-            advance(lines.weight)
+        for chunk in self.parsed(split, lambda lines: split_lines(lines.data)):
+            rows += chunk.rows
+            advance(chunk.weight)
         return rows, None
 
     def found(self, splits: list[Split], facts: Any, wanted: Callable[[str], bool]) -> Schema:
@@ -55,12 +55,13 @@ class TextReader(LineReader):
 
     def read(self, splits: list[Split], schema: Schema) -> Iterator[Chunk]:
         column, wanted = self._column(schema), list(schema.sources())
+
+        def parse(lines: Lines) -> pa.RecordBatch:
+            text = split_lines(lines.data)
+            return batch_of({column: text}, wanted, len(text))
+
         for split in coalesced(splits):
-            for lines in self.lines(split, batch_bytes(1)):
-                text = split_lines(lines.data)
-                yield Chunk(
-                    batch_of({column: text}, wanted, len(text)), lines.weight, split.file.path, line_place(lines)
-                )
+            yield from self.parsed(split, parse)
 
 
 class TextWriter(LineWriter):

@@ -6,42 +6,23 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
-import crc32c
 import pyarrow as pa
 
 from shardmill.codec import Codec, records
 from shardmill.codec.inference import RecordFacts, Surveyor
 from shardmill.codec.records import Block
-from shardmill.errors import BatchTooLongError, DataError
-from shardmill.formats import compression, stored_schemas
-from shardmill.formats.base import Advance, Chunk, Reader, Split, Stored, batch_bytes, located
-from shardmill.formats.names import Compression
-from shardmill.formats.streams import Stream, whole_rows
+from shardmill.errors import DataError
+from shardmill.formats import stored_schemas
+from shardmill.formats.base import Advance, BadRow, Chunk, Reader, Split, batch_bytes, located
+from shardmill.formats.record_files import blocks
+from shardmill.formats.sifting import converted, within_limit
 from shardmill.schema.binding import Binding
 from shardmill.schema.merging import merge_schemas
 from shardmill.schema.model import Schema
-from shardmill.storage import files
 from shardmill.storage.files import File
 
-_HEAD = 12
 _MOST_CELLS = 1 << 24  # rows times features in a batch, however sparse the records are
-_RESTORE = "Restore the file from its source, or write the dataset again."
 PAYLOADS = Schema.of({"record": {"type": "binary", "required": True}}, record="bytes")
-
-
-def _detect(raw: pa.NativeFile) -> Compression | None:
-    """Told from the content, as names often lie. None where it cannot be a TFRecord file."""
-    head = raw.read(_HEAD)
-    raw.seek(0)
-    if not head or records.starts_with_record(head):  # first, since a length may look like gzip's magic
-        return "none"
-    found = compression.of_header(head)
-    return None if found == "none" else found
-
-
-def compression_of(file: File) -> Compression:
-    with files.open_read(file.path) as raw:
-        return _detect(raw) or "none"
 
 
 def divided(split: Split) -> list[Split]:
@@ -55,78 +36,10 @@ def divided(split: Split) -> list[Split]:
             start=start.offset,
             stop=end.offset,
             weight=end.offset - start.offset,
-            stored=Stored(stored.schema, end, start),
+            stored=replace(stored, start=start, end=end, marks=()),
         )
         for start, end in pairwise([stored.start, *stored.marks, stored.end])
     ]
-
-
-def is_tfrecord(file: File) -> bool:
-    with files.open_read(file.path) as raw:
-        found = _detect(raw)
-        if found in (None, "none"):
-            return found == "none"
-        head = bytearray(_HEAD)
-        try:
-            count = compression.Inflater(raw, found).readinto(memoryview(head))
-        except DataError:
-            return False
-    return not count or records.starts_with_record(bytes(head[:count]))
-
-
-class _Tally:
-    """Passes a file's bytes on, and keeps their count and checksum."""
-
-    def __init__(self, source: Stream, checksum: int | None) -> None:
-        self._source, self._sums = source, checksum is not None
-        self.size, self.crc32c = 0, checksum or 0
-
-    def readinto(self, buffer: memoryview, /) -> int:
-        count = self._source.readinto(buffer)
-        self.size += count
-        if self._sums:
-            self.crc32c = crc32c.crc32c(buffer[:count], self.crc32c)
-        return count
-
-
-def _place(first: int, offset: int, data: pa.Buffer, is_compressed: bool, row: int) -> str:
-    offset += records.whole_records(data, row).data.size
-    return f"record {first + row + 1} at byte {offset}{' of the uncompressed data' if is_compressed else ''}"
-
-
-def blocks(split: Split, size: int, most_rows: int = _MOST_CELLS) -> Iterator[Chunk]:
-    """A file's records, with their lengths checked, and then the file checked against its manifest."""
-    path, stored = split.file.path, split.stored
-    offset, first, checksum = stored.start if stored else (0, 0, None)
-    reported = 0
-    block = Block(pa.py_buffer(b""), 0)
-    unread = block.data
-
-    def cut(buffer: pa.Buffer, is_last: bool) -> int:
-        nonlocal block, unread
-        unread = buffer
-        block = records.whole_records(buffer, most_rows)
-        if is_last and not block.rows:
-            raise records.cut_short(0)
-        return int(block.data.size)
-
-    with files.reporting(path, "read"), files.open_read(path) as raw:
-        found = "none" if raw.seek(offset) else _detect(raw)
-        if found is None:
-            cause = "it does not start with a record's length and checksum, so it is damaged or is not TFRecord"
-            raise DataError(cause, "Check the path and --from.", path=path, place="byte 0")
-        tally, is_compressed = _Tally(raw, checksum), found != "none"
-        stream: Stream = compression.Inflater(tally, found) if is_compressed else tally
-        limit = None if is_compressed else (raw.size() if split.stop < 0 else split.stop) - offset
-        with located(path, lambda row: _place(first, offset, unread, is_compressed, row)):
-            for data in whole_rows(stream, limit, size, cut):
-                weight = tally.size - reported if is_compressed else data.size
-                yield Chunk(block, weight, path, partial(_place, first, offset, data, is_compressed))
-                first, offset, reported = first + block.rows, offset + data.size, tally.size
-    if stored and first != stored.end.records:
-        raise DataError(f"it has {first} records, but its manifest says {stored.end.records}", _RESTORE, path=path)
-    if stored and tally.crc32c != stored.end.crc32c:
-        raise DataError("its checksum is not the manifest's, so it was altered", _RESTORE, path=path)
 
 
 class TFRecordReader(Reader):
@@ -138,10 +51,19 @@ class TFRecordReader(Reader):
     def _reads_payloads(self, schema: Schema | None) -> bool:
         return (schema.record if schema else self.options.record_type) == "bytes"
 
+    def _blocks(self, split: Split, size: int, most_rows: int = _MOST_CELLS, *, are_examples: bool) -> Iterator[Chunk]:
+        chunks = blocks(split, size, most_rows, salvages=self.sifts)
+        # Every pass must set aside the same records, though a decoder looks at only some of each.
+        is_checked = self.sifts and are_examples and not split.stored
+        chunks = converted(chunks, _well_formed, sifts=True) if is_checked else chunks
+        return within_limit(chunks, self.options.most_bad_rows)
+
     def glimpse(self, splits: list[Split]) -> RecordFacts | None:
         """The facts of the first records that have no manifest."""
         for split in splits:
-            for chunk in blocks(split, batch_bytes(1)) if split.stored is None else ():
+            for chunk in self._blocks(split, batch_bytes(1), are_examples=True) if split.stored is None else ():
+                if isinstance(chunk.data, BadRow):
+                    continue
                 surveyor = Surveyor()
                 with chunk.located():
                     surveyor.add(chunk.data)
@@ -164,12 +86,16 @@ class TFRecordReader(Reader):
             advance(split.weight)
             return split.stored.records, None
         rows, surveyor = 0, Surveyor()
-        for chunk in blocks(split, 1 << 20):
-            with chunk.located():
-                surveyor.add(chunk.data)
-            rows += chunk.data.rows
+        for chunk in self._blocks(split, 1 << 20, are_examples=True):
+            if isinstance(chunk.data, BadRow):
+                surveyor.skip(chunk.rows)
+            else:
+                with chunk.located():
+                    surveyor.add(chunk.data)
+            rows += chunk.rows
             advance(chunk.weight)
-        return rows, surveyor.facts(split.file.path)
+        with located(split.file.path):
+            return rows, surveyor.facts(split.file.path)
 
     def _stored(self, splits: list[Split]) -> list[tuple[str, Schema]]:
         distinct: dict[int, tuple[str, Schema]] = {}
@@ -211,12 +137,10 @@ class TFRecordReader(Reader):
         """Whether the records, as they are, mean the same under the job's schema."""
         return schema.record == "bytes" or all(stored == schema for _, stored in self._stored(splits))
 
-    def read_blocks(self, splits: list[Split]) -> Iterator[Chunk]:
+    def read_blocks(self, splits: list[Split], schema: Schema) -> Iterator[Chunk]:
         for split in splits:
-            for chunk in blocks(split, batch_bytes(1)):
-                with chunk.located():
-                    records.check(chunk.data)
-                yield chunk
+            chunks = self._blocks(split, batch_bytes(1), are_examples=schema.record != "bytes")
+            yield from converted(chunks, _intact, sifts=self.sifts)
 
     def tables(
         self, splits: list[Split], schema: Schema, columns: list[str] | None, first_row: int = 0
@@ -233,21 +157,20 @@ class TFRecordReader(Reader):
                 decoders[id(stored)] = (
                     Codec(schema, columns).decode_block if same else stored_schemas.decoder(stored, schema, columns)
                 )
-            for chunk in blocks(split, batch_bytes(width), max(_MOST_CELLS // width, 1)):
-                yield from _decoded(chunk, decoders[id(stored)])
+            most_rows = max(_MOST_CELLS // width, 1)
+            chunks = self._blocks(split, batch_bytes(width), most_rows, are_examples=schema.record != "bytes")
+            yield from converted(chunks, partial(_decoded, decoders[id(stored)]), sifts=self.sifts)
 
 
-def _decoded(chunk: Chunk, decode: Callable[[Block], pa.RecordBatch]) -> Iterator[Chunk]:
-    block = chunk.data
-    try:
-        with chunk.located():
-            batch = decode(block)
-    except BatchTooLongError:
-        if block.rows == 1:
-            raise
-        head = records.whole_records(block.data, block.rows // 2)
-        tail = Block(block.data.slice(head.data.size), block.rows - head.rows)
-        yield from _decoded(chunk._replace(data=head), decode)
-        yield from _decoded(Chunk(tail, 0, chunk.path, lambda row: chunk.place(head.rows + row)), decode)
-    else:
-        yield chunk._replace(data=batch)
+def _decoded(decode: Callable[[Block], pa.RecordBatch], chunk: Chunk) -> pa.RecordBatch:
+    return decode(chunk.data)
+
+
+def _intact(chunk: Chunk) -> Any:
+    records.check(chunk.data)
+    return chunk.data
+
+
+def _well_formed(chunk: Chunk) -> Any:
+    Surveyor().add(chunk.data)
+    return chunk.data

@@ -34,7 +34,7 @@ def write(data: Any, path: Path, **options: Any) -> Manifest:
     spec = JobSpec.of(input=path, output=path, **options)
     if spec.engine != "local":
         raise UsageError("data in memory is written by the local engine", "Leave out `engine`.")
-    with engines.tidied(Run.of(spec)) as run, tempfile.TemporaryFile(dir=spec.temp_dir) as spool:
+    with engines.tidied(Run.of(spec, reads_files=False)) as run, tempfile.TemporaryFile(dir=spec.temp_dir) as spool:
         schema = run.spec.given_schema
         reader, splits = open_data(data, schema, read_options(spec, run.split_bytes), spool)
         return reported(local.run_job(run, Progress(), Reading(spec, reader, splits, schema)))

@@ -4,19 +4,21 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from shardmill.codec import records
 from shardmill.dataset.inputs import Source, discover
 from shardmill.dataset.manifest import Manifest
 from shardmill.dataset.modes import file_checksum
 from shardmill.errors import DataError, ShardmillError
 from shardmill.formats import tfrecord
-from shardmill.formats.base import Advance, Split, batch_bytes
+from shardmill.formats.base import Advance, BadRow, Split, batch_bytes
+from shardmill.formats.record_files import blocks
 from shardmill.job import local
 from shardmill.job.progress import Progress
 from shardmill.job.reading import open_input
 from shardmill.job.spec import ReadSpec
 from shardmill.schema.model import Schema
 from shardmill.storage import files
+
+_MOST_FAULTS = 10_000  # for one file
 
 
 class FileSummary(NamedTuple):
@@ -36,7 +38,7 @@ def inspect(spec: ReadSpec, count: int) -> Inspection:
     """Reads only the start of the data, however large it is."""
     source = open_input(spec)
     listed = {
-        split.file.path: FileSummary(*split.file, split.stored.end.records if split.stored else None)
+        split.file.path: FileSummary(*split.file[:2], split.stored.end.records if split.stored else None)
         for split in source.splits
     }
     is_sampled = source.schema is None and not all(split.stored for split in source.splits)
@@ -70,30 +72,35 @@ class Verdict(NamedTuple):
 
 
 def verify(paths: list[str], manifest: str | None, workers: int | None, progress: Progress) -> Verdict:
-    """Checks every checksum, and every file against its manifest. It goes on past a faulty file."""
+    """Checks every checksum, and every file against its manifest. It goes on past each fault."""
     faults: list[ShardmillError] = []
     sources = discover(map(files.absolute, paths), None, manifest, on_fault=faults.append).sources
     size = sum(source.file.size for source in sources)
     progress.begin("verify", size)
     results = local.map_tasks(_verify_file, None, sources, workers, progress)
-    faults += [result for result in results if isinstance(result, ShardmillError)]
-    count = sum(result for result in results if isinstance(result, int))
+    faults += [fault for _, found in results for fault in found]
+    count = sum(count for count, _ in results)
     return Verdict(len(sources), count, size, sum(source.stored is None for source in sources), faults)
 
 
-def _verify_file(_: None, source: Source, advance: Advance) -> int | ShardmillError:
+def _verify_file(_: None, source: Source, advance: Advance) -> tuple[int, list[ShardmillError]]:
+    """Its intact records, and its faults."""
+    count, path = 0, source.file.path
+    faults: list[ShardmillError] = []
     try:
         if source.manifest and source.stored and source.manifest.format != "tfrecord":
-            if file_checksum(source.file.path) != source.stored.end.crc32c:
+            if file_checksum(path) != source.stored.end.crc32c:
                 cause = "its checksum is not the manifest's, so it was altered"
-                raise DataError(cause, "Write the dataset again.", path=source.file.path)
-            return source.stored.records
-        count = 0
-        for chunk in tfrecord.blocks(Split(source.file, 0, -1, 0, stored=source.stored), batch_bytes(1)):
-            with chunk.located():
-                records.check(chunk.data)
-            count += chunk.data.rows
+                raise DataError(cause, "Write the dataset again.", path=path)
+            return source.stored.records, []
+        for chunk in blocks(Split(source.file, 0, -1, 0, stored=source.stored), batch_bytes(1), salvages=True):
+            if not isinstance(chunk.data, BadRow):
+                count += chunk.rows
+            elif len(faults) < _MOST_FAULTS:
+                faults.append(chunk.data.error)
+            else:
+                raise DataError(f"it has over {_MOST_FAULTS:,} faults", "Restore it from its source.", path=path)
             advance(chunk.weight)
     except ShardmillError as error:
-        return error
-    return count
+        faults.append(error)
+    return count, faults

@@ -11,7 +11,7 @@ from shardmill.dataset.modes import Target
 from shardmill.dataset.places import Place
 from shardmill.errors import SchemaError, StorageError, did_you_mean
 from shardmill.formats.names import Compression
-from shardmill.job import reading
+from shardmill.job import reading, resuming
 from shardmill.job.spec import JobSpec
 from shardmill.schema import types
 from shardmill.schema.appending import appended
@@ -28,10 +28,12 @@ class Run:
 
     spec: JobSpec
     id: str = field(default_factory=lambda: secrets.token_hex(6))
+    key: str | None = None  # the same for each attempt at a job that can resume
 
     @classmethod
-    def of(cls, spec: JobSpec) -> "Run":
-        return cls(spec.with_paths(files.absolute).model_copy(update={"given_schema": reading.given_schema(spec)}))
+    def of(cls, spec: JobSpec, *, reads_files: bool = True) -> "Run":
+        spec = spec.with_paths(files.absolute).model_copy(update={"given_schema": reading.given_schema(spec)})
+        return cls(spec, key=resuming.job_key(spec) if reads_files and not spec.dry_run else None)
 
     @property
     def place(self) -> Place:
@@ -42,8 +44,17 @@ class Run:
         return Target(self.place, self.spec.mode, self.spec.drop_other_partitions)
 
     @property
+    def home(self) -> str:
+        """The name of the folder that the job's attempts share."""
+        return self.key or self.id
+
+    @property
+    def own_folder(self) -> str:
+        return f"{self.key}/{self.id}" if self.key else self.id
+
+    @property
     def staging(self) -> str:
-        return self.place.staging(self.id)
+        return self.place.staging(self.own_folder)
 
     @property
     def split_bytes(self) -> int:
@@ -66,6 +77,8 @@ class Destination:
     @classmethod
     def open(cls, run: Run) -> "Destination":
         spec, place = run.spec, run.place
+        if run.key and (done := commit.unacknowledged(run.target, run.key, lambda: resuming.inputs_now(spec))):
+            return cls(run, {}, outcome=Outcome(done, ["An earlier run had already committed this."], done.runs[-1]))
         present = modes.present_files(place) if spec.dry_run else commit.look(place)
         if present and spec.mode == "ignore":
             manifest = modes.stored_manifest(place) or Manifest(spec.output_format, "none", (), Schema.of({}), ())

@@ -5,7 +5,8 @@ from contextlib import contextmanager
 from importlib import import_module
 
 from shardmill.dataset import commit
-from shardmill.errors import needs_extra
+from shardmill.errors import ShardmillError, needs_extra
+from shardmill.job import resuming
 from shardmill.job.destination import Outcome, Run
 from shardmill.job.progress import Progress
 from shardmill.job.spec import JobSpec
@@ -16,12 +17,18 @@ _ENGINES = {"local": "shardmill.job.local", "spark": "shardmill.spark.engine", "
 
 @contextmanager
 def tidied(run: Run) -> Iterator[Run]:
-    """A run leaves nothing behind but what it commits."""
+    """A run leaves nothing behind but what it commits or, if it was cut short, what the next can resume from."""
     new_folders = commit.missing_folders(run.place)
     try:
         yield run
-    finally:
-        commit.abandon(run.place, run.id, new_folders)
+    except BaseException as error:
+        if run.key and resuming.is_passing(error) and resuming.may_have_receipts(run.place.staging(run.key)):
+            if isinstance(error, ShardmillError):
+                error.remedy += " The same command resumes from the tasks that finished."
+        else:
+            commit.abandon(run.place, run.own_folder if resuming.is_passing(error) else run.home, new_folders)
+        raise
+    commit.abandon(run.place, run.own_folder, new_folders)
 
 
 def run_job(spec: JobSpec, progress: Progress) -> Outcome | None:

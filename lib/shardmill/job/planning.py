@@ -4,8 +4,10 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from shardmill.codec.arrays import offsets_from
+from shardmill.codec.records import Block
 from shardmill.dataset import cutting
 from shardmill.dataset.pieces import stored_form
 from shardmill.formats.base import Split
@@ -33,14 +35,14 @@ def _estimate(writing: Writing, splits: list[Split]) -> Estimate:
     for index in sorted({0, len(splits) // 2}):
         converter, taken = Converter(writing, 0), 0
         for chunk in converter.chunks([splits[index]]):
-            if writing.format == "parquet":
-                taken += chunk.data.get_total_buffer_size()
-            else:
-                for count, block in enumerate(converter.blocks(chunk)):
-                    taken += block.data.size
+            for count, (_, output) in enumerate(converter.outputs(chunk)):
+                if isinstance(output, pa.RecordBatch):
+                    taken += output.get_total_buffer_size()
+                elif isinstance(output, Block):
+                    taken += output.data.size
                     if count < _SAMPLE_BLOCKS:
-                        sampled += block.data.size
-                        deflated += len(stored_form(block, writing.compression)[0])
+                        sampled += output.data.size
+                        deflated += len(stored_form(output, writing.compression)[0])
             weight += chunk.weight
             if taken >= _SAMPLE_BYTES:
                 break

@@ -1,6 +1,7 @@
 """From paths to splits and a schema: the part of a job that needs no output."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from itertools import pairwise
@@ -10,9 +11,9 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.dataset import cutting
-from shardmill.dataset.inputs import Source, common_format, discover
+from shardmill.dataset.inputs import Source, common_format, discover, of_split
 from shardmill.dataset.manifest import Manifest
-from shardmill.errors import DataError, UsageError, listing
+from shardmill.errors import DataError, ShardmillError, StorageFailedError, UsageError, listing
 from shardmill.formats import folder_columns, tfrecord
 from shardmill.formats.base import Advance, Batches, Reader, ReadOptions, Split
 from shardmill.formats.lines import LineStyle
@@ -22,6 +23,7 @@ from shardmill.schema.binding import with_float32
 from shardmill.schema.merging import merge_schemas
 from shardmill.schema.model import Schema
 from shardmill.storage import files
+from shardmill.storage.files import File
 
 SPLIT_BYTES = 4 << 20
 _MOST_SPLITS = 1_000_000
@@ -41,6 +43,7 @@ class Reading:
     splits: list[Split]
     schema: Schema | None  # the given one until `settle`, and then the job's
     notes: list[str] = field(default_factory=list)
+    files: list[File] = field(default_factory=list)
     manifests: list[Manifest] = field(default_factory=list)
     line_style: LineStyle | None = None
     batches: Batches = field(init=False)  # what reads the splits, once settled
@@ -84,20 +87,40 @@ class Reading:
         return self.schema
 
 
+@contextmanager
+def unchanged(splits: list[Split], *, checks_success: bool = True) -> Iterator[None]:
+    """A file that changes under a job gives a mixture of its versions, or an error that would mislead."""
+
+    def check() -> None:
+        for file in dict.fromkeys(split.file for split in splits):
+            if file.path and files.described(file.path) != file:
+                raise StorageFailedError("it changed while the job ran", "Run the job again.", path=file.path)
+
+    try:
+        yield
+    except ShardmillError:
+        check()
+        raise
+    if checks_success:
+        check()
+
+
 def scan(reader: Reader, splits: list[Split], advance: Advance) -> list[Any]:
     scans = []
-    for split in splits:
-        scans.append(reader.scan(split))
-        advance(split.weight)
+    with unchanged(splits, checks_success=False):
+        for split in splits:
+            scans.append(reader.scan(split))
+            advance(split.weight)
     return scans
 
 
 def survey(reader: Reader, splits: list[Split], advance: Advance) -> tuple[list[int], Any]:
     counts, facts = [], None
-    for split in splits:
-        rows, more = reader.survey(split, advance)
-        counts.append(rows)
-        facts = _merged([facts, more])
+    with unchanged(splits, checks_success=False):
+        for split in splits:
+            rows, more = reader.survey(split, advance)
+            counts.append(rows)
+            facts = _merged([facts, more])
     return counts, facts
 
 
@@ -136,13 +159,16 @@ def given_schema(spec: ReadSpec) -> Schema | None:
 
 def read_options(spec: ReadSpec, split_bytes: int) -> ReadOptions:
     shared = {"record_type", "text_field", "encoding", "delimiter", "header", "skip_rows"}
-    return ReadOptions(split_bytes, **spec.model_dump(include=shared))
+    return ReadOptions(split_bytes, most_bad_rows=spec.most_bad_rows, **spec.model_dump(include=shared))
 
 
 def open_input(spec: ReadSpec, output: str | None = None, split_bytes: int = SPLIT_BYTES) -> Reading:
     schema = given_schema(spec)
-    inputs = discover(map(files.absolute, spec.input), output, spec.input_manifest)
+    salvages = spec.most_bad_rows is not None
+    inputs = discover(map(files.absolute, spec.input), output, spec.input_manifest, checks_sizes=not salvages)
     sources = inputs.sources
+    if spec.input_split is not None:
+        sources = of_split(sources, spec.input_split)
     format = spec.input_format or common_format(sources)
     split_bytes = max(split_bytes, sum(source.file.size for source in sources) // _MOST_SPLITS)
     reader = reader_class(format)(read_options(spec, split_bytes))
@@ -152,7 +178,8 @@ def open_input(spec: ReadSpec, output: str | None = None, split_bytes: int = SPL
         is_ours = source.manifest is not None and source.manifest.format == format
         if is_ours or source.folders:
             own = [replace(each, stored=source.stored if is_ours else None, folders=source.folders) for each in own]
-        return tfrecord.divided(own[0]) if format == "tfrecord" else own
+        # Damage can move the records away from their marks.
+        return tfrecord.divided(own[0]) if format == "tfrecord" and not salvages else own
 
     splits = [each for own in files.in_parallel(split, sources) for each in own]
     manifests: dict[int, tuple[str, Manifest]] = {
@@ -166,6 +193,7 @@ def open_input(spec: ReadSpec, output: str | None = None, split_bytes: int = SPL
             "it is empty, so it has no columns", "Check the path, or give a schema.", path=sources[0].file.path
         )
     reading = Reading(spec, reader, splits, schema, manifests=[manifest for _, manifest in manifests.values()])
+    reading.files = [source.file for source in inputs.sources]
     if inputs.skipped:
         reading.notes.append(f"Skipped files that hold no rows: {listing(map(files.name, inputs.skipped), 4)}.")
     styles = {manifest.line_style for _, manifest in manifests.values()} or {

@@ -71,6 +71,7 @@ class ReadSpec(Model):
     delimiter: str | None = Field(default=None, description="What separates a CSV input's cells. Default: detected.")
     header: bool | None = Field(default=None, description="Whether a CSV input has a header. Default: it must.")
     skip_rows: NonNegativeInt | None = Field(default=None, description="Rows above a CSV's header. Default: detected.")
+    input_split: str | None = Field(default=None, description="Read only this split of a dataset. Default: all.")
     workers: PositiveInt | None = Field(default=None, description="How many cores to use here. Default: all.")
 
     @classmethod
@@ -106,6 +107,11 @@ class ReadSpec(Model):
         if text is not None and (len(text) != 1 or not text.isascii() or text in '"\r\n\0'):
             raise ValueError(f"{text!r} cannot separate cells. Give one ASCII character, or the word tab")
         return text
+
+    @property
+    def most_bad_rows(self) -> int | None:
+        """None where a bad row is an error."""
+        return None
 
     def with_paths(self, resolve: Callable[[str], str]) -> Self:
         paths = {
@@ -155,6 +161,10 @@ class JobSpec(ReadSpec):
     )
     run_id: str | None = Field(default=None, min_length=1, description="An append repeated under one id adds nothing.")
     min_rows: NonNegativeInt = Field(default=0, description="Fail, keeping the old dataset, with fewer rows than this.")
+    on_bad_rows: Literal["fail", "quarantine"] = Field(
+        default="fail", description="quarantine sets bad rows aside, beside the dataset."
+    )
+    max_bad_rows: NonNegativeInt = Field(default=1000, description="Fail with more quarantined rows than this.")
     manifest: str | None = Field(default=None, description="Keep the manifest here, outside the output.")
     dry_run: bool = Field(default=False, description="Plan and check the job, but write nothing.")
     engine: Engine = Field(default="local", description="What runs the job.")
@@ -214,6 +224,10 @@ class JobSpec(ReadSpec):
         if self.engine_args and self.engine == "local":
             raise mistake("the local engine takes no arguments. Choose spark or beam", "engine")
         return self
+
+    @property
+    def most_bad_rows(self) -> int | None:
+        return self.max_bad_rows if self.on_bad_rows == "quarantine" else None
 
     @property
     def is_single_file(self) -> bool:

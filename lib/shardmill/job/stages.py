@@ -5,7 +5,7 @@ order, to `job.advance`, which sets the next tasks. Then it calls `commit`.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import astuple, dataclass, field, replace
 from typing import Any, NamedTuple
 
 from shardmill.dataset import commit as publishing
@@ -13,15 +13,18 @@ from shardmill.dataset import packing
 from shardmill.dataset.manifest import Manifest, Shard
 from shardmill.dataset.packing import Recipe, Span
 from shardmill.dataset.pieces import SIZE, Piece
+from shardmill.dataset.places import QUARANTINE
 from shardmill.errors import DataError
 from shardmill.formats.base import Advance
 from shardmill.formats.lines import LineReader, LineStyle
 from shardmill.formats.names import without_codec
+from shardmill.formats.sifting import too_many
 from shardmill.formats.tfrecord import TFRecordReader
-from shardmill.job import planning, reading, writing
+from shardmill.job import planning, reading, resuming, writing
 from shardmill.job.destination import Destination, Outcome, Run
 from shardmill.job.reading import Reading
-from shardmill.job.writing import Receipt, Writing
+from shardmill.job.resuming import Receipt, Receipts
+from shardmill.job.writing import Writing
 from shardmill.schema.appending import for_text
 from shardmill.schema.model import Schema
 from shardmill.storage.listing import natural_order
@@ -37,6 +40,7 @@ class Job:
     keeps_partitions: bool = True  # in the records, as well as in the folders' names
     manifest: Manifest = field(init=False)  # of what this job writes, without its shards
     recipes: list[tuple[str, Recipe]] = field(default_factory=list)  # each shard's, after its folder
+    side_files: dict[str, Piece] = field(default_factory=dict)
 
     @property
     def run(self) -> Run:
@@ -88,6 +92,7 @@ def _after_survey(job: Job, summaries: list[Any]) -> None:
     schema, folder_columns = destination.schemas(source_schema, keeps_partitions=job.keeps_partitions)
     reader = source.batches
     is_as_it_is = is_as_it_is and schema == source_schema
+    sizes = spec.sizes if format == "tfrecord" and not (spec.is_single_file or spec.num_shards) else None
     job.manifest = Manifest(
         format,
         destination.compression,
@@ -98,7 +103,13 @@ def _after_survey(job: Job, summaries: list[Any]) -> None:
         run_ids=(spec.run_id,) if spec.run_id else (),
         partition_by=partition_by,
         folder_columns=folder_columns,
+        shard_size=sizes,
     )
+    receipts = None
+    if job.run.key:
+        folder = job.run.place.staging(job.run.key)
+        basis = resuming.digest(source_schema, schema, destination.compression, partition_by, source.line_style)
+        receipts = Receipts(folder, basis, resuming.may_have_receipts(folder))
     job.shared = Writing(
         reader,
         source_schema,
@@ -106,11 +117,13 @@ def _after_survey(job: Job, summaries: list[Any]) -> None:
         job.run.staging,
         format,
         destination.compression,
-        spec.sizes if format == "tfrecord" and not (spec.is_single_file or spec.num_shards) else None,
+        sizes,
         is_as_it_is and isinstance(reader, TFRecordReader) and reader.passes_through(source.splits, schema),
         source.line_style or LineStyle(),
         "\t" if without_codec(spec.output)[0].endswith((".tsv", ".tab")) else ",",
         partition_by,
+        spec.most_bad_rows,
+        receipts,
     )
     # Parquet files do not concatenate, so one task writes a single one.
     in_one = spec.is_single_file and format == "parquet"
@@ -125,6 +138,9 @@ def _after_survey(job: Job, summaries: list[Any]) -> None:
 def _after_write(job: Job, receipts: list[Receipt]) -> None:
     written = [piece for receipt in receipts for piece in receipt.pieces]
     rows, least = sum(piece.rows for piece in written), job.run.spec.min_rows
+    _gather_quarantine(job, receipts, rows)
+    if resumed := sum(receipt.was_resumed for receipt in receipts):
+        job.reading.notes.append(f"Resumed: an earlier run had finished {resumed} of {len(receipts)} write task(s).")
     if rows < least:
         cause = f"the input has {rows:,} rows, and --min-rows is {least:,}, so the output is left as it was"
         raise DataError(cause, "Check the input.", path=job.run.spec.output)
@@ -142,6 +158,23 @@ def _after_write(job: Job, receipts: list[Receipt]) -> None:
         (group, recipe) for group in sorted(groups, key=natural_order) for recipe in _recipes(job, groups[group])
     ]
     job.tasks = _batched([recipe for _, recipe in job.recipes if not isinstance(recipe, Piece)])
+
+
+def _gather_quarantine(job: Job, receipts: list[Receipt], written: int) -> None:
+    pieces = [receipt.quarantine for receipt in receipts if receipt.quarantine]
+    if not pieces:
+        return
+    run, count = job.run, sum(piece.rows for piece in pieces)
+    first = next(receipt.first_bad_row for receipt in receipts if receipt.quarantine)
+    if count > run.spec.max_bad_rows:
+        raise too_many(run.spec.max_bad_rows, first)
+    if not written:
+        raise DataError(f"no row is left once the bad ones are set aside. One is at {first}")
+    name = run.place.side_name(f"{run.id}.{QUARANTINE}" if job.destination.base else QUARANTINE)
+    spans = [Span(piece.path, 0, piece.blocks) for piece in pieces]
+    job.side_files[name] = packing.assemble(spans, run.staging, "none", b"", lambda _: None)
+    job.manifest = replace(job.manifest, quarantined=count)
+    job.reading.notes.append(f"Quarantined {count:,} bad row(s) in {run.place.side_path(name)}. The first: {first}")
 
 
 def _recipes(job: Job, pieces: list[Piece]) -> Sequence[Recipe]:
@@ -165,7 +198,12 @@ def _batched(shards: list[list[Span]]) -> list[list[list[Span]]]:
 
 
 def _pack(shared: Writing, shards: list[list[Span]], advance: Advance) -> list[Piece]:
-    return [packing.assemble(spans, shared.staging, shared.compression, shared.header, advance) for spans in shards]
+    def work() -> Receipt:
+        return Receipt(
+            [packing.assemble(spans, shared.staging, shared.compression, shared.header, advance) for spans in shards]
+        )
+
+    return shared.recalled([list(map(astuple, spans)) for spans in shards], work).pieces
 
 
 def _after_pack(job: Job, assembled: list[list[Piece]]) -> None:
@@ -197,10 +235,15 @@ def commit(job: Job) -> Outcome:
         Shard(name, piece.rows, piece.size, piece.crc32c, piece.marks if new.format == "tfrecord" else ())
         for name, piece in zip(names, pieces, strict=True)
     )
-    manifest = publishing.commit(
-        run.target, job.destination.base, replace(new, shards=shards), pieces, _inputs(job.reading)
+    staged = publishing.Staged(
+        run.home,
+        replace(new, shards=shards, side_files=tuple(job.side_files)),
+        pieces,
+        list(job.side_files.values()),
+        sorted(_inputs(job.reading)),
+        run.key and resuming.fingerprint(job.reading.files),
     )
-    return Outcome(manifest, job.reading.notes, run.id)
+    return Outcome(publishing.commit(run.target, job.destination.base, staged), job.reading.notes, run.id)
 
 
 MapTasks = Callable[[Stage, Any, list[Any]], list[Any]]

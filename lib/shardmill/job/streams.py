@@ -10,9 +10,10 @@ from shardmill.formats import memory
 from shardmill.job import stages
 from shardmill.job.destination import Destination, Run
 from shardmill.job.reading import Reading, read_options
+from shardmill.job.resuming import Receipt
 from shardmill.job.spec import JobSpec
 from shardmill.job.stages import Job
-from shardmill.job.writing import Receipt, TaskWriter, Writing
+from shardmill.job.writing import TaskWriter, Writing
 from shardmill.schema.model import Schema
 
 
@@ -20,7 +21,7 @@ def stream_run(path: Any, options: dict[str, Any]) -> Run:
     spec = JobSpec.of(input=path, output=path, **options)
     if spec.output_format != "tfrecord" or spec.engine != "local":
         raise UsageError("this writes TFRecords, on the engine that holds the data", "Leave out `to` and `engine`.")
-    run = Run.of(spec)
+    run = Run.of(spec, reads_files=False)
     schema = run.spec.given_schema
     if schema is not None and any(feature.derive == "row_number" for feature in schema.features.values()):
         raise UsageError("row_number needs every task's count of rows in advance", "Add the numbers as a column.")

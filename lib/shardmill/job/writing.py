@@ -1,11 +1,11 @@
 """The write stage: a task's splits to staged pieces."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, repeat
 from math import inf
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import pyarrow as pa
 
@@ -13,11 +13,15 @@ from shardmill.codec import Codec, records
 from shardmill.codec.records import Block
 from shardmill.dataset import partitions
 from shardmill.dataset.pieces import GroupWriter, Piece, PieceWriter, StagedFile
-from shardmill.formats.base import Advance, Batches, Chunk, Split
+from shardmill.formats.base import Advance, BadRow, Batches, Chunk, Split
 from shardmill.formats.lines import LineStyle, LineWriter
 from shardmill.formats.names import Compression, Format
 from shardmill.formats.registry import line_writer_class
+from shardmill.formats.sifting import converted
 from shardmill.formats.tfrecord import TFRecordReader
+from shardmill.job.quarantine import Quarantine
+from shardmill.job.reading import unchanged
+from shardmill.job.resuming import Receipt, Receipts
 from shardmill.job.spec import SizeRange
 from shardmill.schema.model import Schema
 
@@ -40,6 +44,11 @@ class Writing:
     line_style: LineStyle
     delimiter: str
     partition_by: tuple[str, ...]
+    most_bad_rows: int | None
+    receipts: Receipts | None  # None where the job cannot resume
+
+    def recalled(self, task: Any, work: Callable[[], Receipt]) -> Receipt:
+        return self.receipts.recalled(task, work) if self.receipts else work()
 
     @property
     def block_bytes(self) -> int:
@@ -64,13 +73,8 @@ class WriteTask(NamedTuple):
     expected_bytes: int | None = None
 
 
-class Receipt(NamedTuple):
-    pieces: list[Piece]
-    companion_share: float = 0  # of the first records' bytes
-
-
 class Converter:
-    """Turns one task's chunks into what the output holds."""
+    """Turns one task's chunks into what the output holds: blocks or, for Parquet, batches."""
 
     def __init__(self, writing: Writing, first_row: int) -> None:
         self._writing = writing
@@ -86,41 +90,43 @@ class Converter:
         if not splits:
             return iter(())
         if self._writing.copies_records and isinstance(reader, TFRecordReader):
-            return reader.read_blocks(splits)
+            return reader.read_blocks(splits, self._writing.schema)
         return reader.read(splits, self._writing.source_schema)
 
-    def table(self, chunk: Chunk) -> pa.RecordBatch:
-        first, self._row = self._row, self._row + chunk.data.num_rows
-        with chunk.located():
-            return self.codec.conform(chunk.data, first) if self._writing.reader.derives else chunk.data
+    def outputs(self, chunk: Chunk) -> Iterator[tuple[str, Any]]:
+        """Each with its folder. A BadRow keeps its row's number, as a survey has counted it."""
+        chunk, self._row = chunk._replace(first_row=self._row), self._row + chunk.rows
+        for part in converted([chunk], self._converted, sifts=self._writing.most_bad_rows is not None):
+            with part.located():
+                yield from [("", part.data)] if isinstance(part.data, BadRow) else part.data
 
-    def blocks(self, chunk: Chunk) -> Iterator[Block]:
-        writing = self._writing
-        with chunk.located():
-            if writing.copies_records:
-                yield from records.split(chunk.data, writing.block_bytes)
-            elif writing.lines:
-                yield from writing.lines.blocks(self.table(chunk))
-            else:
-                first, self._row = self._row, self._row + chunk.data.num_rows
-                yield from self.codec.encode_blocks(chunk.data, writing.block_bytes, first)
-                self._sample_companions(chunk.data)
-
-    def partitions(self, chunk: Chunk) -> Iterable[tuple[str, Block]]:
-        """The records of each folder."""
-        batch = chunk.data
-        if self._keys is None or not batch.num_rows:
-            return ()
-        first, self._row = self._row, self._row + batch.num_rows
-        with chunk.located():
+    def _converted(self, chunk: Chunk) -> Iterable[tuple[str, Any]]:
+        writing, batch, first = self._writing, chunk.data, chunk.first_row
+        outputs: Iterable[Any]
+        if writing.copies_records:
+            outputs = records.split(chunk.data, writing.block_bytes)
+        elif writing.format != "tfrecord":
+            table = self.codec.conform(batch, first) if writing.reader.derives else batch
+            outputs = list(writing.lines.blocks(table)) if writing.lines else [table]
+        elif self._keys is not None and batch.num_rows:
             folders, groups = partitions.folders_of(self._keys.conform(batch, first))
             block = Block(self.codec.encode(batch, first), batch.num_rows)
-        self._sample_companions(batch)
-        return zip(folders, records.grouped(block, groups), strict=True)
+            self._sample_companions(batch)
+            return zip(folders, records.grouped(block, groups), strict=True)
+        else:
+            outputs = self.codec.encode_blocks(batch, writing.block_bytes, first)
+            self._sample_companions(batch)
+        return zip(repeat(""), outputs)
 
     def _sample_companions(self, batch: pa.RecordBatch) -> None:
         if self.companion_share is None and batch.num_rows:
             self.companion_share = self.codec.companion_share(batch.slice(0, _COMPANION_SAMPLE_ROWS))
+
+
+class Sink(Protocol):
+    def add(self, group: str, output: Any, /) -> None: ...
+
+    def close(self) -> list[Piece]: ...
 
 
 class TaskWriter:
@@ -128,38 +134,41 @@ class TaskWriter:
 
     def __init__(self, writing: Writing, first_row: int = 0, expected_bytes: int | None = None) -> None:
         self.converter = Converter(writing, first_row)
-        self._sink: PieceWriter | GroupWriter
-        if writing.partition_by:
+        self._quarantine = Quarantine(writing.staging, writing.most_bad_rows or 0)
+        self._sink: Sink
+        if writing.format == "parquet":
+            self._sink = _ParquetSink(writing.staging, self.converter.codec.arrow_schema)
+        elif writing.partition_by:
             self._sink = GroupWriter(writing.staging, writing.compression, writing.block_bytes)
         else:
             limits = _piece_limits(writing.sizes, expected_bytes)
             self._sink = PieceWriter(writing.staging, writing.compression, writing.header, writing.block_bytes, limits)
 
     def add(self, chunk: Chunk) -> None:
-        if isinstance(self._sink, GroupWriter):
-            self._sink.add(self.converter.partitions(chunk))
-        else:
-            for block in self.converter.blocks(chunk):
-                self._sink.add(block)
+        for group, output in self.converter.outputs(chunk):
+            if isinstance(output, BadRow):
+                self._quarantine.add(output)
+            else:
+                self._sink.add(group, output)
 
     def close(self) -> Receipt:
-        return Receipt(self._sink.close(), self.converter.companion_share or 0)
+        quarantine = self._quarantine
+        return Receipt(self._sink.close(), self.converter.companion_share or 0, quarantine.close(), quarantine.first)
 
 
 def write(writing: Writing, task: WriteTask, advance: Advance) -> Receipt:
-    writer = TaskWriter(writing, task.first_row, task.expected_bytes)
-    converter = writer.converter
+    def work() -> Receipt:
+        writer = TaskWriter(writing, task.first_row, task.expected_bytes)
+        with unchanged(task.splits):
+            for chunk in writer.converter.chunks(task.splits):
+                writer.add(chunk)
+                advance(chunk.weight)
+        return writer.close()
 
-    def chunks() -> Iterator[Chunk]:
-        for chunk in converter.chunks(task.splits):
-            yield chunk
-            advance(chunk.weight)
-
-    if writing.format == "parquet":
-        return Receipt([_write_parquet(map(converter.table, chunks()), converter.codec.arrow_schema, writing.staging)])
-    for chunk in chunks():
-        writer.add(chunk)
-    return writer.close()
+    ranges = [(split.file, split.start, split.stop) for split in task.splits]
+    receipt = writing.recalled([ranges, task.first_row, task.expected_bytes], work)
+    advance(sum(split.weight for split in task.splits) * receipt.was_resumed)
+    return receipt
 
 
 def _piece_limits(sizes: SizeRange | None, expected: int | None) -> Iterator[float]:
@@ -172,12 +181,17 @@ def _piece_limits(sizes: SizeRange | None, expected: int | None) -> Iterator[flo
     return chain(repeat(expected / count, count - 1), [sizes.most], repeat(sizes.middle))
 
 
-def _write_parquet(batches: Iterator[pa.RecordBatch], schema: pa.Schema, staging: str) -> Piece:
-    from shardmill.formats.parquet import ParquetWriter
+class _ParquetSink:
+    def __init__(self, staging: str, schema: pa.Schema) -> None:
+        from shardmill.formats.parquet import ParquetWriter
 
-    file, rows = StagedFile(staging), 0
-    with ParquetWriter(file, schema) as writer:
-        for batch in batches:
-            writer.write(batch)
-            rows += batch.num_rows
-    return file.close(rows)
+        self._file, self._rows = StagedFile(staging), 0
+        self._writer = ParquetWriter(self._file, schema)
+
+    def add(self, _: str, batch: pa.RecordBatch) -> None:
+        self._writer.write(batch)
+        self._rows += batch.num_rows
+
+    def close(self) -> list[Piece]:
+        self._writer.close()
+        return [self._file.close(self._rows)]

@@ -52,8 +52,9 @@ def _merge_scalars(first: pa.DataType, second: pa.DataType) -> pa.DataType | Non
 
 
 def _conflict(name: str, first: tuple[str, str], second: tuple[str, str]) -> SchemaError:
+    other = "laid out otherwise" if first[1] == second[1] else second[1]
     return SchemaError(
-        f"it is {first[1]} in {first[0]} but {'laid out otherwise' if first[1] == second[1] else second[1]} in {second[0]}",
+        f"it is {first[1]} in {first[0]} but {other} in {second[0]}",
         "Give it one type with --schema, or convert these inputs apart.",
         column=name,
     )

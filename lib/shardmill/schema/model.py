@@ -22,6 +22,7 @@ Size = Annotated[int, Field(ge=0, lt=2**31)]
 Shape = tuple[Size | None, ...]
 Value = bool | int | float | str
 
+MOST_COLUMNS = 100_000
 _NUMBERED_RANGE = re.compile(r"(.*?)([0-9]+)\.\.\1([0-9]+)")
 
 
@@ -311,6 +312,7 @@ class Schema(Model):
     @classmethod
     def from_arrow(cls, arrow_schema: pa.Schema, record: RecordType = "example") -> "Schema":
         """The schema that keeps every column as it is."""
+        cls.refuse_width(len(arrow_schema))
         cls.refuse_repeats(arrow_schema.names)
         return cls.of({field.name: Feature.from_arrow(field) for field in arrow_schema}).as_record(record)
 
@@ -319,6 +321,14 @@ class Schema(Model):
         for column, count in Counter(columns).items():
             if count > 1:
                 raise SchemaError(f"{count} columns have this name", "Give each its own.", column=column)
+
+    @staticmethod
+    def refuse_width(columns: int) -> None:
+        if columns > MOST_COLUMNS:
+            raise SchemaError(
+                f"there are over {MOST_COLUMNS:,} columns, the limit",
+                "Store values in lists, and not in the names of columns.",
+            )
 
     def as_record(self, record: RecordType) -> "Schema":
         """The same columns in another kind of record. In a SequenceExample, lists of lists are feature lists."""

@@ -12,10 +12,11 @@ from shardmill.formats.tfrecord import TFRecordReader
 from shardmill.job import stages, streams
 from shardmill.job.destination import Destination, Run
 from shardmill.job.reading import Reading, open_input
+from shardmill.job.resuming import Receipt
 from shardmill.job.spec import ReadSpec
 from shardmill.job.stages import MapTasks
 from shardmill.job.tables import ReadTask, Tables, read_tasks
-from shardmill.job.writing import Receipt, Writing
+from shardmill.job.writing import Writing
 from shardmill.schema.model import Feature, Schema
 from shardmill.spark.columns import Incoming, Outgoing, stored_field, struct_for
 

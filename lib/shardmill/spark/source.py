@@ -20,8 +20,8 @@ from shardmill.errors import UsageError, did_you_mean
 from shardmill.job import local, stages, streams
 from shardmill.job.engines import tidied
 from shardmill.job.progress import Progress
+from shardmill.job.resuming import Receipt
 from shardmill.job.spec import JobSpec, ReadSpec
-from shardmill.job.writing import Receipt
 from shardmill.spark.plans import ReadPlan, WritePlan, write_partition
 
 _RECORD_TYPES = {"Example": "example", "SequenceExample": "sequence_example", "ByteArray": "bytes"}

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import pyarrow as pa
 
-from shardmill.errors import StorageError
+from shardmill.errors import StorageFailedError
 
 _SECRETS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 _SHORTEST_SECRET = 8  # stand-ins such as "test" are also ordinary words
@@ -38,7 +38,7 @@ def reporting(path: str, action: str) -> Iterator[None]:
             # Unchained, as a traceback would print the store's own words.
             raise _store_failure(error, scheme, path, action) from None
         reason = os.strerror(error.errno) if error.errno else str(error)
-        raise StorageError(
+        raise StorageFailedError(
             f"cannot {action} it: {reason}", "Check the path, its permissions and the free space.", path=path
         ) from error
     except pa.ArrowException as error:
@@ -51,7 +51,7 @@ def is_denied(error: Exception) -> bool:
     return isinstance(error, PermissionError) or bool(_DENIED.search(str(error)))
 
 
-def _store_failure(error: Exception, scheme: str, path: str, action: str) -> StorageError:
+def _store_failure(error: Exception, scheme: str, path: str, action: str) -> StorageFailedError:
     said = _without_secrets(str(error)).strip().removesuffix(".")
     if isinstance(error, FileNotFoundError):
         reason, remedy = "there is no such file", "Check the path."
@@ -63,7 +63,7 @@ def _store_failure(error: Exception, scheme: str, path: str, action: str) -> Sto
         remedy = f"Check the network and {_ADDRESSES[scheme]}, and run the job again."
     else:
         reason, remedy = said, f"Check the path and {_ADDRESSES[scheme]}."
-    return StorageError(f"cannot {action} it: {reason}", remedy, path=path)
+    return StorageFailedError(f"cannot {action} it: {reason}", remedy, path=path)
 
 
 def _without_secrets(text: str) -> str:

@@ -22,6 +22,7 @@ _CONCURRENT_CALLS = 16
 class File(NamedTuple):
     path: str
     size: int
+    modified: int = 0  # in the store's own clock, so only to be compared with itself
 
 
 def absolute(path: str) -> str:
@@ -64,6 +65,17 @@ def size(path: str) -> int | None:
         return store.size(inner)
 
 
+def described(path: str) -> File | None:
+    with _at(path, "look up") as (store, inner):
+        info = store.system.get_file_info(inner)
+    return _file(path, info) if info.is_file else None
+
+
+def _file(path: str, info: fs.FileInfo) -> File:
+    # S3 gives whole seconds for one object, and more digits in a listing.
+    return File(path, info.size, (info.mtime_ns or 0) // (10**9 if "://" in path else 1))
+
+
 def is_folder(path: str) -> bool:
     with _at(path, "look up") as (store, inner):
         return store.is_folder(inner)
@@ -75,7 +87,7 @@ def children(folder: str, *, recursive: bool = False) -> tuple[list[File], list[
         found = store.entries(inner, recursive=recursive)
     paths = [join(folder, relative(info.path, inner)).rstrip("/") for info in found]
     return (
-        [File(path, info.size) for path, info in zip(paths, found, strict=True) if info.is_file],
+        [_file(path, info) for path, info in zip(paths, found, strict=True) if info.is_file],
         [path for path, info in zip(paths, found, strict=True) if info.type == fs.FileType.Directory],
     )
 
@@ -96,11 +108,16 @@ def read_bytes(path: str) -> bytes:
         return bytes(source.read())
 
 
+def put(path: str, content: bytes) -> None:
+    """Write a small file in place. A failure may leave part of it."""
+    with reporting(path, "write"), open_write(path) as sink:
+        sink.write(content)
+
+
 def write_bytes(path: str, content: bytes, *, staging: str) -> None:
     """Write a small file by way of a staging folder, so that it appears whole or not at all."""
     staged = join(staging, f"{uuid.uuid4().hex}.tmp")
-    with reporting(path, "write"), open_write(staged) as sink:
-        sink.write(content)
+    put(staged, content)
     move(staged, path)
 
 

@@ -43,8 +43,8 @@ def expand(path: str) -> _Entries:
 
 
 def _named(path: str) -> _Entries:
-    if (size := files.size(path)) is not None:
-        return [File(path, size)], []
+    if (file := files.described(path)) is not None:
+        return [file], []
     return [], [path] if files.is_folder(path) else []
 
 

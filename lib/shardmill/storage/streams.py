@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import pyarrow as pa
 
-from shardmill.errors import ShardmillError, StorageError
+from shardmill.errors import ShardmillError, StorageError, StorageFailedError
 from shardmill.storage.failures import reporting
 
 _FIRST_WINDOW = 256 << 10
@@ -61,7 +61,7 @@ class Download:
                 self._source.seek(start)
             self._window_start, self._window = start, self._source.read_buffer(size)
         if self._window.size < size:
-            raise StorageError("its download ended early", "Run the job again.", path=self._path)
+            raise StorageFailedError("its download ended early", "Run the job again.", path=self._path)
 
 
 class Upload:

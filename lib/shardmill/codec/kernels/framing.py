@@ -57,6 +57,16 @@ def count_records(at: int, end: int, most: int) -> tuple[int, int, int]:
 
 
 @kernel
+def next_header(start: int, size: int) -> int:
+    """The offset of the first length that has its checksum, or of the last bytes, which are too few to tell."""
+    for offset in range(size - HEADER + 1):
+        length = load64(start + offset, 0)
+        if 0 <= length <= MOST_RECORD_BYTES and length_crc(length) == load32(start + offset + 8, 0):
+            return offset
+    return max(size - HEADER + 1, 0)
+
+
+@kernel
 def unframe(at: int, count: int, offsets: int, data: int) -> tuple[int, int]:
     """Check the payloads and, given room for them, copy them out: (status, records passed)."""
     used = 0

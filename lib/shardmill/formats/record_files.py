@@ -1,0 +1,196 @@
+"""A TFRecord file as blocks of whole records: its compression, its framing, and what damage leaves of it."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import crc32c
+import pyarrow as pa
+
+from shardmill.codec import records
+from shardmill.codec.kernels import framing, status
+from shardmill.codec.kernels.wire import MOST_RECORD_BYTES
+from shardmill.codec.records import Block
+from shardmill.errors import DataError
+from shardmill.formats import compression
+from shardmill.formats.base import BadRow, Chunk, Split, located
+from shardmill.formats.names import Compression
+from shardmill.formats.streams import Stream, whole_rows
+from shardmill.storage import files
+from shardmill.storage.files import File
+
+_HEAD = framing.HEADER
+_FRAME = framing.HEADER + framing.FOOTER
+_RESTORE = "Restore the file from its source, or write the dataset again."
+
+
+def _detect(raw: pa.NativeFile) -> Compression | None:
+    """Told from the content, as names often lie. None where it cannot be a TFRecord file."""
+    head = raw.read(_HEAD)
+    raw.seek(0)
+    if not head or records.starts_with_record(head):  # first, since a length may look like gzip's magic
+        return "none"
+    found = compression.of_header(head)
+    return None if found == "none" else found
+
+
+def compression_of(file: File) -> Compression:
+    with files.open_read(file.path) as raw:
+        return _detect(raw) or "none"
+
+
+def is_tfrecord(file: File) -> bool:
+    with files.open_read(file.path) as raw:
+        found = _detect(raw)
+        if found in (None, "none"):
+            return found == "none"
+        head = bytearray(_HEAD)
+        try:
+            count = compression.Inflater(raw, found).readinto(memoryview(head))
+        except DataError:
+            return False
+    return not count or records.starts_with_record(bytes(head[:count]))
+
+
+class _Tally:
+    """Passes a file's bytes on, and keeps their count and checksum."""
+
+    def __init__(self, source: Stream, checksum: int | None) -> None:
+        self._source, self._sums = source, checksum is not None
+        self.size, self.crc32c = 0, checksum or 0
+
+    def readinto(self, buffer: memoryview, /) -> int:
+        count = self._source.readinto(buffer)
+        self.size += count
+        if self._sums:
+            self.crc32c = crc32c.crc32c(buffer[:count], self.crc32c)
+        return count
+
+
+class _UpToDamage:
+    """Ends a compressed stream where it breaks."""
+
+    def __init__(self, source: Stream) -> None:
+        self._source = source
+        self.error: DataError | None = None
+
+    def readinto(self, buffer: memoryview, /) -> int:
+        try:
+            return 0 if self.error else self._source.readinto(buffer)
+        except DataError as error:
+            self.error = error
+            return 0
+
+
+class _Cutter:
+    """Takes whole records from the start of a buffer, with their lengths checked."""
+
+    def __init__(self, most_rows: int) -> None:
+        self._most_rows = most_rows
+        self.unread = pa.py_buffer(b"")
+        self.taken: Block | DataError = Block(self.unread, 0)
+
+    def __call__(self, buffer: pa.Buffer, is_last: bool) -> int:
+        self.unread = buffer
+        self.taken = block = records.whole_records(buffer, self._most_rows)
+        if is_last and not block.rows:
+            raise records.cut_short(0)
+        return int(block.data.size)
+
+
+class _Salvager(_Cutter):
+    """Takes intact records, or else the damaged bytes up to where a record may start."""
+
+    _is_lost = False  # between a damaged length and the next record
+
+    def __call__(self, buffer: pa.Buffer, is_last: bool) -> int:
+        self.unread, start = buffer, buffer.address
+        code, whole, _ = framing.count_records(start, start + buffer.size, self._most_rows)
+        if intact := framing.unframe(start, whole, 0, 0)[1]:
+            self.taken, self._is_lost = records.whole_records(buffer, intact), False
+            return int(self.taken.data.size)
+        if not (whole or code or is_last):
+            return 0
+        if not self._is_lost:
+            self.taken = (
+                records.fault(status.BAD_PAYLOAD_CRC if whole else code, 0) if whole or code else records.cut_short(0)
+            )
+        if whole:
+            size = int(records.whole_records(buffer, 1).data.size)
+            after = buffer[size : size + _HEAD].to_pybytes()
+            if len(after) < _HEAD and not is_last:
+                return 0
+            # Its length holds if a record follows. A search could find records that its payload only quotes.
+            if not after or records.starts_with_record(after):
+                self.taken, self._is_lost = records.fault(status.BAD_PAYLOAD_CRC, 0), False
+                return size
+        skipped = 1 + framing.next_header(start + 1, buffer.size - 1)
+        self._is_lost = buffer.size - skipped < _HEAD
+        return int(buffer.size if is_last and self._is_lost else skipped)
+
+
+def _place(first: int, offset: int, data: pa.Buffer, is_compressed: bool, row: int) -> str:
+    offset += records.whole_records(data, row).data.size
+    return f"record {first + row + 1} at byte {offset}{' of the uncompressed data' if is_compressed else ''}"
+
+
+def _payload(data: pa.Buffer, row: int) -> bytes:
+    record = records.whole_records(data.slice(records.whole_records(data, row).data.size), 1).data
+    return bytes(record[_HEAD : record.size - framing.FOOTER].to_pybytes())
+
+
+def _not_tfrecord(path: str) -> DataError:
+    cause = "it does not start with a record's length and checksum, so it is damaged or is not TFRecord"
+    return DataError(cause, "Check the path and --from.", path=path, place="byte 0")
+
+
+def blocks(split: Split, size: int, most_rows: int = 1 << 24, *, salvages: bool = False) -> Iterator[Chunk]:
+    """A file's records, and then the file checked against its manifest.
+
+    If it `salvages`, each damaged stretch is a BadRow, and payloads' checksums are checked here.
+    """
+    path, stored = split.file.path, split.stored
+    offset, first, checksum = stored.start if stored else (0, 0, None)
+    cutter, reported, damage, intact = (_Salvager if salvages else _Cutter)(most_rows), 0, None, 0
+    with files.reporting(path, "read"), files.open_read(path) as raw:
+        found = "none" if raw.seek(offset) else _detect(raw)
+        if found is None and not salvages:
+            raise _not_tfrecord(path)
+        tally, is_compressed = _Tally(raw, checksum), found not in (None, "none")
+        stream: Stream = compression.Inflater(tally, found) if found and is_compressed else tally
+        stream = _UpToDamage(stream) if salvages else stream
+        limit = None if is_compressed else (raw.size() if split.stop < 0 else split.stop) - offset
+
+        def place(row: int) -> str:
+            return _place(first, offset, cutter.unread, is_compressed, row)
+
+        def bad(error: DataError, content: bytes | None, rows: int = 1) -> Chunk:
+            error.path, error.place = path, error.place or place(0)
+            return Chunk(BadRow(error, content, rows), 0, path, place)
+
+        with located(path, place):
+            for data in whole_rows(stream, limit, size, cutter, MOST_RECORD_BYTES + _FRAME):
+                if isinstance(taken := cutter.taken, Block):
+                    weight = tally.size - reported if is_compressed else data.size
+                    where = partial(_place, first, offset, data, is_compressed)
+                    yield Chunk(taken, weight, path, where, partial(_payload, data))
+                    first, reported, intact = first + taken.rows, tally.size, intact + taken.rows
+                elif taken is not damage:
+                    yield bad(damage := taken, data[: 1 << 20].to_pybytes())
+                    first += 1
+                offset += data.size
+    if damage and not intact and not stored:
+        raise _not_tfrecord(path) if found is None else damage
+    if isinstance(stream, _UpToDamage) and stream.error:
+        stream.error.cause += ", so nothing after this can be read"
+        is_counted = stored is not None or cutter.taken is damage
+        yield bad(damage := stream.error, None, 0 if is_counted else 1)
+        first += not is_counted
+    if stored and first != stored.end.records:
+        error = DataError(f"it has {first} records, but its manifest says {stored.end.records}", _RESTORE, path=path)
+        if not salvages or (first > stored.end.records and not damage):
+            raise error
+        if first < stored.end.records:
+            error.cause = f"{stored.end.records - first} more of the records that its manifest counts are lost"
+            yield bad(error, None, stored.end.records - first)
+    elif stored and tally.crc32c != stored.end.crc32c and not damage:
+        raise DataError("its checksum is not the manifest's, so it was altered", _RESTORE, path=path)

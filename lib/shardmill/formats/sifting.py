@@ -1,0 +1,70 @@
+"""Finding the bad rows of a batch by halving it. A row is bad if it fails by itself."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from shardmill.codec import records
+from shardmill.codec.records import Block
+from shardmill.errors import BatchTooLongError, DataError
+from shardmill.formats.base import BadRow, Chunk
+
+
+def converted(chunks: Iterable[Chunk], convert: Callable[[Chunk], Any], *, sifts: bool) -> Iterator[Chunk]:
+    """The chunks with their data converted, and with a BadRow for each row that cannot be, if it `sifts`."""
+    for chunk in chunks:
+        if isinstance(chunk.data, BadRow):
+            yield chunk
+            continue
+        try:
+            data = convert(chunk)
+        except DataError as error:
+            is_bad_row = sifts and error.row is not None
+            if (is_bad_row or isinstance(error, BatchTooLongError)) and chunk.rows > 1:
+                yield from converted(_halves(chunk), convert, sifts=sifts)
+                continue
+            if not is_bad_row:
+                with chunk.located():
+                    raise
+            data = set_aside(chunk, error)
+        yield chunk._replace(data=data)
+
+
+def set_aside(chunk: Chunk, error: DataError) -> BadRow:
+    """A chunk of one row."""
+    error.path, error.place = chunk.path, error.place or chunk.place(0)
+    content = chunk.original(0) if chunk.original else chunk.data
+    return BadRow(error.with_traceback(None), content if isinstance(content, bytes | pa.RecordBatch) else None)
+
+
+def _halves(chunk: Chunk) -> tuple[Chunk, Chunk]:
+    data, middle, original = chunk.data, chunk.rows // 2, chunk.original
+    if isinstance(data, Block):
+        head = records.whole_records(data.data, middle)
+        tail = Block(data.data.slice(head.data.size), data.rows - middle)
+    else:
+        head, tail = data[:middle], data[middle:]
+    return chunk._replace(data=head), Chunk(
+        tail,
+        0,
+        chunk.path,
+        lambda row: chunk.place(middle + row),
+        original and (lambda row: original(middle + row)),
+        chunk.first_row + middle,
+    )
+
+
+def within_limit(chunks: Iterable[Chunk], most: int | None) -> Iterator[Chunk]:
+    """Stops a task as soon as its own bad rows are too many."""
+    count, first = 0, ""
+    for chunk in chunks:
+        if isinstance(chunk.data, BadRow):
+            count, first = count + chunk.rows, first or str(chunk.data.error)
+            if count > (most or 0):
+                raise too_many(most or 0, first)
+        yield chunk
+
+
+def too_many(most: int, first: str) -> DataError:
+    return DataError(f"more rows are bad than the {most:,} that --max-bad-rows allows. One is at {first}")

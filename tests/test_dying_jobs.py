@@ -1,0 +1,225 @@
+"""A job that dies leaves the old dataset, the new one or "incomplete", and the same command finishes it."""
+
+import errno
+import itertools
+import os
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext, suppress
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import shardmill
+from shardmill import DataError, ShardmillError, StorageError
+from shardmill.dataset import commit, pieces
+from shardmill.job import stages, writing
+from shardmill.job.destination import Run
+from shardmill.job.spec import JobSpec
+from shardmill.storage import files, stores
+
+OLD, NEW = [1, 2], list(range(10, 70))
+# The options, the output's name, and what it holds before and after.
+CASES = {
+    "error": ({}, "out", None, NEW),
+    "ignore": ({"mode": "ignore"}, "out", None, NEW),
+    "overwrite": ({"mode": "overwrite"}, "out", OLD, NEW),
+    "append": ({"mode": "append"}, "out", OLD, OLD + NEW),
+    "overwrite-partitions": ({"mode": "overwrite-partitions", "partition_by": "odd"}, "out", OLD, [1, *NEW]),
+    "one file": ({"mode": "overwrite"}, "out.tfrecord", OLD, NEW),
+}
+
+
+class Killed(BaseException):
+    pass
+
+
+def rows(ids, odd):
+    return pa.table({"id": ids, "odd": odd})
+
+
+def found_in(path):
+    try:
+        return sorted(shardmill.read(path, ["id"]).read_all()["id"].to_pylist())
+    except ShardmillError as error:
+        assert "incomplete" in str(error) or "no file, folder" in str(error) or "no data files" in str(error)
+        return "incomplete" if "incomplete" in str(error) else None
+
+
+@contextmanager
+def failing(number, how):
+    """Fails one storage call or, as a dead process makes none, that call and all after it. Yields the calls made."""
+    calls, counter = [], itertools.count()
+
+    def guarded(real):
+        def call(*arguments):
+            calls.append(index := next(counter))
+            if index == number or (how is Killed and index > number):
+                raise Killed if how is Killed else OSError(errno.ENOSPC, "No space left on device")
+            return real(*arguments)
+
+        return call
+
+    def write(file, data, real=pieces.StagedFile.write):
+        with files.reporting(file.path, "write"):
+            guarded(real)(file, data)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(stores, "locate", guarded(stores.locate))
+        patch.setattr(pieces.StagedFile, "write", write)
+        yield calls
+
+
+@pytest.fixture
+def tasks_done(monkeypatch):
+    """Grows with each write task that really runs."""
+    done, real = [], writing.TaskWriter.close
+    monkeypatch.setattr(writing.TaskWriter, "close", lambda writer: done.append(real(writer)) or done[-1])
+    return done
+
+
+@pytest.mark.parametrize(("store", "how"), [("disk", OSError), ("disk", Killed), ("s3", OSError), ("s3", Killed)])
+@pytest.mark.parametrize("case", CASES)
+def test_each_storage_call_fails_in_turn(case, store, how, tmp_path, request, tasks_done):
+    options, name, before, after = CASES[case]
+    root = str(tmp_path) if store == "disk" else request.getfixturevalue("s3").uri
+    pq.write_table(rows(NEW, [False] * 60), source := tmp_path / "in.parquet", row_group_size=30)
+    options = options | {"workers": 1} | ({"shard_size": "700-1600"} if name == "out" else {})
+
+    def attempt(number):
+        folder = f"{root}/{number}"
+        if before:
+            shardmill.write(rows(before, [True, False]), f"{folder}/{name}", **options)
+        with failing(number, how) as calls, suppress(Killed, StorageError):
+            shardmill.convert(source, f"{folder}/{name}", **options)
+            return folder, len(calls), True
+        return folder, len(calls), False
+
+    _, count, _ = attempt(10**6)
+    task_count = len(tasks_done) - bool(before)
+    # The emulator is slow, so each case takes other calls there, unless EVERY_FAULT is set.
+    stride = 1 if store == "disk" or os.environ.get("EVERY_FAULT") else 40
+    seen = []
+    for number in range((7 * list(CASES).index(case) + 3 * (how is Killed)) % stride, count, stride):
+        folder, _, has_ended = attempt(number)
+        seen.append(state := found_in(f"{folder}/{name}"))
+        assert state in ([after] if has_ended else [before, after, "incomplete"]), number
+        left = [file for file in files.children(folder, recursive=True)[0] if "/_shardmill" in file.path]
+        # A job that was killed as it ended has nothing left to do, and nothing tells its rerun from a new job.
+        if not has_ended and not (how is Killed and state == after and not left):
+            receipts = sum(file.path.endswith(".receipt") and file.size > 0 for file in left)
+            tasks_done.clear()
+            shardmill.convert(source, f"{folder}/{name}", **options)
+            assert len(tasks_done) <= max(task_count - receipts, 0), number
+        assert found_in(f"{folder}/{name}") == after, number
+        assert not [file for file in files.children(folder, recursive=True)[0] if "/_shardmill" in file.path], number
+    assert stride > 1 or ("incomplete" in seen and before in seen and after in seen)
+
+
+@pytest.fixture
+def slow_job(tmp_path):
+    """A command of many tasks, over an old dataset."""
+    table = pa.table({"id": np.arange(400_000), "noise": np.random.default_rng(0).random(400_000)})
+    pq.write_table(table, tmp_path / "in.parquet", row_group_size=2000)
+    shardmill.write(table.slice(0, 2), tmp_path / "out")
+    arguments = ["convert", tmp_path / "in.parquet", tmp_path / "out", "--mode=overwrite", "--shard-size=60kB"]
+    return [*map(str, arguments), "--compression=gzip", "--workers=1"]
+
+
+def wait_for(process, sign):
+    while not sign():
+        assert process.poll() is None
+        time.sleep(0.001)
+
+
+@pytest.mark.parametrize(
+    ("stop", "sign"), [("SIGKILL", "*/*.receipt"), ("SIGKILL", "intent.json"), ("SIGINT", "*/*.receipt")]
+)
+def test_a_real_process_is_killed_and_resumed(slow_job, tmp_path, cli, stop, sign):
+    out = tmp_path / "out"
+    process = subprocess.Popen([sys.executable, "-m", "shardmill", *slow_job], stderr=subprocess.PIPE, text=True)
+    wait_for(process, lambda: len(list((out / "_shardmill").glob(sign))) > 2 * ("*" in sign))
+    process.send_signal(getattr(signal, stop))
+    assert "Traceback" not in process.communicate()[1]
+    state = found_in(out)
+    assert state in ([0, 1], "incomplete", list(range(400_000)))
+    status, said, _ = cli(*slow_job)
+    assert (status, "Resumed" in said or state != [0, 1]) == (0, True)
+    assert shardmill.read(out).read_all()["id"].to_pylist() == list(range(400_000))
+    assert {path.name for path in out.glob("_*")} == {"_SUCCESS", "_manifest.json"}
+
+
+def test_a_dead_spark_worker_fails_the_job_and_another_engine_resumes(spark, slow_job, tmp_path, cli, monkeypatch):
+    from shardmill.spark import engine
+
+    def dying(stage, staging, shared, tasks, batches, real=engine._run_tasks):
+        batches = list(batches)
+        if batches[0]["id"][0].as_py() == 3:
+            os.kill(os.getpid(), signal.SIGKILL)
+        yield from real(stage, staging, shared, tasks, batches)
+
+    monkeypatch.setattr(engine, "_run_tasks", dying)
+    dying.__module__ = "__main__"  # so that it is sent by value
+    status, _, error = cli(*slow_job, "--engine=spark")
+    assert (status, "resumes" in error, found_in(tmp_path / "out")) == (1, True, [0, 1])
+    assert "Resumed" in cli(*slow_job)[1]
+    assert len(found_in(tmp_path / "out")) == 400_000
+
+
+def test_a_receipt_of_other_input_is_not_used(saved, tmp_path, monkeypatch):
+    source = saved("in.csv", "id\n1\n")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(commit, "commit", lambda *_: signal.default_int_handler(signal.SIGINT, None))
+        shardmill.convert(source, tmp_path / "out")
+    assert found_in(tmp_path / "out") == "incomplete"
+    saved("in.csv", "id\n2\n")
+    os.utime(source, (1, 1))
+    shardmill.convert(source, tmp_path / "out")
+    assert (found_in(tmp_path / "out"), (tmp_path / "out/_shardmill").exists()) == ([2], False)
+
+
+def inline(stage, shared, tasks):
+    return [stage.run(shared, task, lambda _: None) for task in tasks]
+
+
+@pytest.mark.parametrize("stage_name", ["survey", "write"])
+@pytest.mark.parametrize("content", ["id\n3\n4\n", "id\nx", "id\n1\n2\n3\n", None])
+def test_an_input_that_changes_mid_job(saved, tmp_path, stage_name, content):
+    source = saved("in.csv", "id\n1\n2\n")
+    os.utime(source, (1, 1))
+
+    def changing(stage, shared, tasks):
+        if stage.name == stage_name:
+            source.unlink() if content is None else saved("in.csv", content)
+        return inline(stage, shared, tasks)
+
+    with pytest.raises(StorageError, match=r"in\.csv: it changed while the job ran"):
+        stages.run_stages(stages.plan(Run.of(JobSpec.of(input=source, output=tmp_path / "out"))), changing)
+
+
+@pytest.mark.parametrize("mode", ["error", "overwrite", "append"])
+@pytest.mark.parametrize("has_lock", [True, False])
+def test_two_jobs_on_one_output_never_mix(saved, tmp_path, monkeypatch, mode, has_lock):
+    if not has_lock:  # as on an object store
+        monkeypatch.setattr(commit, "locked", lambda _: nullcontext())
+    sources = [saved(f"{first}.csv", f"id\n{first}\n{first + 1}\n") for first in (10, 20)]
+
+    def succeeds(source, out):
+        try:
+            return bool(shardmill.convert(source, out, mode=mode, num_shards=2))
+        except (StorageError, DataError):
+            return False
+
+    for attempt in range(15):
+        with ThreadPoolExecutor(2) as pool:
+            ended = list(pool.map(succeeds, sources, [out := tmp_path / f"out{attempt}"] * 2))
+        allowed = [[10, 11], [20, 21]] if mode != "append" else [[10, 11, 20, 21]]
+        for source in [source for source, has_ended in zip(sources, ended, strict=True) if not has_ended]:
+            assert succeeds(source, out) or mode == "error"
+        assert found_in(out) in allowed
+        assert mode != "error" or ended != [True, True]
