@@ -5,6 +5,7 @@ import json
 import re
 import tempfile
 from collections import Counter
+from dataclasses import replace
 from decimal import Decimal
 from html.parser import HTMLParser
 from pathlib import Path
@@ -51,7 +52,13 @@ def parted(tmp_path_factory):
         "amount": np.where(np.arange(6000) % 1000 == 0, np.nan, rng.normal(size=6000) + 2 * is_test),
         "steady": rng.normal(size=6000),
     }
-    shardmill.write(table, path, split_column="part", shard_size="100kB-200kB")
+    listed = []
+    for name in "train", "test":
+        manifest = shardmill.write(pa.table(table).filter(table["part"] == name), path / name, shard_size="200kB-400kB")
+        listed += [replace(shard, path=f"{name}/{shard.path}") for shard in manifest.shards]
+        (path / name / "_manifest.json").unlink()
+    manifest = replace(manifest, shards=tuple(listed), splits=("train", "test"))
+    (path / "_manifest.json").write_text(json.dumps(manifest.to_dict()))
     return path, table
 
 
@@ -258,7 +265,7 @@ def test_other_tools_records_and_empty_datasets(saved, tmp_path):
 def test_splits_are_told_apart_on_shared_bins(parted, cli):
     path, table = parted
     report = json.loads(cli("stats", path, "--json")[1])
-    assert (report["splits"], report["shard_size"]) == ({"train": 4500, "test": 1500}, [100_000, 200_000])
+    assert (report["splits"], report["shard_size"]) == ({"train": 4500, "test": 1500}, [200_000, 400_000])
     amount = by_key(report)["amount"]
     for name, own in amount["splits"].items():
         values = table["amount"][table["part"] == name]
@@ -304,7 +311,7 @@ def test_the_page_sets_splits_side_by_side_and_shards_against_their_range(parted
     report = shardmill.stats(parted[0], html=tmp_path / "page.html")
     texts = Parsed(tmp_path / "page.html").texts
     assert texts.count("Values") == 2 * 2  # numeric features, splits
-    assert {"100.0 kB", "200.0 kB", f"{len(report['shards']) - 1} in range, 1 below"} <= set(texts)
+    assert {"200.0 kB", "400.0 kB", f"{len(report['shards']) - 1} in range, 1 below"} <= set(texts)
 
 
 def test_names_and_values_stay_text(cli, tmp_path):

@@ -29,7 +29,7 @@ class Inspection(NamedTuple):
 
 
 def split_name(split: Split) -> str | None:
-    return getattr(split.stored, "split", None)
+    return split.stored.split if split.stored else None
 
 
 def split_names(source: Reading) -> list[str]:

@@ -93,7 +93,7 @@ def statistics(source: Reading, map_tasks: MapTasks) -> dict[str, Any]:
     own = {name: merge_all(summaries) for name, summaries in parts.items()}
     whole = merge_all(own.values()) if own else summariser.empty()
     splits = {name: own[name] for name in split_names(source) if name in own}
-    ranges = {getattr(manifest, "shard_size", None) for manifest in source.manifests}
+    ranges = {manifest.shard_size for manifest in source.manifests}
     shard_size = ranges.pop() if len(ranges) == 1 else None
     shards = listed_files(source)
     return {
