@@ -1,13 +1,14 @@
 """Parse specs for `tf.io`."""
 
 import os
+from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any
 
 from shardmill.errors import needs_extra
 from shardmill.job.checking import schema_at
 from shardmill.schema.model import Schema
-from shardmill.schema.parsing import tensors
+from shardmill.schema.parsing import Tensor, tensors
 from shardmill.schema.tf_export import Repeated, Symbol, call
 
 with needs_extra("tensorflow"):
@@ -20,12 +21,17 @@ def parse_spec(schema: Schema | str | os.PathLike[str]) -> Any:
     For SequenceExamples it is a pair: the context's features and the feature lists'.
     """
     schema = schema if isinstance(schema, Schema) else schema_at(os.fspath(schema))
-    every = tensors(schema)
+    context, lists = specs(tensors(schema))
+    return context if schema.record == "example" else (context, lists)
+
+
+def specs(every: Sequence[Tensor]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The context's features and the feature lists'."""
     context, lists = (
         {tensor.name: _made(call(tensor)) for tensor in every if tensor.in_steps == in_steps}
         for in_steps in (False, True)
     )
-    return context if schema.record == "example" else (context, lists)
+    return context, lists
 
 
 def _made(value: Any) -> Any:

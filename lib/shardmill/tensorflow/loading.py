@@ -1,0 +1,112 @@
+"""`shardmill.tensorflow.load`."""
+
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from typing import Any
+
+from shardmill.errors import UsageError, needs_extra
+from shardmill.job.api import Path
+from shardmill.job.spec import ReadSpec
+from shardmill.tensorflow import records, shards
+from shardmill.tensorflow.elements import Names, Padding, Parser
+
+with needs_extra("tensorflow"):
+    import tensorflow as tf
+
+_SHUFFLE_RECORDS = 10_000
+_SHUFFLE_BYTES = 256_000_000
+
+
+def load(
+    path: Path | Sequence[Path],
+    split: str | None = None,
+    batch_size: int | None = None,
+    label: Names | None = None,
+    *,
+    columns: Names | None = None,
+    shuffle: bool | int = False,
+    seed: int | None = None,
+    repeat: bool | int = False,
+    drop_remainder: bool = False,
+    padded: bool | Padding = False,
+    decode: bool = False,
+    worker_index: int | None = None,
+    num_workers: int | None = None,
+    schema: Any = None,
+    manifest: Path | None = None,
+) -> Any:
+    """TFRecord files, folders or globs as a `tf.data.Dataset` of dicts of tensors.
+
+    Args:
+        split: The split to read. A dataset that has splits needs one.
+        batch_size: Without it, each element is one record.
+        label: Makes each element `(features, label)`. Several names give a dict of labels.
+        columns: The features to parse. Default: all.
+        shuffle: True, or the number of records to mix at once. Each pass has a new order.
+        seed: Makes the shuffle repeatable.
+        repeat: The number of passes, or True for no end.
+        drop_remainder: Drops each pass's last batch if it is short.
+        padded: Pads ragged features to the batch's longest: with 0 or "", or with a dict's value for their name.
+        decode: Undoes `pack` and `encoding`.
+        worker_index: Which share to read, from 0. The `num_workers` shares hold every record once.
+        schema: A Schema or a schema file. Default: the manifest's, else inferred from all the records.
+        manifest: The dataset's manifest, where it is kept elsewhere.
+    """
+    counts = {"batch_size": batch_size, "shuffle": shuffle, "repeat": repeat, "num_workers": num_workers}
+    for name, count in counts.items():
+        _check_count(name, count)
+    _check_worker(worker_index, num_workers)
+    if seed is not None and not shuffle:
+        raise UsageError("a seed has no effect without a shuffle", "Add shuffle=True.")
+    if batch_size is None and (padded or drop_remainder):
+        raise UsageError(f"`{'padded' if padded else 'drop_remainder'}` applies to batches", "Give a batch_size.")
+
+    spec = ReadSpec.of(input=path, schema=schema, input_manifest=manifest)
+    share = shards.find(spec, split, worker_index or 0, num_workers or 1)
+    padding = padded if isinstance(padded, Mapping) else {} if padded else None
+    parser = Parser(share.schema, columns, label, decode=decode, padding=padding)
+
+    dataset = records.shuffled(share, _buffer(share, shuffle), seed) if shuffle else records.in_order(share)
+    # Single records are parsed in batches too, which is several times faster.
+    dataset = dataset.batch(batch_size or records.run_length(share), drop_remainder)
+    dataset = dataset.map(parser.parse, num_parallel_calls=tf.data.AUTOTUNE)
+    if batch_size is None:
+        dataset = _unbatched(dataset.prefetch(tf.data.AUTOTUNE))
+    if share.records is not None:
+        full, rest = divmod(share.records, batch_size or 1)
+        dataset = dataset.apply(tf.data.experimental.assert_cardinality(full + (rest > 0 and not drop_remainder)))
+    if repeat:
+        dataset = dataset.repeat(None if repeat is True else repeat)
+    options = tf.data.Options()
+    if num_workers is not None:  # or a distribution strategy would take a share of the share
+        options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
+    return (dataset.prefetch(tf.data.AUTOTUNE) if batch_size else dataset).with_options(options)
+
+
+def _check_count(name: str, count: object) -> None:
+    is_switch = name in ("shuffle", "repeat")
+    if count is None or (is_switch and isinstance(count, bool)):
+        return
+    if isinstance(count, bool) or not isinstance(count, Integral) or int(count) < 1:
+        raise UsageError(f"{name} is {count!r}", f"Give {'True, False or ' * is_switch}a whole number from 1.")
+
+
+def _check_worker(index: int | None, count: int | None) -> None:
+    if (index is None) != (count is None):
+        raise UsageError("a share needs both worker_index and num_workers", "Give both, or neither.")
+    if count is not None and index not in range(count):
+        raise UsageError(f"worker_index is {index!r}", f"Number the {count} workers from 0 to {count - 1}.")
+
+
+def _buffer(share: shards.Share, shuffle: bool | int) -> int:
+    if shuffle is not True:
+        return shuffle
+    return min(_SHUFFLE_RECORDS, _SHUFFLE_BYTES // (share.record_bytes or 1) + 1)
+
+
+def _unbatched(batches: Any) -> Any:
+    rows = batches.unbatch()
+    if not any(isinstance(spec, tf.RaggedTensorSpec) for spec in tf.nest.flatten(rows.element_spec)):
+        return rows
+    # A ragged batch's row is a plain tensor that is still declared ragged, which `padded_batch` refuses. A map mends it.
+    return rows.map(lambda *element: element if len(element) > 1 else element[0])
