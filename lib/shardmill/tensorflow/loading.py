@@ -52,6 +52,8 @@ def load(
         schema: A Schema or a schema file. Default: the manifest's, else inferred from all the records.
         manifest: The dataset's manifest, where it is kept elsewhere.
     """
+    if not isinstance(split, str | None):
+        raise UsageError(f"split is {split!r}", f"Give a split's name, or write batch_size={split!r}.")
     counts = {"batch_size": batch_size, "shuffle": shuffle, "repeat": repeat, "num_workers": num_workers}
     for name, count in counts.items():
         _check_count(name, count)

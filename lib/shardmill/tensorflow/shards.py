@@ -55,7 +55,9 @@ def find(spec: ReadSpec, split: str | None, worker: int, workers: int) -> Share:
     foreign = [source.file for source in sources if source.manifest is None]
     detected = dict(zip(foreign, files.in_parallel(compression_of, foreign), strict=True))
     parts = [
-        Part(each.file.path, each.manifest.compression if each.manifest else detected[each.file], prefixes[each.folders])
+        Part(
+            each.file.path, each.manifest.compression if each.manifest else detected[each.file], prefixes[each.folders]
+        )
         for each in sources
     ]
     if foreign:
@@ -68,7 +70,8 @@ def find(spec: ReadSpec, split: str | None, worker: int, workers: int) -> Share:
 
 
 def _split_of(source: Source) -> str | None:
-    return source.stored.split if source.stored else None
+    manifest = source.manifest
+    return source.file.path.split("/")[-2 - len(manifest.partition_by)] if manifest and manifest.splits else None
 
 
 def _of_split(sources: list[Source], split: str | None, paths: list[str]) -> list[Source]:
@@ -119,7 +122,10 @@ def _prefix(source: Source, schema: Schema) -> bytes:
 def _spellings(node: Node, axes: str = "") -> Iterator[tuple[str, str]]:
     """Under each key, what a parser must know of its values: their kind or unit, and which row lengths they have."""
     if node.values and node.type != pa.null():
-        yield node.values.key, axes + (types.spell(node.type) if pa.types.is_temporal(node.type) else str(node.values.kind))
+        yield (
+            node.values.key,
+            axes + (types.spell(node.type) if pa.types.is_temporal(node.type) else str(node.values.kind)),
+        )
     for child in node.children:
         yield from _spellings(child, axes + "ragged " * (node.lengths is not None))
 
