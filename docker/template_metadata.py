@@ -5,7 +5,7 @@ from typing import Any
 
 from shardmill.job.spec import JobSpec
 
-_NOT_FOR_DATAFLOW = ("engine", "engine_args", "workers", "temp_dir")
+_NOT_FOR_DATAFLOW = ("engine", "engine_args", "workers", "temp_dir", "transform")
 
 
 def metadata() -> dict[str, Any]:

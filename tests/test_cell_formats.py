@@ -139,7 +139,7 @@ def test_a_plain_file_under_a_schema_is_read_once(saved):
     source = open_input(
         ReadSpec.of(input=saved("in.csv", "x,d\n1.234,2024-01-01\n"), schema=Schema.of({"x": "float64", "d": "date"}))
     )
-    assert source.survey_tasks() == []
+    assert source.survey_work()[1] == []
 
 
 def test_the_way_back_keeps_the_spelling_and_json_keeps_numbers(saved, tmp_path):

@@ -134,6 +134,19 @@ def test_partitions(write, out):
     assert [shard.parent.parent for shard in shards(out)] == [out] * 7
 
 
+def test_row_steps_and_a_shuffle(write, out, tmp_path):
+    table = pa.table({"id": range(400), "word": ["a", "b"] * 200})
+    (words := tmp_path / "words.txt").write_text("b\n")
+    options = {"where": "id >= 100", "split": "train=0.7,test=0.3", "vocabulary": f"word={words}"}
+    write(table, 2, shuffle=True, index=True, **options)
+    shardmill.write(table, tmp_path / "plain", **options)
+    for split in "train", "test":
+        assert rows_of(out / split) == rows_of(tmp_path / "plain" / split)
+        order = shardmill.read(out / split).read_all()["id"].to_pylist()
+        assert abs(np.corrcoef(order, range(len(order)))[0, 1]) < 0.6
+    assert len(list(out.rglob("*.tfindex"))) == 2
+
+
 def test_bad_rows_are_quarantined(write, out, saved):
     write(pa.table({"id": [1, 300, 3]}), schema=str(saved("s.yaml", "features: {id: int8}")), on_bad_rows="quarantine")
     assert rows_of(out) == [{"id": 1}, {"id": 3}]

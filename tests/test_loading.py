@@ -11,7 +11,6 @@ import pytest
 import tensorflow as tf
 
 import shardmill
-from fabricated import write_splits
 from oracles import example, framed, shards
 from shardmill import DataError, Schema, SchemaError, UsageError
 from shardmill.tensorflow import load
@@ -69,7 +68,10 @@ def foreign(tmp_path_factory):
 def splits(tmp_path_factory):
     path = tmp_path_factory.mktemp("splits") / "out"
     table = pa.table({"id": IDS[:10], "day": [row // 4 for row in IDS[:10]]})
-    write_splits({"train": table[:7], "test": table[7:]}, path, partition_by="day")
+    table = table.append_column("part", [["train"] * 7 + ["test"] * 3])
+    shardmill.write(
+        table, path, schema={"features": {"id": "int64", "day": "int64"}}, split_column="part", partition_by="day"
+    )
     return path
 
 
@@ -165,7 +167,7 @@ def test_a_split_is_not_mixed_with_data_that_has_none(splits, dataset):
 
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_an_empty_split(tmp_path, shuffle):
-    write_splits({"train": TABLE[:5], "test": TABLE[:0]}, tmp_path / "out")
+    shardmill.write(TABLE[:5], tmp_path / "out", split="train=0.999999,test=0.000001")
     empty = load(tmp_path / "out", "test", 8, shuffle=shuffle)
     assert (len(empty), list(empty), set(empty.element_spec)) == (0, [], set(COLUMNS))
 

@@ -5,7 +5,6 @@ import json
 import re
 import tempfile
 from collections import Counter
-from dataclasses import replace
 from decimal import Decimal
 from html.parser import HTMLParser
 from pathlib import Path
@@ -52,13 +51,7 @@ def parted(tmp_path_factory):
         "amount": np.where(np.arange(6000) % 1000 == 0, np.nan, rng.normal(size=6000) + 2 * is_test),
         "steady": rng.normal(size=6000),
     }
-    listed = []
-    for name in "train", "test":
-        manifest = shardmill.write(pa.table(table).filter(table["part"] == name), path / name, shard_size="200kB-400kB")
-        listed += [replace(shard, path=f"{name}/{shard.path}") for shard in manifest.shards]
-        (path / name / "_manifest.json").unlink()
-    manifest = replace(manifest, shards=tuple(listed), splits=("train", "test"))
-    (path / "_manifest.json").write_text(json.dumps(manifest.to_dict()))
+    shardmill.write(table, path, split_column="part", shard_size="200kB-400kB")
     return path, table
 
 

@@ -171,7 +171,7 @@ def test_a_glob_lists_only_under_its_prefix_and_past_1000_keys(s3):
     s3.put("other/0.csv", b"")
     assert {file.path for file in expand(f"{s3.uri}/data/**/*.csv")[0]} == paths
     listings = [request for request in s3.server.requests() if "list-type" in request]
-    assert len(listings) == 3  # the glob as a plain name, and two pages
+    assert len(listings) == 4  # the glob as a file's name and as a folder's, and two pages
     assert all("prefix=data" in request for request in listings)
 
 

@@ -7,7 +7,6 @@ import tensorflow as tf
 import tensorflow_datasets as tfds
 
 import shardmill
-from fabricated import write_splits
 from shardmill import Schema, SchemaError, UsageError
 from shardmill.dataset.tfds import check, metadata
 
@@ -100,11 +99,23 @@ def test_empty_shards(tmp_path):
 
 
 def test_splits(tmp_path):
-    built = builder(
-        tmp_path, write_splits({"train": IDS[:80], "held-out": IDS[80:], "unused": IDS[:0]}, tmp_path, num_shards=3)
-    )
+    table = IDS.append_column("part", [["train"] * 80 + ["held-out"] * 20])
+    built = builder(tmp_path, shardmill.write(table, tmp_path, split_column="part", num_shards=3))
     assert {name: len(each) for name, each in built.as_dataset().items()} == {"train": 80, "held-out": 20}
     assert ids(built, "train[-2:]+held-out[:50%]") == list(range(78, 90))
+
+
+def test_the_option_writes_the_metadata_and_keeps_it_true(tmp_path, saved, cli):
+    source, out = saved("in.csv", "id\n" + "\n".join(map(str, range(100)))), tmp_path / "My Data"
+    for mode in "error", "overwrite":
+        assert cli("convert", source, out, "--tfds", "--split=train=0.8,test=0.2", f"--mode={mode}")[0] == 0
+    built = tfds.builder_from_directory(out)
+    assert (built.name, sorted(ids(built, "train") + ids(built, "test"))) == ("my_data", list(range(100)))
+    assert cli("verify", out)[0] == 0
+    assert "Write the whole dataset again" in cli("convert", source, out, "--mode=append")[2]
+    assert "cannot read compressed" in cli("convert", source, tmp_path / "no", "--tfds", "--compression=gzip")[2]
+    assert cli("convert", source, out, "--mode=overwrite")[0] == 0
+    assert [path.name for path in out.glob("*.json")] == ["_manifest.json"]
 
 
 def test_a_single_file(tmp_path):
@@ -114,7 +125,7 @@ def test_a_single_file(tmp_path):
 def test_a_null_is_an_error_and_never_a_value(tmp_path):
     built = builder(tmp_path, shardmill.write({"id": [1, None]}, tmp_path))
     assert ids(built, "train[:1]") == [1]
-    with pytest.raises(tf.errors.InvalidArgumentError, match="id .* is required"):
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"id .* is required"):
         rows(built)
 
 

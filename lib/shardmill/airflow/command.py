@@ -32,6 +32,12 @@ def _flag(name: str, value: Any) -> str:
     flag = name.replace("_", "-")
     if isinstance(value, bool):
         return f"--{flag}" if value else f"--no-{flag}"
+    if isinstance(value, dict):
+        if any(isinstance(item, tuple | list) or "=" in key for key, item in value.items()):
+            raise UsageError(
+                f"--{flag}: a list, or a name with =, cannot be passed to the job's process", "Give a file."
+            )
+        value = [key if item is None else f"{key}={item}" for key, item in value.items()]
     if isinstance(value, tuple | list):
         if any("," in str(item) for item in value):
             raise UsageError(f"--{flag}: a name holds a comma, which would cut it in two", "Rename it in a schema.")

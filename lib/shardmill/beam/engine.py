@@ -20,7 +20,7 @@ from shardmill.job.destination import Outcome, Run
 from shardmill.job.local import cores
 from shardmill.job.progress import Progress
 from shardmill.job.spec import JobSpec
-from shardmill.job.stages import STAGES, MapTasks
+from shardmill.job.stages import MapTasks
 from shardmill.job.stats.spec import StatsSpec
 from shardmill.storage import files
 
@@ -32,7 +32,7 @@ def run_job(run: Run, progress: Progress) -> Outcome | None:
     is_template = bool(options.view_as(GoogleCloudOptions).template_location)
     pipeline = beam.Pipeline(options=options)
     job = pipeline | "Start" >> beam.Impulse() | "Plan" >> beam.Map(_plan, run)
-    job = reduce(after, STAGES, job)
+    job = reduce(after, stages.stages_for(run.spec), job)
     _ = job | "Commit" >> beam.Map(_commit, run, reports=not is_template, raises=not _is_local(options))
     progress.begin("beam", None)
     try:

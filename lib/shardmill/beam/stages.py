@@ -33,7 +33,7 @@ def after(job: Any, stage: Stage) -> Any:
     shared = beam.pvalue.AsSingleton(job | f"{name}/Share" >> beam.Map(_shared))
     results = (
         job
-        | f"{name}/List" >> beam.FlatMap(_tasks)
+        | f"{name}/List" >> beam.FlatMap(_tasks, STAGES.index(stage))
         | f"{name}/Spread" >> beam.GroupByKey()
         | f"{name}/Run" >> beam.Map(_run_task, stage.name, shared)
     )
@@ -45,9 +45,9 @@ def _shared(state: bytes) -> tuple[str, bytes]:
     return (job.run.staging, pickle.dumps(job.shared)) if isinstance(job, Job) else ("", b"")
 
 
-def _tasks(state: bytes) -> Iterator[tuple[int, bytes]]:
+def _tasks(state: bytes, stage: int) -> Iterator[tuple[int, bytes]]:
     job = pickle.loads(state)
-    yield from enumerate(map(pickle.dumps, job.tasks if isinstance(job, Job) else ()))
+    yield from enumerate(map(pickle.dumps, job.tasks_of(STAGES[stage]) if isinstance(job, Job) else ()))
 
 
 def _run_task(indexed: tuple[int, Iterable[bytes]], stage: str, shared: tuple[str, bytes]) -> tuple[int, bytes]:

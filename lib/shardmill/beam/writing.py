@@ -1,7 +1,9 @@
 """`WriteTFRecords`."""
 
 import pickle
+import secrets
 from collections.abc import Iterator
+from functools import reduce
 from typing import Any, NamedTuple
 
 import apache_beam as beam
@@ -51,6 +53,8 @@ class WriteTFRecords(beam.PTransform):  # type: ignore[misc]
         if not elements.is_bounded:
             raise UsageError("an unbounded input never ends, so its dataset would never be whole", "Bound it first.")
         spec = streams.stream_run(self._path, self._options).spec
+        if spec.sample:
+            raise UsageError("a sample is drawn by the rows' order, and a PCollection has none", "Filter it in Beam.")
         declared = None
         if needs_types(spec.given_schema):
             declared = rows.declared_columns(elements.element_type)
@@ -64,7 +68,8 @@ class WriteTFRecords(beam.PTransform):  # type: ignore[misc]
             | "Write" >> beam.ParDo(_WriteBundles(declared), beam.pvalue.AsSingleton(opened))
         )
         job = opened | "Gather" >> beam.Map(_gather, declared, beam.pvalue.AsList(receipts))
-        return after(job, stages.PACK) | "Commit" >> beam.Map(
+        remaining = stages.stages_for(spec)
+        return reduce(after, remaining[remaining.index(stages.WRITE) + 1 :], job) | "Commit" >> beam.Map(
             _commit, beam.pvalue.AsSingleton(opened)
         ).with_output_types(Written)
 
@@ -133,7 +138,9 @@ class _WriteBundles(beam.DoFn):  # type: ignore[misc]
             return
         columns = columns if needs_types(destination.run.spec.given_schema) else None
         if columns not in self._writers:
-            self._writers[columns] = StreamWriter(_job(destination, columns).shared)
+            self._writers[columns] = StreamWriter(
+                _job(destination, columns).shared, secrets.randbelow(streams.MOST_TASKS)
+            )
         self._writers[columns].add(table)
         self._seen |= dict.fromkeys(table.schema.names)
         Metrics.counter("shardmill", "rows_written").inc(table.num_rows)

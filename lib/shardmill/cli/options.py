@@ -10,7 +10,7 @@ from shardmill.job.spec import ReadSpec
 
 F = TypeVar("F", bound=Callable[..., None])
 
-_ARGUMENTS = ("input", "output", "engine_args")
+_NO_FLAGS = ("input", "output", "engine_args", "transform")
 _METAVARS = {
     "schema": "FILE",
     "shard_size": "MIN-MAX",
@@ -20,6 +20,19 @@ _METAVARS = {
     "input_manifest": "FILE",
     "partition_by": "COL,...",
     "run_id": "ID",
+    "where": "CONDITION",
+    "load_files": "COL,...",
+    "files_root": "DIR",
+    "non_finite": "[NAME=]RULE,...",
+    "split": "NAME=SHARE,...",
+    "split_by": "COL,...",
+    "split_column": "COL",
+    "sample": "SHARE",
+    "rebalance": "COL",
+    "class_shares": "CLASS=SHARE,...",
+    "vocabulary": "NAME[=N|FILE],...",
+    "hash_buckets": "NAME=N,...",
+    "end_of_text": "TOKEN",
 }
 
 
@@ -55,7 +68,7 @@ def with_options(spec: type[ReadSpec]) -> Callable[[F], F]:
         signature = inspect.signature(command)
         own = [each for each in signature.parameters.values() if each.kind != each.VAR_KEYWORD]
         fields = zip(option_names(spec), spec.model_fields.values(), strict=True)
-        added = [_option(name, field) for name, field in fields if name not in _ARGUMENTS]
+        added = [_option(name, field) for name, field in fields if name not in _NO_FLAGS]
         command.__signature__ = signature.replace(parameters=own + added)  # type: ignore[attr-defined]
         command.__annotations__ = {each.name: each.annotation for each in own + added}
         return command

@@ -44,7 +44,14 @@ def summarise(outcome: "Outcome", place: "Place", seconds: float) -> dict[str, A
         "smallest_shard": min(sizes, default=0),
         "largest_shard": max(sizes, default=0),
         "seconds": round(seconds, 3),
-        "glob": place.glob(manifest.format, manifest.compression, len(manifest.partition_by)),
+        "glob": place.glob(manifest),
+        "splits": {
+            split: {
+                "rows": sum(shard.records for shard in written if manifest.split_of(shard) == split),
+                "glob": place.glob(manifest, split),
+            }
+            for split in manifest.splits
+        },
         "notes": outcome.notes,
     }
 
@@ -63,8 +70,12 @@ def job_text(summary: dict[str, Any]) -> str:
         f" ({size_text(summary['bytes'] / seconds)}/s).",
         *[f"The dataset now has {counted(summary['total_rows'], 'row')}."] * (summary["total_rows"] != summary["rows"]),
         *summary["notes"],
-        f"For trainers: {summary['glob']}{compression}" if is_tfrecord else f"Output: {summary['glob']}",
     ]
+    heading, ending = ("For trainers", compression) if is_tfrecord else ("Output", "")
+    lines += [
+        f"{heading}, {name} ({counted(split['rows'], 'row')}): {split['glob']}{ending}"
+        for name, split in summary["splits"].items()
+    ] or [f"{heading}: {summary['glob']}{ending}"]
     return "\n".join(map(printable, lines))
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 
 import numpy as np
 import pyarrow as pa
@@ -11,9 +12,11 @@ from shardmill.codec.arrays import Ints, Mask
 from shardmill.codec.cell_types import CellFacts
 from shardmill.codec.kernels import json_tape
 from shardmill.codec.kernels.json_tape import ARRAY, BOOL, NULL, NUMBER, OBJECT, STRING
-from shardmill.errors import DataError, in_column
+from shardmill.errors import BatchTooLongError, DataError, in_column
 from shardmill.schema import types
+from shardmill.schema.model import MOST_COLUMNS
 
+_MOST_CELLS = 1 << 24
 _KIND_NAMES = ("null", "a boolean", "a number", "a string", "an array", "an object")
 _FAULTS = {
     json_tape.SYNTAX: "it is not valid JSON",
@@ -30,13 +33,16 @@ class JsonFacts:
     numbers: CellFacts = field(default_factory=CellFacts)
     item: "JsonFacts | None" = None
     members: dict[str, "JsonFacts"] = field(default_factory=dict)
+    is_too_wide: bool = False  # its objects have so many keys that they are not followed
 
     def merged(self, other: "JsonFacts") -> "JsonFacts":
         members = dict(self.members)
         for key, facts in other.members.items():
             members[key] = members[key].merged(facts) if key in members else facts
         item = self.item.merged(other.item) if self.item and other.item else self.item or other.item
-        return JsonFacts(other.kinds | self.kinds, self.numbers.merged(other.numbers), item, members)
+        is_too_wide = self.is_too_wide or other.is_too_wide or len(members) > MOST_COLUMNS
+        kinds, numbers = other.kinds | self.kinds, self.numbers.merged(other.numbers)
+        return JsonFacts(kinds, numbers, item, {} if is_too_wide else members, is_too_wide)
 
     def type(self) -> pa.DataType:
         if len(self.kinds) > 1:
@@ -44,6 +50,9 @@ class JsonFacts:
                 "it holds " + " but ".join(f"{_KIND_NAMES[kind]} at {place}" for kind, place in self.kinds.items()),
                 "Give a schema that declares it as string, if all are scalars, or that leaves it out.",
             )
+        if self.is_too_wide:
+            cause = f"its objects have over {MOST_COLUMNS:,} different keys, the limit"
+            raise DataError(cause, "Give a schema that declares it as a map, such as map<string, int64>.")
         kind = next(iter(self.kinds), NULL)
         if kind == OBJECT:
             return pa.struct({key: facts.type() for key, facts in self.members.items()})
@@ -114,6 +123,8 @@ class Documents:
     def members(self, nodes: Ints, wanted: list[str]) -> list[Ints]:
         """The values of some objects under each wanted key."""
         self._expect(nodes, (OBJECT,), "an object")
+        if len(nodes) * len(wanted) > max(_MOST_CELLS, 16 * len(self._kinds)):
+            raise BatchTooLongError("its objects leave too many of their fields out", "Declare it as a map.")
         values = {key: np.full(len(nodes), -1) for key in wanted}
         for key, owners, children in self._members(nodes):
             if key in values:
@@ -165,8 +176,8 @@ class Documents:
                 values = self.array(children, item)
         return arrays.make_list(type_, offsets, values, valid)
 
-    def facts(self, nodes: Ints, place: Callable[[int], object]) -> JsonFacts:
-        """`place` says where a document is."""
+    def facts(self, nodes: Ints, place: Callable[[int], object], *, descends: bool = True) -> JsonFacts:
+        """`place` says where a document is. Unless it `descends`, only the keys of the nodes' objects are found."""
         kinds = self._kinds[nodes]
         facts = JsonFacts()
         for kind in np.flatnonzero(np.bincount(kinds)).tolist():
@@ -179,13 +190,14 @@ class Documents:
                 facts.item = self.facts(self._children(chosen)[1], place)
             elif kind == OBJECT:
                 try:
-                    members = list(self._members(chosen))
+                    members = list(islice(self._members(chosen), MOST_COLUMNS + 1))
                 except DataError as error:
                     error.row = self._row(chosen[error.row])
                     raise
-                for key, _, children in members:
+                facts.is_too_wide = len(members) > MOST_COLUMNS
+                for key, _, children in () if facts.is_too_wide else members:
                     with in_column(key):
-                        facts.members[key] = self.facts(children, place)
+                        facts.members[key] = self.facts(children, place) if descends else JsonFacts()
         return facts
 
 

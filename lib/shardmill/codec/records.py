@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from shardmill.codec import arrays
-from shardmill.codec.kernels import framing, status
+from shardmill.codec.kernels import framing, ordering, status
 from shardmill.codec.kernels.encode import SLACK
 from shardmill.codec.kernels.wire import MOST_RECORD_BYTES
 from shardmill.errors import DataError
@@ -70,23 +70,32 @@ def payloads(block: Block) -> pa.Array:
     return arrays.make_strings(pa.large_binary(), offsets, data)
 
 
-def grouped(block: Block, groups: arrays.Ints) -> list[Block]:
-    """The records of group 0, of group 1 and so on, each in their order."""
-    offsets = np.zeros(block.rows + 1, np.int64)
-    framing.record_offsets(block.data.address, block.rows, arrays.address(offsets))
-    framed = arrays.make_strings(pa.large_binary(), offsets, block.data)
-    counts = np.bincount(groups)
-    if len(counts) > 1:
-        framed = framed.take(arrays.from_numbers(np.argsort(groups, kind="stable")))
-    data, ends = framed.buffers()[2], arrays.offsets_of(framed)[arrays.offsets_from(counts)].tolist()
-    return [
-        Block(data.slice(start, stop - start), rows)
-        for (start, stop), rows in zip(pairwise(ends), counts.tolist(), strict=True)
-    ]
+def offsets(block: Block) -> arrays.Ints:
+    found = np.zeros(block.rows + 1, np.int64)
+    framing.record_offsets(block.data.address, block.rows, arrays.address(found))
+    return found
+
+
+def grouped(block: Block, groups: arrays.Ints) -> Iterator[tuple[int, Block, Any]]:
+    """Each group that has records, with a copy of them in their order, and with their rows in the block."""
+    order = np.argsort(groups.astype(np.min_scalar_type(groups.max())), kind="stable")
+    starts, counts = offsets(block), np.bincount(groups)
+    addresses, data = starts[order] + block.data.address, pa.allocate_buffer(block.data.size)
+    ordering.gather(arrays.address(addresses), 1, 0, block.rows, data.address, data.address + data.size)
+    present = np.flatnonzero(counts)
+    rows = arrays.offsets_from(counts[present])
+    ends = arrays.offsets_from(np.diff(starts)[order])[rows].tolist()
+    for group, (first, last), (start, stop) in zip(
+        present.tolist(), pairwise(rows.tolist()), pairwise(ends), strict=True
+    ):
+        yield group, Block(data.slice(start, stop - start), last - first), order[first:last]
 
 
 def split(block: Block, size: int) -> Iterator[Block]:
     """Smaller blocks: each of at most `size` bytes, or one record."""
+    if 0 < block.data.size <= size:
+        yield block
+        return
     rest = block.data
     while rest.size:
         part = whole_records(rest.slice(0, min(size, rest.size)))

@@ -5,11 +5,11 @@ finds an intent can finish it.
 """
 
 import json
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from shardmill.dataset import intents
+from shardmill.dataset import indexes, intents
 from shardmill.dataset.intents import Intent
 from shardmill.dataset.manifest import Manifest
 from shardmill.dataset.modes import ADDING_MODES, Target, present_files, stored_manifest
@@ -26,59 +26,67 @@ class Staged(NamedTuple):
 
     home: str  # its folder's name, in the place's work folder
     manifest: Manifest
-    shards: list[Piece]  # in the manifest's order, as are the side files
+    shards: list[Piece]  # in the manifest's order, as are the indexes and the side files
+    indexes: list[Piece]
     side_files: list[Piece]
     inputs: list[str]
     fingerprint: str | None  # of the inputs, where the job can be run again
 
 
-def look(place: Place) -> dict[str, int]:
-    """The files at an output, once any earlier commit there is finished."""
+@contextmanager
+def settled(place: Place) -> Iterator[bool]:
+    """Any earlier commit there is finished and, where the store has locks, no other begins meanwhile.
+
+    It gives whether there was one to finish.
+    """
     with locked(place.folder):
-        intents.finish(place)
-        return present_files(place)
+        yield intents.finish(place)
 
 
 def unacknowledged(target: Target, home: str, fingerprint: Callable[[], str]) -> Manifest | None:
     """What the same job committed, if it died before it could say so."""
     place = target.place
-    with locked(place.folder):
-        intents.finish(place)
+    with settled(place):
         if files.size(intents.done_path(place, home)) is None:
             return None
         intent = intents.load(intents.done_path(place, home))
         is_same = intent.fingerprint == fingerprint()
         is_there = is_same and intent.publish.keys() <= present_files(place).keys()
-        _clear(target, home)
+        _clear(place, home)
     return Manifest.from_dict(intent.manifest) if is_there else None
 
 
 def commit(target: Target, base: Manifest | None, staged: Staged) -> Manifest:
     """`base` is the dataset that the job found when it began."""
     place, new = target.place, staged.manifest
-    with locked(place.folder):
-        intents.finish(place)
+    with settled(place) as has_helped:
         old = None
         with suppress(DataError):
             old = stored_manifest(place)
         # An engine may run this step again, and a scheduler may run a whole append again.
         if old and (new.runs[0] in old.runs or (target.mode == "append" and set(new.run_ids) & set(old.run_ids))):
-            _clear(target, staged.home)
+            _clear(place, staged.home)
             return old
+        if has_helped:  # that job may be alive, and still at its last steps
+            raise _contested(place)
         present = present_files(place)
         target.check(present, staged.inputs)
         sizes = {file.path: file.size for file in files.children(place.staging(staged.home), recursive=True)[0]}
-        for piece in (*staged.shards, *staged.side_files):
+        for piece in (*staged.shards, *staged.indexes, *staged.side_files):
             if sizes.get(piece.path) != piece.size:
                 raise missing_piece(piece.path)
         current = target.base(present, base)
         if current and not (_agree(current, new) or (base and _agree(current, base))):
             raise StorageError("another job changed its schema meanwhile", "Run this job again.", path=place.path)
+        if current and not base and new.side_files and set(new.side_files) & set(current.side_files):
+            raise StorageError("another job has begun this dataset meanwhile", "Run this job again.", path=place.path)
         manifest, doomed = target.change(present, current, new)
         intent = _intent(place, staged, manifest, doomed, old)
         _declare(place, intent, new.runs[0], present)
+        if target.mode not in ADDING_MODES:
+            _clear_others(place, staged.home)
         intents.carry_out(place, intent)
-        _clear(target, staged.home)
+        _clear(place, staged.home)
     return manifest
 
 
@@ -89,6 +97,11 @@ def _intent(place: Place, staged: Staged, manifest: Manifest, doomed: list[str],
     listed, new = {shard.path for shard in manifest.shards}, staged.manifest
     shards = paths((shard.path for shard in new.shards), staged.shards)
     published = {name: path for name, path in shards.items() if name in listed}
+    if staged.indexes:
+        offsets = paths(shards, staged.indexes)
+        published |= {indexes.name_for(name): offsets[name] for name in published}
+    if place.is_file and old and "index" in old.options:
+        doomed = [*doomed, indexes.name_for(files.name(place.path))]
     # What a step replaces is not removed, or repeating the commit would remove the new file.
     replaced = {*published, *new.side_files, SUCCESS, *([] if place.outside_manifest else [MANIFEST])}
     # A single file in another format has no manifest to list its quarantine.
@@ -117,23 +130,31 @@ def _declare(place: Place, intent: Intent, run: str, present: dict[str, int]) ->
             files.remove(other.path)
     if files.size(place.intent) is not None or present_files(place) != present or files.size(claim) is None:
         files.remove(claim)
-        raise StorageFailedError("another job is committing to it", "Run this job again.", path=place.path)
+        raise _contested(place)
     files.move(claim, place.intent)
 
 
+def _contested(place: Place) -> StorageFailedError:
+    return StorageFailedError("another job is committing to it", "Run this job again.", path=place.path)
+
+
 def _agree(first: Manifest, second: Manifest) -> bool:
-    parts = "schema", "format", "compression", "partition_by", "splits"
-    return all(getattr(first, part) == getattr(second, part) for part in parts)
+    parts = "schema", "format", "compression", "partition_by", "options"
+    return all(getattr(first, part) == getattr(second, part) for part in parts) and bool(first.splits) == bool(
+        second.splits
+    )
 
 
-def _clear(target: Target, home: str) -> None:
-    """Other jobs may be adding to the dataset too. Once it is replaced, what they staged is of no use."""
-    place = target.place
-    done = intents.done_path(place, home)
-    found, folders = ([], [place.staging(home)]) if target.mode in ADDING_MODES else files.children(place.work)
-    files.in_parallel(files.remove_folder, folders)
-    files.in_parallel(files.remove, {file.path for file in found if file.path.endswith(".done")} - {done})
-    files.remove(done)
+def _clear_others(place: Place, home: str) -> None:
+    """What was staged for a dataset that is being replaced is of no use. While the intent stands, none is in use."""
+    found, folders = files.children(place.work)
+    files.in_parallel(files.remove_folder, set(folders) - {place.staging(home)})
+    files.in_parallel(files.remove, [file.path for file in found if file.path.endswith(".done")])
+
+
+def _clear(place: Place, home: str) -> None:
+    files.remove_folder(place.staging(home))
+    files.remove(intents.done_path(place, home))
     with suppress(ShardmillError):  # a job that failed now would be run again, and not know that it is done
         files.remove_if_empty(place.work)
 

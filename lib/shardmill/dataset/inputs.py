@@ -31,6 +31,7 @@ class Source:
     manifest: Manifest | None = None
     stored: Stored | None = None
     folders: tuple[tuple[str, str | None], ...] = ()
+    name: str = ""  # its path below what was named
 
 
 @dataclass
@@ -88,7 +89,8 @@ def of_split(sources: list[Source], name: str) -> list[Source]:
 
 def _with_folders(source: Source, root: str) -> Source:
     path, manifest = source.file.path, source.manifest
-    values = partitions.values_in(files.relative(path, root).rpartition("/")[0]) if path != root else ()
+    name = files.name(path) if path == root else files.relative(path, root)
+    values = partitions.values_in(name.rpartition("/")[0])
     if manifest is not None:
         own = partitions.values_in(files.parent(path))[-len(manifest.partition_by) :] if manifest.partition_by else ()
         values = tuple(
@@ -96,7 +98,7 @@ def _with_folders(source: Source, root: str) -> Source:
             for pair in dict([*values, *own]).items()
             if pair[0] in manifest.folder_columns or pair[0] not in manifest.partition_by
         )
-    return replace(source, folders=values) if values else source
+    return replace(source, folders=values, name=name)
 
 
 def _incomplete(path: str) -> DataError:
@@ -120,6 +122,7 @@ class _Finder:
         self.skipped: list[str] = []
         self.faults = 0
         self._listed = cache(self._read_manifest)
+        self._around = cache(self._dataset_around)
         self._names = cache(self._list_names)
 
     def _fault(self, error: ShardmillError) -> None:
@@ -149,9 +152,18 @@ class _Finder:
         return {*(file.path for file in found), *folders}
 
     def _dataset(self, folder: str) -> dict[str, Source] | None:
-        """The shards of the dataset that a folder is, or is a partition of."""
-        listed = self._listed(folder, False)
-        return self._dataset(files.parent(folder)) if listed is None and "=" in files.name(folder) else listed
+        """The shards of the dataset that a folder is, or is a split or a partition of."""
+        if (listed := self._listed(folder, False)) is not None:
+            return listed
+        return self._dataset(files.parent(folder)) if "=" in files.name(folder) else self._around(folder)
+
+    def _dataset_around(self, split: str) -> dict[str, Source] | None:
+        try:
+            listed = self._listed(files.parent(split), False)
+        except StorageError:  # a user may be allowed only the folder itself
+            return None
+        manifest = next(iter(listed.values())).manifest if listed else None
+        return listed if manifest and files.name(split) in manifest.splits else None
 
     def file(self, file: File, neighbours: Container[str] | None = None) -> Source:
         """`neighbours` has the paths beside it, which saves asking after each file's own manifest."""

@@ -39,16 +39,17 @@ def load(path: str) -> Intent:
     return intent
 
 
-def finish(place: Place) -> None:
-    """Roll forward a commit that was interrupted."""
+def finish(place: Place) -> bool:
+    """Roll forward a commit that was interrupted, if there is one."""
     if files.size(place.intent) is None:
-        return
+        return False
     intent = load(place.intent)
     if intent.manifest_is_outside and not place.outside_manifest:
         raise StorageError("a job was stopped while publishing it", "Give that job's --manifest.", path=place.path)
     carry_out(place if intent.manifest_is_outside else Place(place.path, place.is_file), intent)
     files.remove_folder(place.staging(intent.home))
     files.remove_if_empty(place.work)
+    return True
 
 
 def carry_out(place: Place, intent: Intent) -> None:

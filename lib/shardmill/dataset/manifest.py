@@ -48,10 +48,14 @@ class Manifest:
     # The partition columns that the records leave out, with their types where those are known.
     folder_columns: dict[str, Feature | None] = field(default_factory=dict)
     spark_fields: dict[str, Any] = field(default_factory=dict)  # as JSON, where Arrow's type does not tell Spark's
-    splits: tuple[str, ...] = ()  # each a folder at the top, whose shards are numbered from 0
+    splits: tuple[str, ...] = ()  # each a folder at the top
     side_files: tuple[str, ...] = ()  # what else the dataset owns, such as vocabularies
     shard_size: tuple[int, int] | None = None  # the range that the last run was given
     quarantined: int = 0
+    filtered: int = 0  # rows that a condition, a sample or rebalancing left out
+    steps: tuple[dict[str, Any], ...] = ()  # each run's, with their settings and counts
+    options: dict[str, str] = field(default_factory=dict)  # those that an append must repeat
+    before_steps: dict[str, Feature | None] = field(default_factory=dict)  # what steps changed; None if they made it
 
     @property
     def records(self) -> int:
@@ -73,6 +77,13 @@ class Manifest:
             "spark_fields": self.spark_fields,
             "shard_size": list(self.shard_size or ()),
             "quarantined": self.quarantined,
+            "filtered": self.filtered,
+            "options": self.options,
+            "steps": list(self.steps),
+            "before_steps": {
+                name: feature and feature.model_dump(mode="json", by_alias=True, exclude_defaults=True)
+                for name, feature in self.before_steps.items()
+            },
             "splits": list(self.splits),
             "side_files": list(self.side_files),
         }

@@ -8,7 +8,7 @@ from functools import reduce
 import crc32c
 
 from shardmill.codec.inference import RecordFacts
-from shardmill.dataset import Mode, partitions
+from shardmill.dataset import Mode, indexes, partitions
 from shardmill.dataset.manifest import Manifest, Shard
 from shardmill.dataset.places import MANIFEST, SUCCESS, WORK, Place
 from shardmill.errors import DataError, StorageError, listing
@@ -88,10 +88,13 @@ class Target:
 
     def base(self, present: dict[str, int], known: Manifest | None = None) -> Manifest | None:
         """The dataset that this job adds to. `known` saves adopting the same files twice."""
-        shards = {name: size for name, size in present.items() if not is_hidden(name)}
+        shards = {
+            name: size for name, size in present.items() if not (is_hidden(name) or name.endswith(indexes.SUFFIX))
+        }
         if self.mode not in ADDING_MODES or not shards:
             return None
         manifest = stored_manifest(self.place) or known or _adopted(self.place, shards)
+        shards = {name: size for name, size in shards.items() if name not in manifest.side_files}
         listed = {shard.path: shard.bytes for shard in manifest.shards}
         if wrong := sorted(name for name in shards.keys() | listed.keys() if shards.get(name) != listed.get(name)):
             cause = f"its manifest and its files disagree about {listing(wrong, 3)}"
@@ -102,9 +105,14 @@ class Target:
 
     def change(self, present: dict[str, int], base: Manifest | None, new: Manifest) -> tuple[Manifest, list[str]]:
         """The manifest after the commit, and the files to remove."""
-        written = {_folder(shard.path) for shard in new.shards}
+
+        def partition(name: str) -> str:
+            """One partition lies in every split."""
+            return _folder(name).partition("/")[2] if new.splits else _folder(name)
+
+        written = {partition(shard.path) for shard in new.shards}
         if self.mode == "overwrite" and new.partition_by and not self.drops_partitions:
-            dropped = {_folder(name) for name in present if not is_hidden(name)} - written - {""}
+            dropped = {partition(name) for name in present if not is_hidden(name)} - written - {""}
             if dropped:
                 raise StorageError(
                     f"overwrite would drop partitions that this job does not write: {listing(sorted(dropped), 3)}",
@@ -115,7 +123,7 @@ class Target:
             return new, list(present)
         replaced = written if self.mode == "overwrite-partitions" else set()
         # The one shard of an empty dataset has no place in a fuller one.
-        gone = {shard.path for shard in base.shards if _folder(shard.path) in replaced or not base.records}
+        gone = {shard.path for shard in base.shards if partition(shard.path) in replaced or not base.records}
         fresh = new.shards
         if not new.records:
             gone, fresh = set(), ()
@@ -131,10 +139,15 @@ class Target:
             line_style=None,
             side_files=tuple(dict.fromkeys(base.side_files + new.side_files)),
             quarantined=base.quarantined + new.quarantined,
+            filtered=base.filtered + new.filtered,
+            steps=base.steps + new.steps,
+            splits=tuple(dict.fromkeys(base.splits + new.splits)),
+            before_steps=base.before_steps | new.before_steps,
             spark_fields=base.spark_fields | new.spark_fields,
         )
+        gone |= set(map(indexes.name_for, gone))
         return manifest, [
-            name for name in present if name in gone or (new.records and _folder(name) in replaced - {""})
+            name for name in present if name in gone or (new.records and partition(name) in replaced - {""})
         ]
 
 

@@ -35,6 +35,10 @@ class Span:
 Recipe = Piece | list[Span]
 
 
+def size_of(spans: list[Span]) -> int:
+    return sum(int(span.blocks[:, SIZE].sum()) for span in spans)
+
+
 class _Run:
     """Consecutive pieces, seen as one list of blocks."""
 
@@ -143,7 +147,7 @@ def assemble(
 ) -> Piece:
     shard = PieceFile(staging, compression, header)
     for span in spans:
-        for stored, entries in _read(span):
+        for stored, entries in read_span(span):
             if span.rows or span.unended:
                 raw = stored if compression == "none" else pa.py_buffer(deflating.inflate(stored))
                 block = Block(raw.slice(0, raw.size - span.unended), entries[0][ROWS])
@@ -157,7 +161,7 @@ def assemble(
     return shard.close()
 
 
-def _read(span: Span) -> Iterator[tuple[pa.Buffer, list[list[int]]]]:
+def read_span(span: Span) -> Iterator[tuple[pa.Buffer, list[list[int]]]]:
     ends = offsets_from(span.blocks[:, SIZE])
     if (files.size(span.path) or 0) < span.start + ends[-1]:
         raise missing_piece(span.path)

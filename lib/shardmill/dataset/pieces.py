@@ -62,6 +62,12 @@ class StagedFile:
         return Piece(self.path, self.size, self.crc32c, rows, start, np.array(blocks, np.int64).reshape(-1, 4))
 
 
+def staged_bytes(staging: str, content: bytes) -> Piece:
+    file = StagedFile(staging)
+    file.write(content)
+    return file.close()
+
+
 class PieceFile:
     def __init__(self, staging: str, compression: Compression, header: bytes) -> None:
         self._file = StagedFile(staging)
@@ -128,8 +134,16 @@ class PieceWriter:
     """Starts a new piece wherever a block would take the current one past its limit."""
 
     def __init__(
-        self, staging: str, compression: Compression, header: bytes, block_bytes: int, limits: Iterator[float]
+        self,
+        staging: str,
+        compression: Compression,
+        header: bytes,
+        block_bytes: int,
+        limits: Iterator[float],
+        *,
+        are_records: bool,
     ) -> None:
+        self._most_block_bytes = block_bytes if are_records else 2**62  # lines are not cut
         self._open = partial(PieceFile, staging, compression, header)
         self._compression, self._limits = compression, limits
         self._joiner = Joiner(block_bytes, self._write)
@@ -138,7 +152,8 @@ class PieceWriter:
         self._pieces: list[Piece] = []
 
     def add(self, _: str, block: Block) -> None:
-        self._joiner.add(block)
+        for part in records.split(block, self._most_block_bytes):
+            self._joiner.add(part)
 
     def _write(self, block: Block) -> None:
         stored, entries = stored_form(block, self._compression)
@@ -186,7 +201,7 @@ class GroupWriter:
 
         joiner = Joiner(self._block_bytes, write)
         for block in blocks:
-            for part in records.split(block, self._block_bytes) if block.data.size > self._block_bytes else [block]:
+            for part in records.split(block, self._block_bytes):
                 joiner.add(part)
         joiner.flush()
         rows = sum(block.rows for block in blocks)

@@ -1,7 +1,9 @@
 """Where a dataset keeps each of its files."""
 
 from dataclasses import dataclass
+from itertools import groupby
 
+from shardmill.dataset.manifest import Manifest
 from shardmill.formats.names import COMPRESSED_SUFFIXES, SUFFIXES, Compression, Format
 from shardmill.storage import files
 
@@ -53,18 +55,21 @@ class Place:
     def side_path(self, side_name: str) -> str:
         return files.join(files.parent(self.manifest), side_name)
 
-    def shard_names(
-        self, folders: list[str], first: int, run: str, format: Format, compression: Compression
-    ) -> list[str]:
+    def shard_names(self, folders: list[str], first: int, run: str, manifest: Manifest) -> list[str]:
+        """Each split's shards are numbered by themselves, as TFDS needs."""
         if self.is_file:
             return [files.name(self.path)]
-        digits, suffix = max(5, len(str(first + len(folders) - 1))), _suffix(format, compression)
-        return [f"{folder}part-{index:0{digits}}-{run}{suffix}" for index, folder in enumerate(folders, first)]
+        names, suffix = [], _suffix(manifest.format, manifest.compression)
+        for _, group in groupby(folders, lambda folder: manifest.splits and folder.partition("/")[0]):
+            own = list(group)
+            digits = max(5, len(str(first + len(own) - 1)))
+            names += [f"{folder}part-{index:0{digits}}-{run}{suffix}" for index, folder in enumerate(own, first)]
+        return names
 
-    def glob(self, format: Format, compression: Compression, depth: int) -> str:
-        """`depth` is the number of partition columns."""
-        pattern = f"{'*=*/' * depth}part-*{_suffix(format, compression)}"
-        return self.path if self.is_file else files.join(self.path, pattern)
+    def glob(self, manifest: Manifest, split: str = "*") -> str:
+        folders = [split] * bool(manifest.splits) + ["*=*"] * len(manifest.partition_by)
+        pattern = f"part-*{_suffix(manifest.format, manifest.compression)}"
+        return self.path if self.is_file else files.join(self.path, *folders, pattern)
 
 
 def _suffix(format: Format, compression: Compression) -> str:

@@ -1,14 +1,14 @@
 """What every format's reader offers to the job."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol, Self
 
 import pyarrow as pa
 
-from shardmill.codec import Codec, arrays
+from shardmill.codec import Codec, arrays, records
 from shardmill.codec.records import Block
 from shardmill.errors import DataError, ShardmillError
 from shardmill.schema import RecordType
@@ -25,6 +25,7 @@ class ReadOptions:
     split_bytes: int
     record_type: RecordType | None = None
     text_field: str = "text"
+    text_unit: str = "line"
     encoding: str = "utf-8"
     delimiter: str | None = None
     header: bool | None = None
@@ -69,6 +70,9 @@ class Split:
     folders: tuple[tuple[str, str | None], ...] = ()  # what the `column=value` folders above it say
 
 
+Surveying = Callable[[Split, Advance], tuple[int, Any]]
+
+
 class BadRow(NamedTuple):
     """What stands in the place of a row that is set aside."""
 
@@ -87,6 +91,22 @@ class Chunk(NamedTuple):
 
     def located(self) -> Any:
         return located(self.path, self.place)
+
+    def part(self, start: int, stop: int) -> "Chunk":
+        data, rows, place, original = self.data, self.rows, self.place, self.original
+        if isinstance(data, Block):
+            skipped = records.whole_records(data.data, start).data.size
+            data = records.whole_records(data.data.slice(skipped), stop - start)
+        else:
+            data = data[start:stop]
+        return Chunk(
+            data,
+            self.weight * stop // rows - self.weight * start // rows,
+            self.path,
+            lambda row: place(start + row),
+            original and (lambda row: original(start + row)),
+            self.first_row + start,
+        )
 
     @property
     def rows(self) -> int:
@@ -149,6 +169,14 @@ class Reader(Batches):
     def survey(self, split: Split, advance: Advance) -> tuple[int, Any]:
         """The split's count of rows, and its facts or None."""
 
+    def surveyor(self, schema: Schema | None) -> Surveying:
+        """`survey`, less any work that the schema makes needless."""
+        return self.survey
+
+    def count(self, split: Split, advance: Advance) -> tuple[int, None]:
+        """A survey that is only for the count."""
+        return self.survey(split, advance)[0], None
+
     @abstractmethod
     def found(self, splits: list[Split], facts: Any, wanted: Callable[[str], bool]) -> Schema:
         """The schema that the input gets by itself. Only wanted columns need their true types."""
@@ -172,6 +200,14 @@ class Reader(Batches):
     def notes(self, splits: list[Split], facts: Any) -> list[str]:
         """What was detected, for the summary."""
         return []
+
+
+def counted(chunks: Iterable[Chunk], advance: Advance) -> tuple[int, None]:
+    rows = 0
+    for chunk in chunks:
+        rows += chunk.rows
+        advance(chunk.weight)
+    return rows, None
 
 
 @contextmanager

@@ -20,7 +20,7 @@ from shardmill.codec.kernels import escapes
 from shardmill.codec.kernels.lines import count_lines, scan_quotes
 from shardmill.errors import DataError, SchemaError, in_column
 from shardmill.formats import csv_dialect
-from shardmill.formats.base import Advance, BadRow, Chunk, Split, batch_bytes, batch_of, located
+from shardmill.formats.base import Advance, BadRow, Chunk, Split, batch_bytes, batch_of, counted, located
 from shardmill.formats.csv_dialect import Dialect, Row
 from shardmill.formats.csv_facts import CsvFacts, Guess
 from shardmill.formats.lines import (
@@ -169,6 +169,9 @@ class CsvReader(LineReader):
             rows += chunk.rows
             advance(chunk.weight)
         return rows, facts
+
+    def count(self, split: Split, advance: Advance) -> tuple[int, None]:
+        return counted(self._cells(split, []), advance)
 
     def found(self, splits: list[Split], facts: Any, wanted: Callable[[str], bool]) -> Schema:
         dialects = dict.fromkeys(split.detail for split in splits)

@@ -12,7 +12,7 @@ from shardmill.codec.arrays import Ints
 from shardmill.codec.json_reading import Documents, JsonFacts
 from shardmill.codec.json_writing import json_objects, to_json
 from shardmill.errors import DataError, in_column
-from shardmill.formats.base import Advance, Chunk, Split, batch_of, located
+from shardmill.formats.base import Advance, Chunk, Split, Surveying, batch_of, located
 from shardmill.formats.lines import (
     BOM,
     LineReader,
@@ -25,8 +25,8 @@ from shardmill.formats.lines import (
     with_readings,
 )
 from shardmill.formats.sifting import converted
-from shardmill.schema.binding import Binding
-from shardmill.schema.model import Schema
+from shardmill.schema.binding import Binding, needs_types
+from shardmill.schema.model import MOST_COLUMNS, Schema
 from shardmill.storage.files import File
 
 _WHOLE_DOCUMENT = re.compile(rb"\s*(?:\[\s*\{|[\[{][ \t]*\r?\n)")
@@ -52,20 +52,24 @@ class JsonReader(LineReader):
         text = lines.data.to_pybytes()
         return [span for span in super().row_spans(split, lines) if text[span.start : span.stop].strip(b" \t\r\n")]
 
-    def survey(self, split: Split, advance: Advance) -> tuple[int, Any]:
+    def surveyor(self, schema: Schema | None) -> Surveying:
+        return partial(self.survey, finds_types=needs_types(schema))
+
+    def survey(self, split: Split, advance: Advance, *, finds_types: bool = True) -> tuple[int, Any]:
         rows, facts = 0, JsonFacts()
         for chunk in self.parsed(split, partial(_Objects.of, is_checked=self.sifts)):
             if isinstance(objects := chunk.data, _Objects):
                 place = _Place(split.file.path, objects.lines.first_line)
                 with located(split.file.path, lambda row, place=place: f"line {place(row).line}"):  # type: ignore[misc]
-                    facts = facts.merged(objects.documents.facts(objects.nodes, place))
-                    Schema.refuse_width(len(facts.members))
+                    facts = facts.merged(objects.documents.facts(objects.nodes, place, descends=finds_types))
+                    Schema.refuse_width(MOST_COLUMNS + facts.is_too_wide)
             rows += chunk.rows
             advance(chunk.weight)
         return rows, facts
 
     def found(self, splits: list[Split], facts: Any, wanted: Callable[[str], bool]) -> Schema:
         fields = {}
+        Schema.refuse_width(MOST_COLUMNS + bool(facts and facts.is_too_wide))
         for key, member in facts.members.items() if facts else ():
             with in_column(key):
                 fields[key] = member.type() if wanted(key) else pa.null()

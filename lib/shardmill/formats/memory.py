@@ -83,13 +83,13 @@ class _StreamReader(_MemoryReader):
 
     def __init__(self, options: ReadOptions, schema: Schema, tables: Iterable[pa.Table]) -> None:
         super().__init__(options, schema)
-        self._tables = tables
+        self.tables_given = tables
 
     def split(self, file: File) -> list[Split]:
         return [Split(file, 0, -1, 0, rows=0)]
 
     def read(self, splits: list[Split], schema: Schema) -> Iterator[Chunk]:
-        return chunks(self._tables, schema, 0)
+        return chunks(self.tables_given, schema, 0)
 
 
 def chunks(tables: Iterable[pa.Table], schema: Schema, first: int) -> Iterator[Chunk]:
@@ -110,8 +110,10 @@ def named_columns(schema: Schema) -> Schema:
     return Schema.of(dict.fromkeys(schema.sources(), "null"))
 
 
-def open_data(data: Any, schema: Schema | None, options: ReadOptions, spool: Any) -> tuple[Reader, list[Split]]:
-    """`spool` is an empty binary file, for a one-shot input whose types must be known first."""
+def open_data(
+    data: Any, schema: Schema | None, options: ReadOptions, spool: Any, *, rereads: bool
+) -> tuple[Reader, list[Split]]:
+    """`spool` is an empty binary file, for a one-shot input that must be typed first, or that a job `rereads`."""
     reader: Reader
     if isinstance(data, pa.Table | pa.RecordBatch | Mapping):
         reader = _TableReader(options, _table(data))
@@ -126,9 +128,12 @@ def open_data(data: Any, schema: Schema | None, options: ReadOptions, spool: Any
     elif not isinstance(data, Iterable) or isinstance(data, str | bytes | np.ndarray):
         raise _unknown(data)
     elif schema is None or needs_types(schema):
-        reader = _StreamReader(options, *_spooled(tables_of(data, schema), spool))
+        spooled = _Spool(tables_of(data, schema), spool)
+        reader = _StreamReader(options, spooled.schema(), spooled)
     else:
         reader = _StreamReader(options, named_columns(schema), _watched(tables_of(data, schema), schema))
+    if rereads and isinstance(reader, _StreamReader) and not isinstance(reader.tables_given, _Spool):
+        reader.tables_given = _Spool(reader.tables_given, spool)
     return reader, reader.split(_NOWHERE)
 
 
@@ -162,7 +167,7 @@ def _pandas_reader(frame: Any, options: ReadOptions) -> Reader:
 
 def _table(data: Any) -> pa.Table:
     if not isinstance(data, Mapping):
-        return pa.table(data)
+        return data if isinstance(data, pa.Table) else pa.Table.from_batches([data])
     columns = {_name(key): _column(key, values) for key, values in data.items()}
     if len({len(column) for column in columns.values()}) > 1:
         lengths = ", ".join(f"{name!r} has {len(column)}" for name, column in islice(columns.items(), 8))
@@ -259,14 +264,21 @@ def check_columns(schema: Schema, seen: list[str]) -> None:
     refuse_extra(schema, [column for column in seen if column not in sources], None)
 
 
-def _spooled(tables: Iterable[pa.Table], spool: Any) -> tuple[Schema, Iterator[pa.Table]]:
-    kinds: dict[pa.Schema, str] = {}
-    count = rows = 0
-    for table in tables:
-        kinds.setdefault(table.schema.remove_metadata(), f"the rows from {rows + 1}")
-        with pa.ipc.new_stream(spool, table.schema) as writer:
-            writer.write_table(table)
-        count, rows = count + 1, rows + table.num_rows
-    spool.seek(0)
-    schema = Schema.from_arrow(pa.schema(merge_fields((where, fields) for fields, where in kinds.items())))
-    return schema, (pa.ipc.open_stream(spool).read_all() for _ in range(count))
+class _Spool:
+    """Tables in a file, which can be read any number of times, though not at once."""
+
+    def __init__(self, tables: Iterable[pa.Table], file: Any) -> None:
+        self._file, self._count, rows = file, 0, 0
+        self._kinds: dict[pa.Schema, str] = {}
+        for table in tables:
+            self._kinds.setdefault(table.schema.remove_metadata(), f"the rows from {rows + 1}")
+            with pa.ipc.new_stream(file, table.schema) as writer:
+                writer.write_table(table)
+            self._count, rows = self._count + 1, rows + table.num_rows
+
+    def schema(self) -> Schema:
+        return Schema.from_arrow(pa.schema(merge_fields((where, fields) for fields, where in self._kinds.items())))
+
+    def __iter__(self) -> Iterator[pa.Table]:
+        self._file.seek(0)
+        return (pa.ipc.open_stream(self._file).read_all() for _ in range(self._count))

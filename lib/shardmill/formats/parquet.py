@@ -50,6 +50,8 @@ def _opened(file: File, **options: Any) -> Iterator[parquet.ParquetFile]:
         except (pa.ArrowException, OSError) as error:
             if getattr(error, "errno", None):
                 raise
+            if "too deeply nested" in str(error):
+                raise DataError("it nests deeper than Arrow's limit for Parquet", "Flatten it.") from error
             raise DataError(f"it is not readable Parquet: {error}", "Restore it from its source.") from error
 
 

@@ -9,8 +9,9 @@ from shardmill.formats.names import Format
 _PREFIXES = {"tfrecord": "TFRecord", "csv": "Csv", "parquet": "Parquet", "jsonl": "Json", "text": "Text"}
 
 
-def reader_class(format: Format) -> type[Reader]:
-    found: type[Reader] = getattr(import_module(f"shardmill.formats.{format}"), f"{_PREFIXES[format]}Reader")
+def reader_class(format: Format, text_unit: str = "line") -> type[Reader]:
+    module, prefix = (format, _PREFIXES[format]) if text_unit == "line" else ("documents", text_unit.capitalize())
+    found: type[Reader] = getattr(import_module(f"shardmill.formats.{module}"), f"{prefix}Reader")
     return found
 
 

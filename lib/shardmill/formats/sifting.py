@@ -5,8 +5,6 @@ from typing import Any
 
 import pyarrow as pa
 
-from shardmill.codec import records
-from shardmill.codec.records import Block
 from shardmill.errors import BatchTooLongError, DataError
 from shardmill.formats.base import BadRow, Chunk
 
@@ -22,7 +20,8 @@ def converted(chunks: Iterable[Chunk], convert: Callable[[Chunk], Any], *, sifts
         except DataError as error:
             is_bad_row = sifts and error.row is not None
             if (is_bad_row or isinstance(error, BatchTooLongError)) and chunk.rows > 1:
-                yield from converted(_halves(chunk), convert, sifts=sifts)
+                halves = chunk.part(0, chunk.rows // 2), chunk.part(chunk.rows // 2, chunk.rows)
+                yield from converted(halves, convert, sifts=sifts)
                 continue
             if not is_bad_row:
                 with chunk.located():
@@ -36,23 +35,6 @@ def set_aside(chunk: Chunk, error: DataError) -> BadRow:
     error.path, error.place = chunk.path, error.place or chunk.place(0)
     content = chunk.original(0) if chunk.original else chunk.data
     return BadRow(error.with_traceback(None), content if isinstance(content, bytes | pa.RecordBatch) else None)
-
-
-def _halves(chunk: Chunk) -> tuple[Chunk, Chunk]:
-    data, middle, original = chunk.data, chunk.rows // 2, chunk.original
-    if isinstance(data, Block):
-        head = records.whole_records(data.data, middle)
-        tail = Block(data.data.slice(head.data.size), data.rows - middle)
-    else:
-        head, tail = data[:middle], data[middle:]
-    return chunk._replace(data=head), Chunk(
-        tail,
-        0,
-        chunk.path,
-        lambda row: chunk.place(middle + row),
-        original and (lambda row: original(middle + row)),
-        chunk.first_row + middle,
-    )
 
 
 def within_limit(chunks: Iterable[Chunk], most: int | None) -> Iterator[Chunk]:

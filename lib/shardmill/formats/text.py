@@ -9,8 +9,8 @@ import pyarrow.compute as pc
 from shardmill.codec import arrays, spelling
 from shardmill.codec.casting import cast
 from shardmill.errors import SchemaError, in_column, listing
-from shardmill.formats.base import Advance, Chunk, Split, batch_of, coalesced
-from shardmill.formats.lines import BOM, LineReader, Lines, LineStyle, LineWriter, split_lines
+from shardmill.formats.base import Advance, Chunk, Split, batch_of, coalesced, counted
+from shardmill.formats.lines import BOM, LineReader, LineStyle, LineWriter, split_lines
 from shardmill.schema.model import Schema
 from shardmill.storage.files import File
 
@@ -36,11 +36,13 @@ class TextReader(LineReader):
         return False
 
     def survey(self, split: Split, advance: Advance) -> tuple[int, Any]:
-        rows = 0
-        for chunk in self.parsed(split, lambda lines: split_lines(lines.data)):
-            rows += chunk.rows
-            advance(chunk.weight)
-        return rows, None
+        return counted(self._texts(split, lambda texts: texts), advance)
+
+    def _texts(self, split: Split, make: Callable[[pa.Array], Any]) -> Iterator[Chunk]:
+        return self.parsed(split, lambda lines: make(self.units(lines.data)))
+
+    def units(self, data: pa.Buffer) -> pa.Array:
+        return split_lines(data)
 
     def found(self, splits: list[Split], facts: Any, wanted: Callable[[str], bool]) -> Schema:
         return Schema.of({self.options.text_field: {"type": "string", "required": True}})
@@ -56,12 +58,8 @@ class TextReader(LineReader):
     def read(self, splits: list[Split], schema: Schema) -> Iterator[Chunk]:
         column, wanted = self._column(schema), list(schema.sources())
 
-        def parse(lines: Lines) -> pa.RecordBatch:
-            text = split_lines(lines.data)
-            return batch_of({column: text}, wanted, len(text))
-
         for split in coalesced(splits):
-            yield from self.parsed(split, parse)
+            yield from self._texts(split, lambda texts: batch_of({column: texts}, wanted, len(texts)))
 
 
 class TextWriter(LineWriter):

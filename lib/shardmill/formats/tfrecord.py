@@ -13,7 +13,7 @@ from shardmill.codec.inference import RecordFacts, Surveyor
 from shardmill.codec.records import Block
 from shardmill.errors import DataError
 from shardmill.formats import stored_schemas
-from shardmill.formats.base import Advance, BadRow, Chunk, Reader, Split, batch_bytes, located
+from shardmill.formats.base import Advance, BadRow, Chunk, Reader, Split, batch_bytes, counted, located
 from shardmill.formats.record_files import blocks
 from shardmill.formats.sifting import converted, within_limit
 from shardmill.schema.binding import Binding
@@ -96,6 +96,11 @@ class TFRecordReader(Reader):
             advance(chunk.weight)
         with located(split.file.path):
             return rows, surveyor.facts(split.file.path)
+
+    def count(self, split: Split, advance: Advance) -> tuple[int, None]:
+        if split.stored:
+            return self.survey(split, advance)[0], None
+        return counted(self._blocks(split, batch_bytes(1), are_examples=False), advance)
 
     def _stored(self, splits: list[Split]) -> list[tuple[str, Schema]]:
         distinct: dict[int, tuple[str, Schema]] = {}

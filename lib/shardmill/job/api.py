@@ -17,6 +17,7 @@ from shardmill.job.destination import Outcome, Run
 from shardmill.job.progress import Progress
 from shardmill.job.reading import Reading, open_input, read_options
 from shardmill.job.spec import JobSpec, ReadSpec
+from shardmill.job.steps.chain import reading_schema
 
 Path = str | os.PathLike[str]
 
@@ -35,8 +36,9 @@ def write(data: Any, path: Path, **options: Any) -> Manifest:
     if spec.engine != "local":
         raise UsageError("data in memory is written by the local engine", "Leave out `engine`.")
     with engines.tidied(Run.of(spec, reads_files=False)) as run, tempfile.TemporaryFile(dir=spec.temp_dir) as spool:
-        schema = run.spec.given_schema
-        reader, splits = open_data(data, schema, read_options(spec, run.split_bytes), spool)
+        schema = reading_schema(run.spec, run.spec.given_schema)
+        rereads = spec.may_tally or spec.transform is not None
+        reader, splits = open_data(data, schema, read_options(spec, run.split_bytes), spool, rereads=rereads)
         return reported(local.run_job(run, Progress(), Reading(spec, reader, splits, schema)))
 
 

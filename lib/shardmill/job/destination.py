@@ -2,6 +2,7 @@
 
 import re
 import secrets
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ from shardmill.storage import files
 
 _SPLITS_IN_A_SHARD = 24
 _SMALLEST_SPLIT = 1024
+_PATHS_SPLIT = 8192  # a few bytes of path stand for a whole file
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,8 @@ class Run:
     @classmethod
     def of(cls, spec: JobSpec, *, reads_files: bool = True) -> "Run":
         spec = spec.with_paths(files.absolute).model_copy(update={"given_schema": reading.given_schema(spec)})
-        return cls(spec, key=resuming.job_key(spec) if reads_files and not spec.dry_run else None)
+        can_resume = reads_files and not spec.dry_run and spec.transform is None  # nothing shows if a function changed
+        return cls(spec, key=resuming.job_key(spec) if can_resume else None)
 
     @property
     def place(self) -> Place:
@@ -58,7 +61,8 @@ class Run:
 
     @property
     def split_bytes(self) -> int:
-        return max(_SMALLEST_SPLIT, min(reading.SPLIT_BYTES, self.spec.sizes.most // 2 // _SPLITS_IN_A_SHARD))
+        most = _PATHS_SPLIT if self.spec.load_files else reading.SPLIT_BYTES
+        return max(_SMALLEST_SPLIT, min(most, self.spec.sizes.most // 2 // _SPLITS_IN_A_SHARD))
 
 
 class Outcome(NamedTuple):
@@ -76,10 +80,16 @@ class Destination:
 
     @classmethod
     def open(cls, run: Run) -> "Destination":
-        spec, place = run.spec, run.place
+        spec = run.spec
         if run.key and (done := commit.unacknowledged(run.target, run.key, lambda: resuming.inputs_now(spec))):
             return cls(run, {}, outcome=Outcome(done, ["An earlier run had already committed this."], done.runs[-1]))
-        present = modes.present_files(place) if spec.dry_run else commit.look(place)
+        with nullcontext() if spec.dry_run else commit.settled(run.place):
+            return cls._found(run)
+
+    @classmethod
+    def _found(cls, run: Run) -> "Destination":
+        spec, place = run.spec, run.place
+        present = modes.present_files(place)
         if present and spec.mode == "ignore":
             manifest = modes.stored_manifest(place) or Manifest(spec.output_format, "none", (), Schema.of({}), ())
             return cls(run, {}, outcome=Outcome(manifest, ["The output already exists."]))
@@ -96,6 +106,7 @@ class Destination:
                 if value is not None and value != getattr(base, option):
                     cause = f"the dataset's {option} is {getattr(base, option) or 'not set'}, and this job's is {value}"
                     raise StorageError(cause, "Make them agree, or write a new dataset.", path=spec.output)
+            _check_lasting(base.options, spec)
         return cls(run, present, base)
 
     @property
@@ -134,3 +145,15 @@ class Destination:
             {name: each for name, each in source.features.items() if name not in names}, record=source.record
         )
         return appended(self.base.schema, schema, self.run.spec.output) if self.base else schema, left_out
+
+
+def _check_lasting(stored: dict[str, str], spec: JobSpec) -> None:
+    if "tfds" in stored:
+        raise StorageError(
+            "TFDS's metadata describes one run's shards", "Write the whole dataset again.", path=spec.output
+        )
+    for option in stored.keys() | spec.lasting.keys():
+        if (was := stored.get(option)) != (now := spec.lasting.get(option)):
+            flag = option.replace("_", "-")
+            cause = f"the dataset's --{flag} is {was or 'not set'}, and this job's is {now or 'not set'}"
+            raise StorageError(cause, "Make them agree, or write a new dataset.", path=spec.output)

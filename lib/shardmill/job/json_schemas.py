@@ -21,7 +21,11 @@ def json_schemas() -> dict[str, str]:
     job = JobSpec.model_json_schema()
     del job["required"]  # any option may come from the defaults
     options = job["properties"]
-    options["input"] = _or_short_form(options["input"])
+    for name, option in options.items():
+        if option.get("type") in ("array", "object"):
+            options[name] = _or_short_form(option)
+    options["non_finite"]["anyOf"][1]["additionalProperties"] = {"type": ["string", "number"]}
+    options["vocabulary"]["anyOf"].append({"type": "array"})
     options["schema"] |= _or_short_form({key: value for key, value in schema.items() if key != "$defs"})
     variable = {"type": "string", "pattern": r"\$\{"}
     job["properties"] = {name: {"anyOf": [option, variable]} for name, option in options.items()}

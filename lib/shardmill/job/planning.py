@@ -1,26 +1,38 @@
 """Cuts an input into write tasks. The cuts depend on neither the engine nor its number of workers."""
 
+from collections import Counter
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from shardmill.codec.arrays import offsets_from
+from shardmill.codec.arrays import Ints, offsets_from
 from shardmill.codec.records import Block
 from shardmill.dataset import cutting
 from shardmill.dataset.pieces import stored_form
+from shardmill.dataset.shuffling import Keyed
 from shardmill.formats.base import Split
+from shardmill.job import reading
+from shardmill.job.converting import Converter, Writing
 from shardmill.job.spec import SizeRange
-from shardmill.job.writing import Converter, WriteTask, Writing
 
 _SAMPLE_BYTES = 1 << 20
+_SAMPLE_WEIGHT = 16 << 20  # a filter may leave no bytes to judge by
 _SAMPLE_BLOCKS = 4
 _MARGIN = 0.05  # for the error of an estimate
 _SMALL_TASK_BYTES = 32_000_000
 _MOST_SMALL_TASKS = 64
 _COPIED_TASK_BYTES = 100_000_000
+_FILTERED_TASK_WEIGHT = 256 << 20
 _FEW_TASKS = 4
+
+
+class WriteTask(NamedTuple):
+    splits: list[Split]
+    first_row: int = 0
+    expected_bytes: int | None = None  # of its largest split
+    expected_total: int | None = None
 
 
 class Estimate(NamedTuple):
@@ -28,28 +40,39 @@ class Estimate(NamedTuple):
 
     raw: float = 1.0
     stored: float = 1.0
+    largest_share: float = 1.0  # of a split of the output
 
 
 def _estimate(writing: Writing, splits: list[Split]) -> Estimate:
-    weight = raw = deflated = sampled = 0
+    weight = deflated = sampled = 0
+    raw: Counter[str] = Counter()
     for index in sorted({0, len(splits) // 2}):
-        converter, taken = Converter(writing, 0), 0
+        converter = Converter(writing, 0)
+        enough_bytes, enough_weight = (
+            raw.total() + (1 if writing.steps.are_slow else _SAMPLE_BYTES),
+            weight + _SAMPLE_WEIGHT,
+        )
         for chunk in converter.chunks([splits[index]]):
-            for count, (_, output) in enumerate(converter.outputs(chunk)):
+            for count, (folder, output) in enumerate(converter.outputs(chunk)):
+                output = output.block if isinstance(output, Keyed) else output
+                split = folder.partition("/")[0] if writing.steps.splitting else ""
                 if isinstance(output, pa.RecordBatch):
-                    taken += output.get_total_buffer_size()
+                    raw[split] += output.get_total_buffer_size()
                 elif isinstance(output, Block):
-                    taken += output.data.size
+                    raw[split] += output.data.size
                     if count < _SAMPLE_BLOCKS:
                         sampled += output.data.size
                         deflated += len(stored_form(output, writing.compression)[0])
             weight += chunk.weight
-            if taken >= _SAMPLE_BYTES:
+            if raw.total() >= enough_bytes or weight >= enough_weight:
                 break
-        raw += taken
     if not weight:
         return Estimate()
-    return Estimate(raw / weight, raw / weight * (deflated / sampled if sampled else 1))
+    rate = raw.total() / weight
+    is_mixed = writing.steps.splitting is not None and len(raw) > 1 and not writing.copies_records
+    return Estimate(
+        rate, rate * (deflated / sampled if sampled else 1), max(raw.values()) / raw.total() if is_mixed else 1
+    )
 
 
 def write_tasks(
@@ -61,7 +84,7 @@ def write_tasks(
     if not splits or (len(splits) == 1 and weights.sum() < sizes.least // 16 and not estimates):
         return [WriteTask(splits)]
     estimate = _estimate(writing, splits)
-    expected = (weights * estimate.stored).astype(np.int64)
+    expected = (weights * estimate.stored * estimate.largest_share).astype(np.int64)
     cuts = cutting.cut(expected, int(sizes.least * (1 + _MARGIN)), int(sizes.most * (1 - _MARGIN)))
     raw_bytes = int(weights.sum() * estimate.raw)
     if (
@@ -73,8 +96,21 @@ def write_tasks(
         cuts = cutting.even_cuts(weights, raw_bytes // _COPIED_TASK_BYTES)
     if len(cuts) - 1 > (most := max(_MOST_SMALL_TASKS, raw_bytes // _SMALL_TASK_BYTES)):
         cuts = cutting.even_cuts(weights, most)
-    rows, ends = offsets_from(np.array([split.rows or 0 for split in splits])), offsets_from(expected)
+    if estimate.raw < 1 / 4 and len(cuts) - 1 < (fewest := int(weights.sum()) // _FILTERED_TASK_WEIGHT):
+        cuts = cutting.even_cuts(weights, fewest)  # reading is the work, where little of the input is kept
+    ends = offsets_from(expected)
     return [
-        WriteTask(splits[first:stop], int(rows[first]), int(ends[stop] - ends[first]))
-        for first, stop in pairwise(cuts.tolist())
+        task._replace(expected_bytes=size, expected_total=int(size / estimate.largest_share))
+        for task, size in zip(_tasks(splits, cuts), np.diff(ends[cuts]).tolist(), strict=True)
     ]
+
+
+def numbered_tasks(splits: list[Split], most: int) -> list[WriteTask]:
+    """For a pass that writes nothing."""
+    count = min(len(reading.grouped(splits)), most)
+    return _tasks(splits, cutting.even_cuts(np.array([split.weight + 1 for split in splits]), count)) if splits else []
+
+
+def _tasks(splits: list[Split], cuts: Ints) -> list[WriteTask]:
+    rows = offsets_from(np.array([split.rows or 0 for split in splits]))
+    return [WriteTask(splits[first:stop], int(rows[first])) for first, stop in pairwise(cuts.tolist())]

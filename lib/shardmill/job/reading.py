@@ -15,13 +15,13 @@ from shardmill.dataset.inputs import Source, common_format, discover, of_split
 from shardmill.dataset.manifest import Manifest
 from shardmill.errors import DataError, ShardmillError, StorageFailedError, UsageError, listing
 from shardmill.formats import folder_columns, tfrecord
-from shardmill.formats.base import Advance, Batches, Reader, ReadOptions, Split
+from shardmill.formats.base import Advance, Batches, Reader, ReadOptions, Split, Surveying
 from shardmill.formats.lines import LineStyle
 from shardmill.formats.registry import reader_class
 from shardmill.job.spec import ReadSpec
 from shardmill.schema.binding import with_float32
 from shardmill.schema.merging import merge_schemas
-from shardmill.schema.model import Schema
+from shardmill.schema.model import Feature, Schema
 from shardmill.storage import files
 from shardmill.storage.files import File
 
@@ -46,10 +46,15 @@ class Reading:
     files: list[File] = field(default_factory=list)
     manifests: list[Manifest] = field(default_factory=list)
     line_style: LineStyle | None = None
+    numbers_rows: bool = False  # whether each split's first row must be known
     batches: Batches = field(init=False)  # what reads the splits, once settled
 
     def __post_init__(self) -> None:
         self.batches = self.reader
+
+    @property
+    def paths(self) -> set[str]:
+        return {split.file.path for split in self.splits} - {""}
 
     @property
     def _files_schema(self) -> Schema | None:
@@ -61,11 +66,14 @@ class Reading:
     def align(self, results: list[list[Any]]) -> None:
         self.splits = self.reader.align(self.splits, [scan for result in results for scan in result])
 
-    def survey_tasks(self) -> list[list[Split]]:
+    def survey_work(self) -> tuple[Surveying, list[list[Split]]]:
+        """What surveys a split, and the tasks."""
+        if self.reader.needs_survey(self.splits, self._files_schema):
+            return self.reader.surveyor(self._files_schema), grouped(self.splits)
         features = self.schema.features.values() if self.schema else ()
-        numbers_rows = any(feature.derive == "row_number" for feature in features) and self.reader.derives
-        lacks_counts = numbers_rows and any(split.rows is None for split in self.splits)
-        return grouped(self.splits) if lacks_counts or self.reader.needs_survey(self.splits, self._files_schema) else []
+        derives_numbers = any(feature.derive == "row_number" for feature in features) and self.reader.derives
+        lacks_counts = (self.numbers_rows or derives_numbers) and any(split.rows is None for split in self.splits)
+        return self.reader.count, grouped(self.splits) if lacks_counts else []
 
     def count(self, results: list[tuple[list[int], Any]]) -> Any:
         """Note each split's rows, and return the merged facts."""
@@ -79,6 +87,10 @@ class Reading:
             return self.schema
         own = self.reader.resolve(self.splits, facts, self._files_schema)
         typed = {name: feature for manifest in self.manifests for name, feature in manifest.folder_columns.items()}
+        if (named := self.spec.source_field) is not None:
+            if self.schema is None and named in own.schema.sources():
+                raise UsageError("the input already has this column", "Give --source-field another name.", column=named)
+            typed[named] = Feature(type="string")
         self.batches, (schema, left_out) = folder_columns.extend(self.reader, self.splits, self.schema, own, typed)
         self.schema = with_float32(schema) if self.spec.floats == "float32" else schema
         self.notes += self.reader.notes(self.splits, facts)
@@ -114,11 +126,11 @@ def scan(reader: Reader, splits: list[Split], advance: Advance) -> list[Any]:
     return scans
 
 
-def survey(reader: Reader, splits: list[Split], advance: Advance) -> tuple[list[int], Any]:
+def survey(surveying: Surveying, splits: list[Split], advance: Advance) -> tuple[list[int], Any]:
     counts, facts = [], None
     with unchanged(splits, checks_success=False):
         for split in splits:
-            rows, more = reader.survey(split, advance)
+            rows, more = surveying(split, advance)
             counts.append(rows)
             facts = _merged([facts, more])
     return counts, facts
@@ -158,7 +170,7 @@ def given_schema(spec: ReadSpec) -> Schema | None:
 
 
 def read_options(spec: ReadSpec, split_bytes: int) -> ReadOptions:
-    shared = {"record_type", "text_field", "encoding", "delimiter", "header", "skip_rows"}
+    shared = {"record_type", "text_field", "text_unit", "encoding", "delimiter", "header", "skip_rows"}
     return ReadOptions(split_bytes, most_bad_rows=spec.most_bad_rows, **spec.model_dump(include=shared))
 
 
@@ -169,9 +181,13 @@ def open_input(spec: ReadSpec, output: str | None = None, split_bytes: int = SPL
     sources = inputs.sources
     if spec.input_split is not None:
         sources = of_split(sources, spec.input_split)
+    if (named := spec.source_field) is not None:
+        sources = [replace(source, folders=(*source.folders, (named, source.name))) for source in sources]
     format = spec.input_format or common_format(sources)
+    if spec.text_unit != "line" and format != "text":
+        raise UsageError(f"--text-unit is for text, and the input is {format}", "Add --from text, or leave it out.")
     split_bytes = max(split_bytes, sum(source.file.size for source in sources) // _MOST_SPLITS)
-    reader = reader_class(format)(read_options(spec, split_bytes))
+    reader = reader_class(format, spec.text_unit)(read_options(spec, split_bytes))
 
     def split(source: Source) -> list[Split]:
         own = reader.split(source.file)
@@ -185,7 +201,13 @@ def open_input(spec: ReadSpec, output: str | None = None, split_bytes: int = SPL
     manifests: dict[int, tuple[str, Manifest]] = {
         id(source.manifest): (source.file.path, source.manifest) for source in sources if source.manifest
     }
-    if schema is None and format != "tfrecord" and splits and all(each.stored for each in splits):
+    if (
+        schema is None
+        and format != "tfrecord"
+        and spec.text_unit == "line"
+        and splits
+        and all(each.stored for each in splits)
+    ):
         schema = merge_schemas([(path, manifest.schema) for path, manifest in manifests.values()])
         schema = schema.as_record(spec.record_type or schema.record)
     if not splits and schema is None:
@@ -199,6 +221,6 @@ def open_input(spec: ReadSpec, output: str | None = None, split_bytes: int = SPL
     styles = {manifest.line_style for _, manifest in manifests.values()} or {
         each.detail if format == "text" else None for each in splits
     }
-    if len(styles) == 1 and styles != {LineStyle()}:
+    if len(styles) == 1 and styles != {LineStyle()} and spec.text_unit == "line":
         (reading.line_style,) = styles
     return reading

@@ -6,7 +6,7 @@ result depends on, so a receipt of other inputs is never found.
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -32,6 +32,7 @@ class Receipt(NamedTuple):
     companion_share: float = 0  # of the first records' bytes
     quarantine: Piece | None = None
     first_bad_row: str = ""
+    counts: Mapping[str, int] = {}  # of the row steps
     was_resumed: bool = False
 
 

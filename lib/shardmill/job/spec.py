@@ -14,6 +14,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError, field_
 from shardmill.dataset import Mode
 from shardmill.errors import UsageError
 from shardmill.formats.names import COMPRESSED_SUFFIXES, Compression, Format, format_of, without_codec
+from shardmill.job.steps.options import StepOptions, names
 from shardmill.schema import RecordType
 from shardmill.schema.yaml_file import Model, mistake, mistakes
 
@@ -66,7 +67,9 @@ class ReadSpec(Model):
     input_manifest: str | None = Field(default=None, description="The input's manifest, where it is kept elsewhere.")
     record_type: RecordType | None = Field(default=None, description="The kind of record, for an inferred schema.")
     floats: Literal["exact", "float32"] = Field(default="exact", description="float32 rounds doubles and decimals.")
-    text_field: str = Field(default="text", description="The column that holds a text file's lines.")
+    text_field: str = Field(default="text", description="The column that holds the text.")
+    text_unit: Literal["line", "paragraph", "file"] = Field(default="line", description="What one row of text holds.")
+    source_field: str | None = Field(default=None, min_length=1, description="Add a column of each row's file name.")
     encoding: str = Field(default="utf-8", description="The encoding of CSV, JSON Lines and text input.")
     delimiter: str | None = Field(default=None, description="What separates a CSV input's cells. Default: detected.")
     header: bool | None = Field(default=None, description="Whether a CSV input has a header. Default: it must.")
@@ -143,8 +146,8 @@ def _unwrapped(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-class JobSpec(ReadSpec):
-    """A conversion."""
+class _WriteSpec(ReadSpec):
+    """What to write, and how."""
 
     output: str = Field(min_length=1, description="A folder, or one file if its name ends as a format's does.")
     to: Format | None = Field(default=None, description="The output's format. Default: from its name, else tfrecord.")
@@ -178,10 +181,7 @@ class JobSpec(ReadSpec):
         SizeRange.parse(text)
         return text
 
-    @field_validator("partition_by", mode="before")
-    @classmethod
-    def _split_columns(cls, columns: Any) -> Any:
-        return [column.strip() for column in columns.split(",")] if isinstance(columns, str) else columns
+    _split_columns = field_validator("partition_by", mode="before")(names)
 
     @model_validator(mode="after")
     def _check_schedule(self) -> Self:
@@ -245,3 +245,30 @@ class JobSpec(ReadSpec):
     @property
     def sizes(self) -> SizeRange:
         return SizeRange.parse(self.shard_size)
+
+
+class JobSpec(StepOptions, _WriteSpec):
+    """A conversion."""
+
+    @model_validator(mode="after")
+    def _check_layout(self) -> Self:
+        for option in ("shuffle", "index", "tfds"):
+            if getattr(self, option) and self.output_format != "tfrecord":
+                raise mistake("it is for TFRecord output. Leave it out, or write TFRecord first", option)
+        for option in ("split", "split_column", "tfds"):
+            if getattr(self, option) and self.is_single_file:
+                raise mistake("the output is one file. Name a folder, or leave this option out", option)
+        if self.index and self.output_compression != "none":
+            raise mistake("a compressed shard has no offsets to seek to. Leave out --compression", "index")
+        if self.tfds and (self.partition_by or self.manifest or self.mode in ("append", "overwrite-partitions")):
+            raise mistake(
+                "it describes one run's plain folder. Leave out --partition-by, --manifest and append", "tfds"
+            )
+        if self.sequence_length and self.partition_by:
+            raise mistake(
+                "a window spans rows, so it has no column to partition by. Leave this option out", "partition_by"
+            )
+        return self
+
+    def with_paths(self, resolve: Callable[[str], str]) -> Self:
+        return super().with_paths(resolve).model_copy(update=self.step_paths(resolve))

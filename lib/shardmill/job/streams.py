@@ -7,14 +7,18 @@ import pyarrow as pa
 
 from shardmill.errors import UsageError
 from shardmill.formats import memory
-from shardmill.job import stages
+from shardmill.job import preparing, stages
+from shardmill.job.converting import Writing
 from shardmill.job.destination import Destination, Run
 from shardmill.job.reading import Reading, read_options
 from shardmill.job.resuming import Receipt
 from shardmill.job.spec import JobSpec
 from shardmill.job.stages import Job
-from shardmill.job.writing import TaskWriter, Writing
+from shardmill.job.writing import TaskWriter
 from shardmill.schema.model import Schema
+
+_ROW_BITS = 33
+MOST_TASKS = 1 << 62 - _ROW_BITS
 
 
 def stream_run(path: Any, options: dict[str, Any]) -> Run:
@@ -25,6 +29,9 @@ def stream_run(path: Any, options: dict[str, Any]) -> Run:
     schema = run.spec.given_schema
     if schema is not None and any(feature.derive == "row_number" for feature in schema.features.values()):
         raise UsageError("row_number needs every task's count of rows in advance", "Add the numbers as a column.")
+    if spec.may_tally:
+        cause = "rebalancing, or learning a vocabulary, reads the rows twice, and these are computed once"
+        raise UsageError(cause, "List the vocabulary, or write the rows first and convert that dataset.")
     return run
 
 
@@ -33,8 +40,9 @@ def stream_job(destination: Destination, columns: pa.Schema | Schema, *, keeps_p
     spec = destination.run.spec
     found = columns if isinstance(columns, Schema) else Schema.from_arrow(columns)
     reader, splits = memory.open_stream(found, (), read_options(spec, 0))
-    job = stages.start(destination, Reading(spec, reader, splits, spec.given_schema))
+    job = preparing.start(destination, Reading(spec, reader, splits, spec.given_schema))
     job.keeps_partitions = keeps_partitions
+    job.advance(stages.SCAN, [])
     job.advance(stages.SURVEY, [])
     return job
 
@@ -42,21 +50,23 @@ def stream_job(destination: Destination, columns: pa.Schema | Schema, *, keeps_p
 class StreamWriter:
     """One task's share of the data."""
 
-    def __init__(self, writing: Writing) -> None:
-        self._schema, self._writer = writing.source_schema, TaskWriter(writing)
+    def __init__(self, writing: Writing, task: int) -> None:
+        """`task` sets its rows' numbers apart from those of the others, for a sample or a shuffle."""
+        self._writing, self._writer = writing, TaskWriter(writing, task << _ROW_BITS)
         self.rows = 0
 
     def add(self, table: pa.Table | pa.RecordBatch) -> None:
-        for chunk in memory.chunks([pa.table(table)], self._schema, self.rows):
-            self._writer.add(chunk)
+        for chunk in memory.chunks([pa.table(table)], self._writing.source_schema, self.rows):
+            for part in self._writing.steps.slices(chunk):
+                self._writer.add(part)
         self.rows += table.num_rows
 
     def close(self) -> Receipt:
         return self._writer.close()
 
 
-def write_all(writing: Writing, tables: Iterable[pa.Table | pa.RecordBatch]) -> Receipt:
-    writer = StreamWriter(writing)
+def write_all(writing: Writing, tables: Iterable[pa.Table | pa.RecordBatch], task: int) -> Receipt:
+    writer = StreamWriter(writing, task)
     for table in tables:
         writer.add(table)
     return writer.close()

@@ -1,5 +1,7 @@
 """The schema under which new records can join a dataset's old ones."""
 
+from collections.abc import Mapping
+
 import pyarrow as pa
 
 from shardmill.errors import SchemaError
@@ -11,12 +13,12 @@ from shardmill.schema.model import Feature, Schema
 _REMEDY = "Give a schema that matches the dataset's, or write a new dataset."
 
 
-def for_text(old: Schema) -> Schema:
-    """Text has no types of its own, so its columns take the dataset's."""
+def for_text(old: Schema, before_steps: Mapping[str, Feature | None]) -> Schema:
+    """Text has no types of its own, so its columns take the dataset's, as they were before any row step."""
     features = {
         name: feature if feature.required else feature.changed(if_missing="absent")
-        for name, feature in old.features.items()
-        if feature.value_type != pa.null()
+        for name, feature in {**old.features, **before_steps}.items()
+        if feature and feature.value_type != pa.null()
     }
     return Schema.of(features, record=old.record, extra_columns="include")
 

@@ -19,7 +19,7 @@ from shardmill.schema.yaml_file import Document, Model, mistake, report
 from shardmill.storage import files
 
 Size = Annotated[int, Field(ge=0, lt=2**31)]
-Shape = tuple[Size | None, ...]
+Shape = Annotated[tuple[Size | None, ...], Field(max_length=types.MOST_DEPTH)]
 Value = bool | int | float | str
 
 MOST_COLUMNS = 100_000
@@ -221,6 +221,10 @@ class Feature(Model):
 
     @classmethod
     def from_arrow(cls, field: pa.Field) -> "Feature":
+        if field.type.num_fields and types.depth(field.type) > types.MOST_DEPTH:
+            raise SchemaError(
+                f"it nests more than {types.MOST_DEPTH} deep, the limit", "Flatten it.", column=field.name
+            )
         element, shape = field.type, []
         while isinstance(element, pa.ListType | pa.FixedSizeListType) and element.value_field.nullable:
             shape.append(types.list_size(element))

@@ -4,10 +4,13 @@ import base64
 import json
 import re
 from collections.abc import Callable
+from itertools import accumulate
 
 import pyarrow as pa
 
 from shardmill.errors import did_you_mean
+
+MOST_DEPTH = 60  # Arrow's own interfaces stop at 64, the table included
 
 _SIMPLE = {
     "null": pa.null(),
@@ -92,6 +95,13 @@ def list_like(type_: pa.DataType, item: pa.Field) -> pa.DataType:
     if isinstance(type_, pa.FixedSizeListType):
         return pa.list_(item, type_.list_size)
     return _LISTS[str(type_).partition("<")[0]](item)
+
+
+def depth(type_: pa.DataType) -> int:
+    level, count = [type_], 0
+    while level := [each.field(index).type for each in level for index in range(each.num_fields)]:
+        count += 1
+    return count
 
 
 def plain(type_: pa.DataType) -> pa.DataType:
@@ -209,6 +219,8 @@ def _extension_parameters(type_: pa.BaseExtensionType) -> bytes:
 def parse(text: str) -> pa.DataType:
     """Raises ValueError with the cause and the remedy."""
     parser = _Parser(text)
+    if max(accumulate((token == ">") - (token == "<") for token in parser.tokens), default=0) > MOST_DEPTH:
+        raise ValueError(f"the type nests more than {MOST_DEPTH} deep, the limit. Flatten it")
     try:
         type_ = parser.type()
     except (pa.ArrowException, TypeError, OverflowError, RecursionError) as error:

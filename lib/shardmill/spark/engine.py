@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import pyarrow as pa
+from py4j.protocol import Py4JJavaError
 from pyspark.errors import PySparkException
 from pyspark.sql import DataFrame, SparkSession
 
@@ -46,9 +47,10 @@ def mapper(spark: SparkSession, staging: str | None, progress: Progress) -> MapT
         work = partial(_run_tasks, stage.name, staging, pickle.dumps(shared), list(map(pickle.dumps, tasks)))
         try:
             return collect(indices(spark, len(tasks)).mapInArrow(work, RESULTS))
-        except PySparkException as error:
+        except (PySparkException, Py4JJavaError) as error:
+            lines = [line for line in str(error).strip().splitlines() if not line.startswith("\t")]
             raise ShardmillError(
-                f"Spark could not run the {stage.name} stage: {str(error).strip().splitlines()[-1]}",
+                f"Spark could not run the {stage.name} stage: {lines[1 if isinstance(error, Py4JJavaError) else -1]}",
                 "Check that each executor's Python has Shardmill, and see Spark's log.",
             ) from error
 

@@ -6,19 +6,18 @@ from functools import partial
 from typing import Any
 
 import pyarrow as pa
-from pyspark import TaskContext
 from pyspark.sql import DataFrame, SparkSession
 
 from shardmill.dataset.manifest import Manifest
 from shardmill.errors import UsageError
 from shardmill.job import remote, stages, streams
 from shardmill.job.api import reported
+from shardmill.job.converting import Writing
 from shardmill.job.engines import tidied
 from shardmill.job.progress import Progress
-from shardmill.job.writing import Writing
 from shardmill.spark import engine
 from shardmill.spark.columns import Outgoing
-from shardmill.spark.plans import PartitionReader, ReadPlan, WritePlan, write_partition
+from shardmill.spark.plans import PartitionReader, ReadPlan, WritePlan, partition_id, write_partition
 
 
 def write_tfrecords(df: DataFrame, path: Any, *, vectors: str = "dense", **options: Any) -> Manifest:
@@ -33,13 +32,12 @@ def write_tfrecords(df: DataFrame, path: Any, *, vectors: str = "dense", **optio
             receipts = engine.collect(df.mapInArrow(partial(_write, plan.job.shared, plan.outgoing), engine.RESULTS))
             plan.job.advance(stages.WRITE, receipts)
         map_tasks = engine.mapper(df.sparkSession, run.staging, Progress())
-        return reported(stages.run_stages(plan.job, map_tasks, [stages.PACK]))
+        return reported(stages.run_stages(plan.job, map_tasks))
 
 
 def _write(writing: Writing, outgoing: Outgoing, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     result = remote.attempt(writing.staging, partial(write_partition, writing, outgoing, batches))
-    context = TaskContext.get()
-    yield pa.record_batch({"index": [context.partitionId() if context else 0], "result": [result]})
+    yield pa.record_batch({"index": [partition_id()], "result": [result]})
 
 
 def read_tfrecords(spark: SparkSession, path: Any, columns: Sequence[str] | None = None, **options: Any) -> DataFrame:

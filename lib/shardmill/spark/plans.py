@@ -5,18 +5,19 @@ from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
+from pyspark import TaskContext
 from pyspark.sql.types import StructType
 
 from shardmill.errors import SchemaError, UsageError, did_you_mean
 from shardmill.formats.tfrecord import TFRecordReader
 from shardmill.job import stages, streams
+from shardmill.job.converting import Writing
 from shardmill.job.destination import Destination, Run
 from shardmill.job.reading import Reading, open_input
 from shardmill.job.resuming import Receipt
 from shardmill.job.spec import ReadSpec
 from shardmill.job.stages import MapTasks
 from shardmill.job.tables import ReadTask, Tables, read_tasks
-from shardmill.job.writing import Writing
 from shardmill.schema.model import Feature, Schema
 from shardmill.spark.columns import Incoming, Outgoing, stored_field, struct_for
 
@@ -28,11 +29,18 @@ class WritePlan:
         self.outgoing = Outgoing(struct, densifies=vectors == "dense", flags_sparse=run.spec.given_schema is None)
         self.job = streams.stream_job(Destination.open(run), self.outgoing.schema, keeps_partitions=keeps_partitions)
         if self.job.outcome is None:
-            self.job.manifest = replace(self.job.manifest, spark_fields=self.outgoing.spark_fields)
+            changed = self.job.manifest.before_steps
+            described = {name: each for name, each in self.outgoing.spark_fields.items() if name not in changed}
+            self.job.manifest = replace(self.job.manifest, spark_fields=described)
+
+
+def partition_id() -> int:
+    context = TaskContext.get()
+    return context.partitionId() if context else 0
 
 
 def write_partition(writing: Writing, outgoing: Outgoing, batches: Iterable[pa.RecordBatch]) -> Receipt:
-    return streams.write_all(writing, outgoing.batches(batches))
+    return streams.write_all(writing, outgoing.batches(batches), partition_id())
 
 
 class PartitionReader:

@@ -111,7 +111,7 @@ class _Writer(DataSourceArrowWriter):
         job = self._plan.job
         with tidied(job.run):
             job.advance(stages.WRITE, [message.receipt for message in messages if isinstance(message, _Message)])
-            stages.run_stages(job, local.mapper(job.run.spec.workers, Progress()), [stages.PACK])
+            stages.run_stages(job, local.mapper(job.run.spec.workers, Progress()))
 
     def abort(self, messages: list[WriterCommitMessage | None]) -> None:
         run = self._plan.job.run

@@ -110,5 +110,5 @@ def _unbatched(batches: Any) -> Any:
     rows = batches.unbatch()
     if not any(isinstance(spec, tf.RaggedTensorSpec) for spec in tf.nest.flatten(rows.element_spec)):
         return rows
-    # A ragged batch's row is a plain tensor that is still declared ragged, which `padded_batch` refuses. A map mends it.
+    # A ragged batch's row is a plain tensor that is still declared ragged, which `padded_batch` refuses.
     return rows.map(lambda *element: element if len(element) > 1 else element[0])

@@ -9,7 +9,7 @@ from shardmill.codec import Codec
 from shardmill.dataset.inputs import Source, common_format, discover
 from shardmill.errors import SchemaError, UsageError, did_you_mean, listing
 from shardmill.formats.names import Compression
-from shardmill.formats.tfrecord import compression_of
+from shardmill.formats.record_files import compression_of
 from shardmill.job import local
 from shardmill.job.progress import Progress
 from shardmill.job.reading import open_input
@@ -70,8 +70,7 @@ def find(spec: ReadSpec, split: str | None, worker: int, workers: int) -> Share:
 
 
 def _split_of(source: Source) -> str | None:
-    manifest = source.manifest
-    return source.file.path.split("/")[-2 - len(manifest.partition_by)] if manifest and manifest.splits else None
+    return source.stored.split if source.stored else None
 
 
 def _of_split(sources: list[Source], split: str | None, paths: list[str]) -> list[Source]:

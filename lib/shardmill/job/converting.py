@@ -1,0 +1,203 @@
+"""One task's chunks, through the row steps, to what the output holds: blocks or, for Parquet, batches."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from shardmill.codec import Codec, hashing, records
+from shardmill.codec.arrays import Ints
+from shardmill.codec.records import Block
+from shardmill.dataset import partitions
+from shardmill.dataset.shuffling import Keyed
+from shardmill.formats.base import BadRow, Batches, Chunk, Split
+from shardmill.formats.lines import LineStyle, LineWriter
+from shardmill.formats.names import Compression, Format
+from shardmill.formats.registry import line_writer_class
+from shardmill.formats.sifting import converted
+from shardmill.formats.tfrecord import TFRecordReader
+from shardmill.job.resuming import Receipt, Receipts
+from shardmill.job.spec import SizeRange
+from shardmill.job.steps.chain import Counts, Steps, numbered, traced
+from shardmill.job.steps.rows import Rows
+from shardmill.job.steps.tokens import Packer
+from shardmill.schema.model import Schema
+
+Outputs = Iterable[tuple[str, Any]]  # each with its folder
+
+_BLOCK_BYTES = 1_000_000
+_COMPANION_SAMPLE_ROWS = 512
+
+
+@dataclass(frozen=True)
+class Writing:
+    """What all of a job's tasks share, from the tally on."""
+
+    reader: Batches
+    source_schema: Schema  # under which the input is read
+    steps: Steps
+    schema: Schema  # of the output
+    staging: str
+    format: Format
+    compression: Compression
+    sizes: SizeRange | None  # None where the size range does not govern the output
+    copies_records: bool
+    line_style: LineStyle
+    delimiter: str
+    partition_by: tuple[str, ...]
+    shuffle_seed: int | None
+    most_bad_rows: int | None
+    receipts: Receipts | None = None  # None where the job cannot resume
+
+    def recalled(self, task: Any, work: Callable[[], Receipt]) -> Receipt:
+        return self.receipts.recalled(task, work) if self.receipts else work()
+
+    @property
+    def block_bytes(self) -> int:
+        return (
+            max(1, min(_BLOCK_BYTES, self.sizes.least // 100 or self.sizes.most // 200)) if self.sizes else _BLOCK_BYTES
+        )
+
+    @cached_property
+    def lines(self) -> LineWriter | None:
+        if self.format in ("tfrecord", "parquet"):
+            return None
+        return line_writer_class(self.format)(self.schema, self.line_style, self.delimiter)
+
+    @property
+    def header(self) -> bytes:
+        return self.lines.header if self.lines else b""
+
+
+class Converter:
+    def __init__(self, writing: Writing, first_row: int) -> None:
+        self._writing, self._steps = writing, writing.steps
+        self._row = first_row
+        # An append lacks some of its dataset's features.
+        self.codec = Codec(writing.schema, absent=writing.schema.features.keys() - self._steps.schema.features.keys())
+        self._keys = Codec(self._steps.schema, writing.partition_by) if writing.partition_by else None
+        self._packer = Packer(self._steps.windows) if self._steps.windows else None
+        self.companion_share: float | None = None
+        self.counts = Counts()
+
+    def chunks(self, splits: list[Split]) -> Iterator[Chunk]:
+        reader = self._writing.reader
+        if not splits:
+            return iter(())
+        if self._writing.copies_records and isinstance(reader, TFRecordReader):
+            return reader.read_blocks(splits, self._writing.schema)
+        return (
+            part for chunk in reader.read(splits, self._writing.source_schema) for part in self._steps.slices(chunk)
+        )
+
+    def _sifted(self, chunk: Chunk, convert: Callable[[Chunk], Any]) -> Iterator[Chunk]:
+        """A BadRow keeps its row's number, as a survey has counted it."""
+        chunk, self._row = chunk._replace(first_row=self._row), self._row + chunk.rows
+        return converted([chunk], convert, sifts=self._writing.most_bad_rows is not None)
+
+    def training_values(self, chunk: Chunk) -> Iterator[list[pa.Array]]:
+        """What each step that learns has to count."""
+
+        def seen(chunk: Chunk) -> list[pa.Array]:
+            rows, _ = self._steps.apply(chunk, to_learn=True)
+            with traced(rows := rows.kept(rows.in_split(self._steps.training)), chunk):
+                return [step.seen(rows) for step in self._steps.learners]
+
+        return (part.data for part in self._sifted(chunk, seen) if not isinstance(part.data, BadRow))
+
+    def outputs(self, chunk: Chunk) -> Iterator[tuple[str, Any]]:
+        for part in self._sifted(chunk, self._converted):
+            if isinstance(part.data, BadRow):
+                yield "", part.data
+                continue
+            outputs, counts = part.data
+            self.counts.update(counts)
+            with part.located():
+                yield from outputs
+
+    def finish(self) -> Iterator[tuple[str, Any]]:
+        if self._packer:
+            yield from self._of_each(self._packer.finish())
+            self.counts.update(numbered(len(self._steps.steps), self._packer.counts))
+
+    def _converted(self, chunk: Chunk) -> tuple[Outputs, Counts]:
+        """It makes every check at once, and changes nothing until its outputs are taken."""
+        rows, counts = self._steps.apply(chunk)
+        if self._packer:
+            return self._of_each(self._packer.add(rows)), counts
+        if self._steps.late_splitting:
+            counts.update(numbered(len(self._steps.steps), {"rows_in": len(rows), "rows_out": len(rows)}))
+        if self._writing.format != "tfrecord":
+            return [output for each in _by_split(rows) for output in self._tables(*each, chunk)], counts
+        with traced(rows, chunk):
+            return self._records(rows), counts
+
+    def _of_each(self, windows: Iterable[Rows]) -> Iterator[tuple[str, Any]]:
+        for rows in windows:
+            if self._writing.format == "tfrecord":
+                yield from self._records(rows)
+            else:
+                yield from self._tables(*next(_by_split(rows)), Chunk(None, 0, None, str))
+
+    def _tables(self, folder: str, rows: Rows, chunk: Chunk) -> Outputs:
+        writing = self._writing
+        with traced(rows, chunk):
+            table = self.codec.conform(rows.batch) if writing.reader.derives or self._steps.steps else rows.batch
+            return [(folder, each) for each in (writing.lines.blocks(table) if writing.lines else [table])]
+
+    def _records(self, rows: Rows) -> Outputs:
+        writing, batch = self._writing, rows.batch
+        if not len(rows):
+            return ()
+        folders, groups = _folders(rows.split_names), rows.splits
+        partitioned = partitions.folders_of(self._keys.conform(batch)) if self._keys else None
+        is_regrouped = len(folders) > 1 or self._steps.late_splitting or writing.shuffle_seed is not None
+        size = _BLOCK_BYTES if is_regrouped else writing.block_bytes
+        if writing.copies_records:
+            blocks = records.split(batch, size)
+        else:
+            blocks = (
+                iter([Block(self.codec.encode(batch), len(rows))])
+                if partitioned
+                else self.codec.encode_blocks(batch, size)
+            )
+            if self.companion_share is None:
+                self.companion_share = self.codec.companion_share(batch.slice(0, _COMPANION_SAMPLE_ROWS))
+        return self._routed(blocks, rows.numbers, folders, groups, partitioned)
+
+    def _routed(
+        self,
+        blocks: Iterable[Block],
+        numbers: Ints,
+        folders: list[str],
+        splits: Ints | None,
+        partitioned: tuple[list[str], Ints] | None,
+    ) -> Iterator[tuple[str, Any]]:
+        late, seed, stop = self._steps.late_splitting, self._writing.shuffle_seed, 0
+        keys = None if seed is None else hashing.of_numbers(numbers, f"shuffle {seed}")
+        folders = _folders(late.names) if late else folders
+        for block in blocks:
+            start, stop = stop, stop + block.rows
+            groups = late.of_records(block) if late else None if splits is None else splits[start:stop]
+            if partitioned:  # whose rows are one block
+                names, which = partitioned
+                folders = [split + name for split in folders for name in names]
+                groups = which if groups is None else groups * len(names) + which
+            parts = (
+                records.grouped(block, groups) if groups is not None and len(folders) > 1 else [(0, block, slice(None))]
+            )
+            for group, part, chosen in parts:
+                yield folders[group], part if keys is None else Keyed(part, keys[start:stop][chosen])
+
+
+def _folders(splits: Iterable[str]) -> list[str]:
+    return [f"{split}/" for split in splits] or [""]
+
+
+def _by_split(rows: Rows) -> Iterator[tuple[str, Rows]]:
+    for index, folder in enumerate(_folders(rows.split_names)):
+        if len(own := rows if rows.splits is None else rows.kept(np.equal(rows.splits, index))):
+            yield folder, own
