@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 import shardmill
 from job_speed import PARQUET, convert, drain, spark_session
-from measuring import Settings, heading, row, seconds
+from measuring import Settings, at_least, at_most, heading, in_turns, row
 
 _DICTS_SHARE = 0.1  # of a workload, as rows in Python are slow on every side
 
@@ -32,7 +32,7 @@ def _time_spark(session: Any, source: Path, folder: Path) -> list[float]:
         partial(shardmill.spark.write_tfrecords, frame, out, mode="overwrite"),
         partial(frame.write.format("tfrecord").mode("overwrite").save, out),
     ]
-    times = [seconds(each, 2) for each in writing]
+    times = in_turns(*writing, rounds=2)
     batches, paths = list(shardmill.read(out)), [folder / f"{half}.arrow" for half in range(2)]
     for half, path in enumerate(paths):
         with pa.ipc.new_stream(path, batches[0].schema) as writer:
@@ -43,16 +43,17 @@ def _time_spark(session: Any, source: Path, folder: Path) -> list[float]:
         lambda: shardmill.spark.read_tfrecords(session, out),
         lambda: session.read.format("tfrecord").load(out),
     ]
-    return times + [seconds(lambda each=each: _use_every_column(each()), 2) for each in reading]
+    return times + in_turns(*(lambda each=each: _use_every_column(each()) for each in reading), rounds=2)
 
 
 def spark(settings: Settings) -> None:
     session = spark_session()
     shardmill.spark.register(session)
-    columns = "drain", "write_tfrecords", "format, writing", "ready-made batches", "read_tfrecords", "format, reading"
-    heading("Spark DataFrames, warm session, seconds", "input", *columns)
+    columns = "drain", "write_tfrecords", "ratio", "format", "ready-made batches", "read_tfrecords", "ratio", "format"
+    heading(f"Spark DataFrames, warm session, scale {settings.scale:g}, seconds", "input", *columns)
     for name in settings.chosen(PARQUET):
-        row(name, *_time_spark(session, settings.file(name), settings.folder))
+        floor, write, source, ready, read, load = _time_spark(session, settings.file(name), settings.output().parent)
+        row(name, floor, write, at_most(write / floor, 1.2), source, ready, read, at_most(read / ready, 1.3), load)
     session.stop()
 
 
@@ -107,16 +108,23 @@ def _time_beam(source: Path, folder: Path) -> list[float]:
         with beam.Pipeline("FnApiRunner") as pipeline:
             _ = pipeline | "Step" >> step()
 
-    return [seconds(partial(run, step), 2) for step in steps]
+    return in_turns(*(partial(run, step) for step in steps), rounds=2)
 
 
 def beam(settings: Settings) -> None:
-    columns = "protobuf and WriteToTFRecord", "WriteTFRecords", "ReadFromTFRecord and protobuf", "ReadTFRecords, dicts"
+    columns = (
+        "protobuf and WriteToTFRecord",
+        "WriteTFRecords",
+        "ratio",
+        "ReadFromTFRecord and protobuf",
+        "ReadTFRecords, dicts",
+    )
     heading(
-        f"Beam on dicts, one thread, {_DICTS_SHARE:g} of the scale, seconds",
+        f"Beam on dicts, one thread, scale {_DICTS_SHARE * settings.scale:g}, seconds",
         "input",
         *columns,
         "ReadTFRecords, batches",
     )
     for name in settings.chosen(PARQUET):
-        row(name, *(f"{each:.2f}" for each in _time_beam(settings.file(name, _DICTS_SHARE), settings.folder)))
+        peer, ours, *reading = _time_beam(settings.file(name, _DICTS_SHARE), settings.output().parent)
+        row(name, peer, ours, at_least(peer / ours, 5), *reading)

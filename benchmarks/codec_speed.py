@@ -1,6 +1,7 @@
 """The codec on one core, in memory, beside tfx-bsl and `tf.io.parse_example`."""
 
 import os
+from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 import workloads
-from measuring import Settings, heading, row, seconds
+from measuring import Settings, at_least, heading, row, seconds
 from shardmill import Schema
 from shardmill.codec import Codec, records
 from shardmill.codec.inference import Surveyor
@@ -16,6 +17,7 @@ from shardmill.formats.base import batch_bytes
 from shardmill.schema import types
 
 _SHARE = 0.25  # of a workload, which is enough to leave the CPU's caches
+_MAIN = ("clicks", "wide", "embeddings", "text")
 _NESTED = ("sessions", "structs")  # which tfx-bsl's encoder refuses
 
 
@@ -41,7 +43,7 @@ def _time_each(call: Callable[[Any], object], items: Iterable[Any], repeats: int
     return seconds(work, repeats)
 
 
-def _measure(name: str, settings: Settings) -> tuple[list[object], list[list[object]]]:
+def _measure(name: str, settings: Settings) -> tuple[list[object], list[object]]:
     import tensorflow as tf
     from tfx_bsl.coders import example_coder
 
@@ -58,11 +60,15 @@ def _measure(name: str, settings: Settings) -> tuple[list[object], list[list[obj
     if codec.decode(buffers[0]).to_pylist() != batches[0].to_pylist():
         raise SystemExit(f"{name} did not come back")
 
-    encode = _time_each(codec.encode, batches, 5)
+    # In blocks, as a job encodes.
+    encode = _time_each(lambda batch: deque(codec.encode_blocks(batch, 10**6), 0), batches, 5)
     encoded: list[object] = [name, round(megabytes / encode), "-", "-"]
     if name not in _NESTED:
         peer = _time_each(example_coder.RecordBatchToExamples, list(map(as_lists, batches)), 2)
-        encoded[2:] = round(megabytes / peer), peer / encode
+        encoded[2:] = (
+            round(megabytes / peer),
+            at_least(peer / encode, 12 if name in _MAIN else 5 if name == "blobs" else 6),
+        )
 
     # Neither peer checks UTF-8, so the ratio is taken on bytes.
     unchecked = [field.with_type(types.map_scalars(field.type, _as_bytes)) for field in table.schema]
@@ -75,16 +81,13 @@ def _measure(name: str, settings: Settings) -> tuple[list[object], list[list[obj
         spec, signature = parse_spec(Schema.from_arrow(schema)), [tf.TensorSpec([None], tf.string)]
         return _time_each(tf.function(lambda batch: tf.io.parse_example(batch, spec), signature), tensors, 3)
 
-    by_tensorflow = time_parsing(table.schema)
+    dense = pa.schema(_fixed(field, table) for field in table.schema)
+    by_tensorflow = min(map(time_parsing, {table.schema, dense}))
     by_tfx = _time_each(example_coder.ExamplesToRecordBatchDecoder().DecodeBatch, payloads, 2)
     speeds = [round(megabytes / each) for each in (as_bytes, decode, infer, by_tensorflow, by_tfx)]
     fastest = min(by_tensorflow, by_tfx)
-    decoded: list[list[object]] = [[name, *speeds, fastest / as_bytes, fastest / decode]]
-    if (dense := pa.schema(_fixed(field, table) for field in table.schema)) != table.schema:
-        quickest = time_parsing(dense)
-        speeds[3] = round(megabytes / quickest)
-        decoded.append([f"{name}, dense spec", *speeds, quickest / as_bytes, quickest / decode])
-    return encoded, decoded
+    on_bytes = at_least(fastest / as_bytes, 5 if name in _MAIN else 1.5 if name == "blobs" else 4)
+    return encoded, [name, *speeds, on_bytes, at_least(fastest / decode, 2.5) if name == "text" else fastest / decode]
 
 
 def _as_bytes(type_: pa.DataType) -> pa.DataType:
@@ -109,5 +112,4 @@ def run(settings: Settings) -> None:
     peers = "parse_example", "tfx-bsl", "ratio as bytes", "ratio as typed"
     heading("Decode, MB/s on one core", "workload", "as bytes", "as typed", "inference", *peers)
     for _, decoded in results:
-        for cells in decoded:
-            row(*cells)
+        row(*decoded)

@@ -1,12 +1,12 @@
 """Whole jobs on each engine, beside what that engine's users would otherwise run."""
 
 import os
-import subprocess
-import sys
+import shutil
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -14,7 +14,8 @@ from pyarrow import csv
 
 import shardmill
 from codec_speed import as_lists
-from measuring import Settings, heading, row, seconds
+from measuring import Settings, at_least, at_most, heading, in_turns, row, seconds
+from shardmill.dataset import packing
 
 PARQUET = ["clicks.parquet", "wide.parquet", "embeddings.parquet", "tokens.parquet"]
 TWO_PROCESSES = ["--runner=FnApiRunner", "--direct_num_workers=2", "--direct_running_mode=multi_processing"]
@@ -31,43 +32,70 @@ def _read_and_write(source: Path, output: Path, size: int) -> None:
         pq.read_table(source)
     else:
         csv.read_csv(source, parse_options=csv.ParseOptions(delimiter="," if source.suffix == ".csv" else "\t"))
-    block = bytes(10**6)
+    block = os.urandom(10**6)
     with output.open("wb") as file:
         for _ in range(size // len(block)):
             file.write(block)
-    output.unlink()
+
+
+def _copied_share(source: Path, output: Path) -> tuple[shardmill.Manifest, float]:
+    """How much of the output the pack stage wrote a second time."""
+    with patch.object(packing, "assemble", wraps=packing.assemble) as assemble:
+        manifest = convert(source, output)
+    return manifest, sum(packing.size_of(call.args[0]) for call in assemble.call_args_list) / manifest.bytes
 
 
 def local(settings: Settings) -> None:
-    heading(
-        "Local engine, seconds",
-        "input",
-        "MB out",
-        "job",
-        "pyarrow's floor",
-        "ratio",
-        "back to Parquet",
-        "its floor",
-        "ratio",
-    )
-    out, back = settings.folder / "out", settings.folder / "back"
+    out, kept, returns = settings.output(), settings.folder / "shards", []
+    columns = "MB out", "% written once", "job", "pyarrow's floor", "ratio"
+    heading(f"Local engine to TFRecord, scale {4 * settings.scale:g}, seconds", "input", *columns)
     for name in settings.chosen([*PARQUET, "blobs.parquet", "sessions.parquet", "clicks.csv", "wide.csv", "text.txt"]):
-        source = settings.file(name)
-        size = convert(source, out).bytes
-        job = seconds(partial(convert, source, out))
-        floor = seconds(partial(_read_and_write, source, settings.folder / "floor", size))
-        returning = seconds(partial(convert, out, back, to="parquet"))
-        writing = seconds(partial(pq.write_table, pq.read_table(back), settings.folder / "floor.parquet"))
-        row(
-            name,
-            size // 10**6,
-            f"{job:.2f}",
-            f"{floor:.2f}",
-            job / floor,
-            f"{returning:.2f}",
-            f"{writing:.2f}",
-            returning / writing,
-        )
+        source = settings.file(name, 4)
+        manifest, copied = _copied_share(source, kept)
+        ways = {f"{name}, schema": ({"schema": manifest.schema}, 1.5), f"{name}, inferred": ({}, 2.5)}
+        ways = ways if name.endswith(".csv") else {name: ({}, 1.5)}
+        jobs = [partial(convert, source, out, **options) for options, _ in ways.values()]
+        floor, *times = in_turns(partial(_read_and_write, source, out, manifest.bytes), *jobs, before=settings.clear)
+        for (label, (_, target)), job in zip(ways.items(), times, strict=True):
+            row(
+                label,
+                manifest.bytes // 10**6,
+                at_least(100 - 100 * copied, 80),
+                job,
+                floor,
+                at_most(job / floor, target),
+            )
+        if not name.endswith(".csv"):
+            works = (
+                partial(convert, kept, out, to="parquet"),
+                partial(pq.write_table, shardmill.read(kept).read_all(), out),
+            )
+            returns.append((source.stem.rpartition("-")[2], *in_turns(*works, rounds=2, before=settings.clear)))
+            del works
+    shutil.rmtree(kept)
+    heading("Local engine, back to Parquet, seconds", "workload", "job", "pyarrow from memory", "ratio")
+    for name, job, floor in returns:
+        row(name, job, floor, at_most(job / floor, 1.5))
+
+
+def _tensorflows_gzip(payloads: list[bytes], output: Path) -> None:
+    import tensorflow as tf
+
+    with tf.io.TFRecordWriter(str(output), "GZIP") as writer:
+        for payload in payloads:
+            writer.write(payload)
+
+
+def gzip(settings: Settings) -> None:
+    columns = "job", "TensorFlow's writer", "ratio", "size over TensorFlow's"
+    heading(f"gzip on one core, scale {settings.scale / 4:g}, seconds", "input", *columns)
+    out, theirs = settings.output(), settings.output("theirs")
+    for name in settings.chosen([*PARQUET, "text.txt"]):
+        convert(source := settings.file(name, 0.25), out)
+        payloads = shardmill.read(out, record_type="bytes").read_all().column(0).to_pylist()
+        ours = partial(convert, source, out, compression="gzip", workers=1)
+        job, peer = seconds(ours), seconds(partial(_tensorflows_gzip, payloads, theirs), 1)
+        row(name, job, peer, at_least(peer / job, 5), at_most(ours().bytes / theirs.stat().st_size, 1.35))
 
 
 def _count(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
@@ -87,12 +115,12 @@ def drain(frame: Any) -> None:
 
 def spark(settings: Settings) -> None:
     session = spark_session()
-    heading("Spark file job, warm session, seconds", "input", "job", "drain", "share of the drain")
+    heading(f"Spark file job, warm session, scale {2 * settings.scale:g}, seconds", "input", "job", "drain", "ratio")
     for name in settings.chosen(PARQUET):
-        source = settings.file(name)
-        job = seconds(partial(convert, source, settings.folder / "out", engine="spark"))
-        floor = seconds(partial(drain, session.read.parquet(str(source))))
-        row(name, job, floor, f"{job / floor:.2f}")
+        source = settings.file(name, 2)
+        ours = partial(convert, source, settings.output(), engine="spark")
+        job, floor = in_turns(ours, partial(drain, session.read.parquet(str(source))), before=settings.clear)
+        row(name, job, floor, at_most(job / floor, 0.5))
     session.stop()
 
 
@@ -109,61 +137,22 @@ def _beams_own_path(source: Path, output: Path) -> None:
     with beam.Pipeline(argv=TWO_PROCESSES + QUIET) as pipeline:
         tables = pipeline | beam.io.ReadFromParquetBatched(str(source))
         _ = tables | beam.FlatMap(_encode_with_tfx) | beam.io.WriteToTFRecord(str(output))
-    for written in output.parent.glob(f"{output.name}-*"):
-        written.unlink()
 
 
 def beam(settings: Settings) -> None:
     """Start-up is what each side takes on a few rows."""
-    ours = partial(convert, output=settings.folder / "out", engine="beam", engine_args=TWO_PROCESSES + QUIET)
-    theirs = partial(_beams_own_path, output=settings.folder / "beam")
-    columns = "job", "its start-up", "Beam's own path", "its start-up", "ratio", "ratio without start-up"
-    heading("Beam file job, two processes, seconds", "input", *columns)
+    here = partial(convert, output=settings.output())
+    ours = partial(here, engine="beam", engine_args=TWO_PROCESSES + QUIET)
+    theirs = partial(_beams_own_path, output=settings.output())
+    few = settings.file("clicks.parquet", 0.002)
+    start, peer_start = in_turns(partial(ours, few), partial(theirs, few), rounds=2, before=settings.clear)
+    title = f"Beam file job, two processes, scale {4 * settings.scale:g}, seconds less start-up"
+    columns = "job", "Beam's own path", "ratio", "local engine", "ratio to that"
+    heading(f"{title} ({start:.1f}, and {peer_start:.1f} for Beam's own)", "input", *columns)
     for name in settings.chosen(PARQUET):
-        sources = settings.file(name), settings.file(name, 0.002)
-        job, start, peer, peer_start = (
-            seconds(partial(side, source), 1 + (side is ours)) for side in (ours, theirs) for source in sources
-        )
-        row(name, job, start, peer, peer_start, peer / job, (peer - peer_start) / max(job - start, 0.1))
-
-
-def _peak(*arguments: object) -> tuple[float, int]:
-    """The seconds and the peak MB of one command."""
-    # Started through a small process, as a child inherits its parent's high-water mark.
-    script = (
-        "import resource, subprocess, sys, time; start = time.perf_counter();"
-        "subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL);"
-        "print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss // 1000)"
-    )
-    elapsed, peak = subprocess.check_output([sys.executable, "-c", script, *map(str, arguments)]).split()
-    return float(elapsed), int(peak)
-
-
-def memory(settings: Settings) -> None:
-    heading(
-        "The command with one worker, at the scale and at ten times it", "input", "peak MB", "seconds", "peak MB, back"
-    )
-    out, back = settings.folder / "out", settings.folder / "back"
-    options = "--mode", "overwrite", "--workers", "1"
-    for name in settings.chosen(["clicks.parquet", "clicks.csv", "embeddings.parquet", "text.txt"]):
-        results = []
-        for times in (0.01, 1, 10):  # the first fills the kernel cache
-            elapsed, peak = _peak("shardmill", "convert", settings.file(name, times), out, *options)
-            results.append(
-                (peak, f"{elapsed:.1f}", _peak("shardmill", "convert", out, back, "--to", "parquet", *options)[1])
-            )
-        os.remove(settings.file(name, 10))
-        row(name, *(f"{small} to {large}" for small, large in zip(*results[1:], strict=True)))
-
-
-def startup(settings: Settings) -> None:
-    heading("Start-up, seconds", "command", "time", "share of importing pyarrow.csv and numba")
-    source = settings.file("clicks.csv", 100 / 800_000 / settings.scale)
-    commands = {
-        "importing": [sys.executable, "-c", "import pyarrow.csv, numba"],
-        "`--help`": ["shardmill", "--help"],
-        "a CSV of 100 rows": ["shardmill", "convert", source, settings.folder / "out", "--mode", "overwrite"],
-    }
-    times = {name: min(_peak(*command)[0] for _ in range(5)) for name, command in commands.items()}
-    for name, elapsed in times.items():
-        row(name, f"{elapsed:.2f}", elapsed / times["importing"])
+        source = settings.file(name, 4)
+        job, local = in_turns(partial(ours, source), partial(here, source), rounds=2, before=settings.clear)
+        (peer,) = in_turns(partial(theirs, source), rounds=1, before=settings.clear)
+        job, peer = job - start, peer - peer_start
+        ratio = at_least(peer / job, 6) if name in PARQUET[:2] else peer / job
+        row(name, job, peer, ratio, local, at_most(job / local, 1.2))

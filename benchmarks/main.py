@@ -1,4 +1,4 @@
-"""Prints each benchmark as a Markdown table. Every ratio comes from one run."""
+"""Prints each benchmark as a Markdown table. Every ratio comes from one run, and stands beside its target."""
 
 import argparse
 import multiprocessing
@@ -17,20 +17,28 @@ PARTS = {
     "beam": "job_speed.beam",
     "dataframes": "adapter_speed.spark",
     "transforms": "adapter_speed.beam",
-    "startup": "job_speed.startup",
-    "memory": "job_speed.memory",
+    "gzip": "job_speed.gzip",
+    "steps": "training_speed.steps",
+    "tokens": "training_speed.tokens",
+    "load": "training_speed.load",
+    "startup": "scaling.startup",
+    "growth": "scaling.growth",
+    "shapes": "scaling.shapes",
+    "simulation": "simulation.run",
 }
 
 
 def _run(part: str, settings: Settings) -> None:
     module, function = PARTS[part].split(".")
+    settings.clear()
     getattr(import_module(module), function)(settings)
+    settings.clear()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", choices=[[], *PARTS], help="default: all")
-    parser.add_argument("--scale", type=float, default=1.0)
+    parser.add_argument("--scale", type=float, default=1.0, help="multiplies each part's own")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--only", nargs="+", default=[], metavar="WORKLOAD")
     parser.add_argument("--folder", type=Path, help="keeps the inputs between runs; default: a temporary one")

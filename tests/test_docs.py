@@ -42,10 +42,16 @@ def test_every_option_and_schema_key_is_documented():
         "--input",
         "--output",
         "--engine-args",
+        "--transform",
     }
     assert options <= set(re.findall(r"--[a-z-]+", PAGES["command-line"].read_text()))
     keys = {field.alias or name for name, field in Feature.model_fields.items()}
     assert keys <= set(re.findall(r"`(\w+)`", PAGES["schemas"].read_text()))
+
+
+def test_each_guarantee_names_a_test_that_exists():
+    defined = {name for path in (ROOT / "tests").glob("*.py") for name in re.findall(r"def (\w+)", path.read_text())}
+    assert set(re.findall(r"`(test_\w+)`", PAGES["guarantees"].read_text())) <= defined
 
 
 @pytest.mark.parametrize("page", PAGES)

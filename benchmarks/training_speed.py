@@ -1,0 +1,100 @@
+"""What prepares data for training, and what feeds it to a trainer."""
+
+import sysconfig
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+import shardmill
+from job_speed import PARQUET, convert
+from measuring import Settings, at_least, at_most, heading, in_turns, peak, row
+
+_BATCH = 256
+_SHARDS = 8
+_TOKENIZER = "openai-community/gpt2"
+_TEXTS_IN_A_BATCH = 1000
+
+
+def steps(settings: Settings) -> None:
+    source, out = settings.file("clicks.parquet", 10), settings.output()
+    heading(
+        f"clicks at scale {10 * settings.scale:g}, seconds",
+        "options",
+        "job",
+        "over the plain job",
+        "one worker's peak MB",
+    )
+    split = {"split": "train=0.8,test=0.2"}
+    ways = {
+        "none": ({}, 1),
+        "`--shuffle`": ({"shuffle": True}, 2.5),
+        "`--split`": (split, 1.25),
+        "`--split --split-by`": (split | {"split_by": "cat_4"}, 1.25),
+    }
+    times = in_turns(
+        *(partial(convert, source, out, **each) for each, _ in ways.values()), rounds=2, before=settings.clear
+    )
+    for (name, (options, target)), job in zip(ways.items(), times, strict=True):
+        settings.clear()
+        flags = [
+            f"--{key.replace('_', '-')}" + ("" if value is True else f"={value}") for key, value in options.items()
+        ]
+        _, memory = peak("shardmill", "convert", source, out, "--workers=1", *flags)
+        row(name, job, at_most(job / times[0], target) if options else "", at_most(memory, 1000))
+
+
+def _library(tokenizer: Any, texts: list[str], takes_ids: bool) -> None:
+    for start in range(0, len(texts), _TEXTS_IN_A_BATCH):
+        encoded = tokenizer.encode_batch(texts[start : start + _TEXTS_IN_A_BATCH])
+        if takes_ids:
+            np.concatenate([np.from_dlpack(each.ids_dlpack) for each in encoded])
+
+
+def tokens(settings: Settings) -> None:
+    from tokenizers import Tokenizer
+
+    columns = "encode_batch", "and its ids taken", "job", "share of the first", "job with windows"
+    heading("Tokenising with GPT-2's tokenizer, MB of text a second", "text", *columns)
+    saved = Tokenizer.from_pretrained(_TOKENIZER)
+    saved.save(definition := settings.folder / "tokenizer.json")
+    code = [path.read_text("utf-8", "replace") for path in sorted(Path(sysconfig.get_path("purelib")).rglob("*.py"))]
+    lines = settings.file("text.txt").read_text("utf-8").splitlines()
+    for name, texts in {"short lines": lines, "Python files": code[: int(len(code) * min(settings.scale, 1))]}.items():
+        pq.write_table(pa.table({"text": texts}), source := settings.folder / "texts.parquet", len(texts) // 8)
+        ours = partial(convert, source, settings.output(), tokenizer=definition)
+        theirs = partial(_library, saved.compile(), texts)
+        works = partial(theirs, False), partial(theirs, True), ours, partial(ours, sequence_length=1024)
+        size = sum(len(text.encode()) for text in texts) / 1e6
+        bare, with_ids, job, windows = (size / each for each in in_turns(*works, rounds=2, before=settings.clear))
+        row(name, bare, with_ids, job, at_least(job / bare, 0.8), windows)
+
+
+def _drain(dataset: Any) -> None:
+    """Inside TensorFlow, as Keras does it: a loop in Python would be what is measured."""
+    dataset.reduce(0, lambda count, _: count + 1)
+
+
+def load(settings: Settings) -> None:
+    import tensorflow as tf
+
+    columns = "make_batched_features_dataset", "the same, autotuned", "load", "speed over the first"
+    heading(f"One pass in batches of {_BATCH}, scale {settings.scale / 2:g}, seconds", "input", "shuffle", *columns)
+    out, auto = settings.output(), tf.data.AUTOTUNE
+    for name in settings.chosen(PARQUET):
+        convert(settings.file(name, 0.5), out, num_shards=_SHARDS)
+        spec = shardmill.tensorflow.parse_spec(out)
+        theirs = partial(
+            tf.data.experimental.make_batched_features_dataset, str(out / "part-*"), _BATCH, spec, num_epochs=1
+        )
+        for shuffle in (False, True):
+            datasets = [
+                theirs(shuffle=shuffle),
+                theirs(shuffle=shuffle, reader_num_threads=auto, parser_num_threads=auto),
+                shardmill.tensorflow.load(out, batch_size=_BATCH, shuffle=shuffle),
+            ]
+            times = in_turns(*(partial(_drain, dataset) for dataset in datasets))
+            row(name, "yes" if shuffle else "no", *times, at_least(times[0] / times[-1], 1))
