@@ -159,7 +159,7 @@ def test_a_dead_spark_worker_fails_the_job_and_another_engine_resumes(spark, slo
 
     def dying(stage, staging, shared, tasks, batches, real=engine._run_tasks):
         batches = list(batches)
-        if batches[0]["id"][0].as_py() == 3:
+        if batches[0]["id"][0].as_py() > 16:
             os.kill(os.getpid(), signal.SIGKILL)
         yield from real(stage, staging, shared, tasks, batches)
 

@@ -159,6 +159,11 @@ def test_an_append_adopts_a_folder_without_a_manifest(saved, out):
     assert (columns_of(out), (out / "train.tfrecord").exists()) == ({"id": [3]}, False)
 
 
+def test_a_partition_value_too_long_for_a_folder(tmp_path):
+    with pytest.raises(DataError, match=r"row 2, column 'key': .* too long for a folder's name"):
+        shardmill.write({"key": ["a", "b" * 252]}, tmp_path / "out", partition_by="key")
+
+
 def test_appends_at_the_same_time_all_land(out):
     shardmill.write({"id": [0]}, out)
     with ThreadPoolExecutor(6) as pool:

@@ -116,9 +116,10 @@ class Joiner:
         self._held, self._rows = bytearray(), 0
 
     def add(self, block: Block) -> None:
-        if len(self._held) + block.data.size > self._size:
+        is_large = 8 * block.data.size > self._size
+        if is_large or len(self._held) + block.data.size > self._size:
             self.flush()
-        if not self._held and 2 * block.data.size > self._size:
+        if is_large:
             self._emit(block)
         else:
             self._held += memoryview(block.data)

@@ -27,7 +27,7 @@ LOAD_BYTES = 200 << 20
 BUCKET = CHECKSUM  # a run's index has a row for each bucket, with its number in this column
 
 _BLOCK_BYTES = 1 << 20
-_RECORD_OVERHEAD = 32  # what sorting spends on each
+_RECORD_OVERHEAD = 64  # what sorting spends on each
 
 Load = list[Span]
 
@@ -40,22 +40,24 @@ class Keyed(NamedTuple):
 class _Located(NamedTuple):
     """Records that carry their keys."""
 
+    buffers: list[pa.Buffer]  # which the addresses lie in
     addresses: Ints
     sizes: Ints
     keys: Hashes
 
     @classmethod
-    def of(cls, blocks: list[Block], path: str) -> "_Located":
-        ends = offsets_from(np.array([block.rows for block in blocks])).tolist()
-        addresses, keys = np.empty(ends[-1], np.int64), np.empty(ends[-1], np.uint64)
-        first_address, first_key = arrays.address(addresses), arrays.address(keys)
-        for (data, rows), row in zip(blocks, ends, strict=False):
-            start = data.address
-            if not ordering.find_keys(start, start + data.size, rows, first_address + 8 * row, first_key + 8 * row):
-                raise packing.missing_piece(path)
-        stops = np.roll(addresses, -1)
-        stops[np.array(ends[1:]) - 1] = [block.data.address + block.data.size for block in blocks]
-        return cls(addresses, stops - addresses, keys)
+    def of(cls, block: Block, path: str) -> "_Located":
+        """Called at once for each block, while that is in the CPU's cache."""
+        (data, rows), start = block, block.data.address
+        addresses, keys = np.full(rows + 1, start + data.size), np.empty(rows, np.uint64)
+        if not ordering.find_keys(start, start + data.size, rows, arrays.address(addresses), arrays.address(keys)):
+            raise packing.missing_piece(path)
+        return cls([data], addresses[:-1], addresses[1:] - addresses[:-1], keys)
+
+    @classmethod
+    def joined(cls, parts: list["_Located"]) -> "_Located":
+        _, *columns = zip(*parts, strict=True)
+        return cls([buffer for part in parts for buffer in part.buffers], *map(np.concatenate, columns))
 
     def blocks(self, order: Ints, size: int, *, keeps_keys: bool) -> Iterator[Block]:
         addresses = self.addresses[order]
@@ -67,7 +69,7 @@ class RunWriter:
     def __init__(self, staging: str, depth: int = 1) -> None:
         self._staging, self._shift = staging, np.uint64(64 - depth * BUCKET_BITS)
         self._file: StagedFile | None = None
-        self._held: dict[str, list[Block]] = {}
+        self._held: dict[str, list[_Located]] = {}
         self._held_bytes = 0
         self._runs: list[Piece] = []
 
@@ -79,15 +81,15 @@ class RunWriter:
 
     def hold(self, group: str, block: Block) -> None:
         """Records that have their keys, in memory of their own."""
-        self._held.setdefault(group, []).append(block)
+        self._held.setdefault(group, []).append(_Located.of(block, self._staging))
         self._held_bytes += block.data.size + _RECORD_OVERHEAD * (block.rows + 16)
         if self._held_bytes >= RUN_BYTES:
             self._flush()
 
     def _flush(self) -> None:
-        for group, blocks in self._held.items():
+        for group, parts in self._held.items():
             file = self._file = self._file or StagedFile(self._staging)
-            located, start = _Located.of(blocks, file.path), file.size
+            located, start = _Located.joined(parts), file.size
             buckets = (located.keys >> self._shift).astype(np.int64)
             lowest = int(buckets.min())
             buckets -= lowest
@@ -154,6 +156,5 @@ def read(spans: list[Span]) -> Iterator[Block]:
 
 def in_order(load: Load, block_bytes: int) -> Iterator[Block]:
     """A load's records by their keys, whole again."""
-    blocks = list(read(load))
-    located = _Located.of(blocks, load[0].path)
+    located = _Located.joined([_Located.of(block, span.path) for span in load for block in read([span])])
     yield from located.blocks(np.argsort(located.keys), block_bytes, keeps_keys=False)

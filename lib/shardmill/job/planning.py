@@ -25,6 +25,7 @@ _SMALL_TASK_BYTES = 32_000_000
 _MOST_SMALL_TASKS = 64
 _COPIED_TASK_BYTES = 100_000_000
 _FILTERED_TASK_WEIGHT = 256 << 20
+_SLOW_TASK_BYTES, _MOST_SLOW_TASKS = 8_000_000, 16
 _FEW_TASKS = 4
 
 
@@ -96,8 +97,11 @@ def write_tasks(
         cuts = cutting.even_cuts(weights, raw_bytes // _COPIED_TASK_BYTES)
     if len(cuts) - 1 > (most := max(_MOST_SMALL_TASKS, raw_bytes // _SMALL_TASK_BYTES)):
         cuts = cutting.even_cuts(weights, most)
-    if estimate.raw < 1 / 4 and len(cuts) - 1 < (fewest := int(weights.sum()) // _FILTERED_TASK_WEIGHT):
-        cuts = cutting.even_cuts(weights, fewest)  # reading is the work, where little of the input is kept
+    # Where little of the input is kept, or a step is slow, the output's size says little about the work.
+    fewest = int(weights.sum()) // _FILTERED_TASK_WEIGHT if estimate.raw < 1 / 4 else 0
+    fewest = max(fewest, min(raw_bytes // _SLOW_TASK_BYTES, _MOST_SLOW_TASKS) * writing.steps.are_slow)
+    if len(cuts) - 1 < fewest:
+        cuts = cutting.even_cuts(weights, fewest)
     ends = offsets_from(expected)
     return [
         task._replace(expected_bytes=size, expected_total=int(size / estimate.largest_share))

@@ -106,6 +106,8 @@ def depth(type_: pa.DataType) -> int:
 
 def plain(type_: pa.DataType) -> pa.DataType:
     """The type that holds the same values with only scalars, lists and structs."""
+    if type_.id in _ALREADY_PLAIN:  # as most of a wide table's columns are
+        return type_
     if isinstance(type_, pa.Bool8Type):
         return pa.bool_()
     if isinstance(type_, pa.BaseExtensionType):
@@ -130,6 +132,7 @@ def plain(type_: pa.DataType) -> pa.DataType:
     return _PLAIN_SCALARS.get(type_.id, type_)
 
 
+_ALREADY_PLAIN = {each.id for each in (pa.int32(), pa.int64(), pa.float32(), pa.float64(), pa.string(), pa.binary())}
 _PLAIN_SCALARS = {
     pa.lib.Type_STRING_VIEW: pa.large_string(),
     pa.lib.Type_BINARY_VIEW: pa.large_binary(),

@@ -3,6 +3,7 @@
 import argparse
 import os
 import pickle
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ from pyspark.sql import DataFrame, SparkSession
 from shardmill.errors import ShardmillError, UsageError, needs_extra
 from shardmill.job import remote, stages
 from shardmill.job.destination import Outcome, Run
+from shardmill.job.local import cores
 from shardmill.job.progress import Progress
 from shardmill.job.spec import JobSpec
 from shardmill.job.stages import MapTasks, Stage
@@ -27,6 +29,9 @@ with needs_extra("spark"):
 
 
 RESULTS = "index long, result binary"
+
+_PARTITIONS_FOR_A_THREAD = 2
+_MOST_TASKS_JOINED = 8
 
 
 def run_job(run: Run, progress: Progress) -> Outcome:
@@ -59,7 +64,10 @@ def mapper(spark: SparkSession, staging: str | None, progress: Progress) -> MapT
 
 def indices(spark: SparkSession, count: int) -> DataFrame:
     """A partition for each task. A DataFrame and not an RDD, which Spark Connect lacks."""
-    return spark.range(count, numPartitions=max(count, 1))
+    # Each costs Spark a tenth of a second, and on one machine small ones gain nothing: none is lost or retried.
+    threads = re.fullmatch(r"local\[(\d+|\*)\]", spark.conf.get("spark.master", None) or "")
+    most = _PARTITIONS_FOR_A_THREAD * (cores() if threads[1] == "*" else int(threads[1])) if threads else count
+    return spark.range(count, numPartitions=max(min(count, max(most, count // _MOST_TASKS_JOINED)), 1))
 
 
 def collect(results: DataFrame) -> list[Any]:

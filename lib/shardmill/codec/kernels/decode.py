@@ -38,6 +38,7 @@ from shardmill.codec.kernels.wire import (
     FLOAT,
     HIGH_BITS,
     INT64,
+    LIST,
     ONE_FLOAT,
     ONE_INT64,
     SCALAR,
@@ -47,6 +48,7 @@ from shardmill.codec.kernels.wire import (
     VALUE,
     gather_varint,
     kind_of_tag,
+    long_entry,
     read_entry,
     read_field,
     read_varint,
@@ -109,16 +111,20 @@ def _copy(target: int, start: int, size: int, limit: int) -> None:
 
 @inline
 def _read_int64(at: int, end: int, limit: int) -> tuple[int, int]:
-    if at + 8 <= limit:
+    if at + 16 <= limit:
         word = load64(at, 0)
         size = (trailing_zeros(~word & HIGH_BITS) >> 3) + 1
         if size <= min(8, end - at):
             return gather_varint(word, size), at + size
+        more = (trailing_zeros(~load64(at, 1) & HIGH_BITS) >> 3) + 1
+        if size > 8 and more <= min(2, end - at - 8):  # as hashes and negative numbers are
+            return gather_varint(word, 8) | gather_varint(load64(at, 1), more) << 56, at + 8 + more
     return read_varint(at, end)
 
 
-@inline
+@helper
 def _append_varints(leaf: int, at: int, end: int, limit: int) -> int:
+    out_of_line()
     values, used = load64(leaf, VALUES), load64(leaf, VALUES_USED)
     if _lacks(leaf, VALUES_ROOM, used + end - at):
         return NEEDS_ROOM
@@ -150,30 +156,38 @@ def _append_varints(leaf: int, at: int, end: int, limit: int) -> int:
 
 
 @inline
+def _append_run(leaf: int, start: int, stop: int, limit: int) -> int:
+    """One bytes value, or a run of numbers. Where it fails, nothing is used up."""
+    kind, used, size = load64(leaf, KIND), load64(leaf, VALUES_USED), stop - start
+    if kind == INT64:
+        return _append_varints(leaf, start, stop, limit)
+    if kind == FLOAT:
+        if size & 3:
+            return MALFORMED
+        if _lacks(leaf, VALUES_ROOM, used + (size >> 2)):
+            return NEEDS_ROOM
+        _copy(load64(leaf, VALUES) + 4 * used, start, size, limit)
+        store64(leaf, VALUES_USED, used + (size >> 2))
+        return DONE
+    data_used = load64(leaf, DATA_USED)
+    if _lacks(leaf, VALUES_ROOM, used + 1) or _lacks(leaf, DATA_ROOM, data_used + size):
+        return NEEDS_ROOM
+    _copy(load64(leaf, DATA) + data_used, start, size, limit)
+    store32(load64(leaf, VALUES), used + 1, size)
+    store64(leaf, DATA_USED, data_used + size)
+    store64(leaf, VALUES_USED, used + 1)
+    return DONE
+
+
+@inline
 def _append_list(leaf: int, at: int, end: int, limit: int) -> int:
     kind = load64(leaf, KIND)
     while at < end:
         tag, start, at = read_field(at, end)
-        used, size = load64(leaf, VALUES_USED), at - start
-        if kind == INT64 and (tag == VALUE or tag == ONE_INT64):
-            status = _append_varints(leaf, start, at, limit)
+        if tag == VALUE or (kind == INT64 and tag == ONE_INT64) or (kind == FLOAT and tag == ONE_FLOAT):
+            status = _append_run(leaf, start, at, limit)
             if status:
                 return status
-        elif kind == FLOAT and (tag == VALUE or tag == ONE_FLOAT):
-            if size & 3:
-                return MALFORMED
-            if _lacks(leaf, VALUES_ROOM, used + (size >> 2)):
-                return NEEDS_ROOM
-            _copy(load64(leaf, VALUES) + 4 * used, start, size, limit)
-            store64(leaf, VALUES_USED, used + (size >> 2))
-        elif kind == BYTES and tag == VALUE:
-            data_used = load64(leaf, DATA_USED)
-            if _lacks(leaf, VALUES_ROOM, used + 1) or _lacks(leaf, DATA_ROOM, data_used + size):
-                return NEEDS_ROOM
-            _copy(load64(leaf, DATA) + data_used, start, size, limit)
-            store32(load64(leaf, VALUES), used + 1, size)
-            store64(leaf, DATA_USED, data_used + size)
-            store64(leaf, VALUES_USED, used + 1)
         elif not tag:
             return MALFORMED
     return DONE
@@ -262,23 +276,40 @@ def _read_value(leaf: int, row: int, at: int, end: int, limit: int) -> int:
 
 
 @helper
-def _read_short_entries(slots: int, mask: int, row: int, at: int, end: int, limit: int) -> int:
-    """Most entries of most tables are one short value, in the usual spelling. Stops at any other."""
+def _read_usual_list(leaf: int, row: int, start: int, stop: int, limit: int) -> bool:
+    out_of_line()
+    used, data_used = load64(leaf, VALUES_USED), load64(leaf, DATA_USED)
+    if load64(leaf, FORM) != LIST or _append_run(leaf, start, stop, limit):
+        return False
+    store64(leaf, VALUES_BEFORE_ROW, used)
+    store64(leaf, DATA_BEFORE_ROW, data_used)
+    store64(load64(leaf, ROW_SIZES), row + 1, load64(leaf, VALUES_USED) - used)
+    return True
+
+
+@helper
+def _read_usual_entries(slots: int, mask: int, row: int, at: int, end: int, limit: int) -> int:
+    """Most entries of most tables are one value or one packed run, in the usual spelling. Stops at any other."""
     out_of_line()
     last = min(end, limit - SHORT_ENTRY_REACH)
     while at < last:
-        key_size, value, stop, kind = short_entry(at, end)
+        key, key_size, value, stop, kind = short_entry(at, end)
         if not kind:
-            break
-        leaf, size = load64(find_slot(slots, mask, at + 4, key_size, FEATURES), 0), stop - value
+            key, key_size, value, stop, kind = long_entry(at, end)
+            if not kind:
+                break
+        leaf, size = load64(find_slot(slots, mask, key, key_size, FEATURES), 0), stop - value
         if not leaf:
-            if not is_ascii(at + 4, key_size):
+            if not is_ascii(key, key_size):
                 break
             at = stop
             continue
-        if load64(leaf, KIND) != kind or load64(leaf, FORM) != SCALAR or load64(leaf, ROW) == row:
+        if load64(leaf, KIND) != kind or load64(leaf, ROW) == row:
             break
-        if kind == FLOAT:
+        if load64(leaf, FORM) != SCALAR:
+            if not _read_usual_list(leaf, row, value, stop, limit):
+                break
+        elif kind == FLOAT:
             if size != 4:
                 break
             store32(load64(leaf, VALUES), row, load32(value, 0))
@@ -338,7 +369,7 @@ def decode_rows(
             is_example = True
             while entry < cursor:
                 if map_tag == FEATURES:
-                    entry = _read_short_entries(slots, mask, row, entry, cursor, limit)
+                    entry = _read_usual_entries(slots, mask, row, entry, cursor, limit)
                     if entry == cursor:
                         break
                 tag, start, entry = read_field(entry, cursor)

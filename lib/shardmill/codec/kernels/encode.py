@@ -24,11 +24,13 @@ from shardmill.codec.kernels.wire import (
     FEATURES,
     FLOAT,
     INT64,
+    SMALL,
     STEP,
     VALUE,
     delimited_size,
     varint_size,
     write_header,
+    write_small_varint,
     write_varint,
 )
 
@@ -95,6 +97,15 @@ def _content_size(leaf: int, cell: int) -> int:
 
 
 @inline
+def _are_small(values: int, first: int, stop: int) -> bool:
+    """As token ids are."""
+    bits = 0
+    for index in range(first, stop):
+        bits |= load64(values, index)
+    return 0 <= bits < SMALL
+
+
+@inline
 def _list_size(leaf: int, content: int) -> int:
     return delimited_size(content) if content and load64(leaf, KIND) != BYTES else content
 
@@ -115,8 +126,12 @@ def _write_feature(leaf: int, cell: int, content: int, at: int) -> int:
             for line in range(0, min(content, AHEAD), 64):
                 prefetch(values + 4 * first + AHEAD + line)
             return _copy_bytes(leaf, at, values + 4 * first, content)
-        for index in range(first, stop):
-            at = write_varint(at, load64(values, index))
+        if content <= 3 * (stop - first) and _are_small(values, first, stop):
+            for index in range(first, stop):
+                at = write_small_varint(at, load64(values, index))
+        else:
+            for index in range(first, stop):
+                at = write_varint(at, load64(values, index))
     return at
 
 

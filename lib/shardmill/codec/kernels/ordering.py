@@ -3,7 +3,7 @@
 from shardmill.codec.kernels.compiler import kernel
 from shardmill.codec.kernels.crc import length_crc
 from shardmill.codec.kernels.framing import FOOTER, HEADER
-from shardmill.codec.kernels.memory import copy, load32, load64, prefetch, store32, store64
+from shardmill.codec.kernels.memory import AHEAD, copy, load32, load64, prefetch, store32, store64
 
 _KEY = 4  # no length needs more bytes than this
 _RECORDS_AHEAD = 8
@@ -23,6 +23,7 @@ def find_keys(at: int, end: int, count: int, addresses: int, keys: int) -> bool:
     for row in range(count):
         if end - at < HEADER:
             return False
+        prefetch(at + AHEAD)
         store64(addresses, row, at)
         store64(keys, row, load64(at + _KEY, 0))
         at += HEADER + load32(at, 0) + FOOTER

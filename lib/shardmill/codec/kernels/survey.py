@@ -158,8 +158,8 @@ def _survey_short_entries(slots: int, mask: int, row: int, at: int, end: int, li
     out_of_line()
     last = min(end, limit - SHORT_ENTRY_REACH)
     while at < last:
-        key_size, start, stop, kind = short_entry(at, end)
-        leaf = load64(find_slot(slots, mask, at + 4, key_size, FEATURES), 0) if kind and start < stop else 0
+        key, key_size, start, stop, kind = short_entry(at, end)
+        leaf = load64(find_slot(slots, mask, key, key_size, FEATURES), 0) if kind and start < stop else 0
         facts = _value_facts(kind, start, stop, load64(leaf, FACTS_BEFORE_ROW), limit) if leaf else _BROKEN
         if facts == _BROKEN:
             break

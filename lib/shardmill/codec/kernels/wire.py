@@ -9,6 +9,7 @@ from shardmill.codec.kernels.memory import (
     out_of_line,
     shift_right,
     store8,
+    store32,
     store64,
 )
 from shardmill.schema.layout import Form, Kind
@@ -35,6 +36,7 @@ BYTES, FLOAT, INT64 = int(Kind.BYTES), int(Kind.FLOAT), int(Kind.INT64)
 SCALAR, LIST, STEPS = int(Form.SCALAR), int(Form.LIST), int(Form.STEPS)
 
 MOST_RECORD_BYTES = 2**31 - 1
+SMALL = 1 << 21
 HIGH_BITS = 0x8080808080808080 - 2**64
 _MOST_GROUP_DEPTH = 100
 
@@ -65,6 +67,15 @@ def write_varint(at: int, value: int) -> int:
         store8(at, 8, value >> 56)
         store8(at, 9, 1)
     return at + size
+
+
+@inline
+def write_small_varint(at: int, value: int) -> int:
+    """The same in fewer steps, for a value below SMALL. May spoil four bytes from `at`."""
+    is_long, is_longer = shift_right(127 - value, 63), shift_right(16383 - value, 63)
+    word = value + (value & -128) + 2 * (value & -16384)
+    store32(at, 0, word | is_long << 7 | is_longer << 15)
+    return at + 1 + is_long + is_longer
 
 
 @inline
@@ -178,10 +189,10 @@ SHORT_ENTRY_REACH = 144
 
 
 @inline
-def short_entry(at: int, end: int) -> tuple[int, int, int, int]:
-    """For a key and then one value or packed run, with every length in one byte: (key size, start, stop, kind).
+def short_entry(at: int, end: int) -> tuple[int, int, int, int, int]:
+    """For a key and then one value or packed run, with every length in one byte: (key, its size, start, stop, kind).
 
-    The key is at `at` + 4. The kind is 0 for any other spelling.
+    The kind is 0 for any other spelling.
     """
     head = load32(at, 0)
     key_size, stop = (head >> 24) & 127, at + 2 + ((head >> 8) & 127)
@@ -190,7 +201,28 @@ def short_entry(at: int, end: int) -> tuple[int, int, int, int]:
     kind = (found >> 19) & 3
     usual = (ENTRY_VALUE | 4 << 8 | DELIMITED << 16 | 2 << 24 | VALUE << 32) + size * (1 << 8 | 1 << 24 | 1 << 40)
     is_usual = head & 0x80FF80FF == ENTRY | ENTRY_KEY << 16 and found == usual | kind << 19
-    return key_size, start, stop, kind if is_usual and size >= 0 and stop <= end else 0
+    return at + 4, key_size, start, stop, kind if is_usual and size >= 0 and stop <= end else 0
+
+
+@inline
+def _only_field(at: int, end: int) -> tuple[int, int]:
+    """The tag and the start of a field that fills a range. The tag is 0 if none does."""
+    tag, start, stop = read_field(at, end) if at < end else (0, end, end)
+    return tag if stop == end else 0, start
+
+
+@inline
+def long_entry(at: int, end: int) -> tuple[int, int, int, int, int]:
+    """As `short_entry`, where the value may have any length."""
+    tag, start, stop = read_field(at, end)
+    key_size = load8(start, 1)
+    if tag != ENTRY or load8(start, 0) != ENTRY_KEY or key_size >= 128:
+        return 0, 0, 0, 0, 0
+    value_tag, content = _only_field(start + 2 + key_size, stop)
+    kind_tag, content = _only_field(content, stop)
+    run_tag, content = _only_field(content, stop)
+    is_usual = value_tag == ENTRY_VALUE and run_tag == VALUE
+    return start + 2, key_size, content, stop, kind_of_tag(kind_tag) if is_usual else 0
 
 
 @inline

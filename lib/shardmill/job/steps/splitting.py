@@ -20,7 +20,7 @@ from shardmill.job.steps.rows import Column, Rows, Step, as_keys
 from shardmill.schema.model import Schema
 
 BUCKETS = 1_000_000
-_BETWEEN, _NULL = pa.scalar(b"\x1f", pa.large_binary()), b"\x00"
+_BETWEEN, _NULL = b"\x1f", b"\x00"
 
 
 class Splitting(Step):
@@ -44,7 +44,9 @@ class ByKey(_ByHash):
 
     def apply(self, rows: Rows) -> Rows:
         parts = [as_keys(column.of(rows)).fill_null(_NULL) for column in self._columns]
-        keys = pc.binary_join_element_wise(*parts, _BETWEEN) if len(parts) > 1 else parts[0]
+        keys = (
+            pc.binary_join_element_wise(*parts, pa.scalar(_BETWEEN, pa.large_binary())) if len(parts) > 1 else parts[0]
+        )
         return replace(rows, split_names=self.names, splits=self._of_hashes(hashing.of_strings(keys)))
 
 

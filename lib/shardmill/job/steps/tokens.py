@@ -83,9 +83,9 @@ class Tokenize(Replacing):
                 padding=None,
                 truncation=None,
             )
-            ids = [np.from_dlpack(each.ids_dlpack) for each in encoded]
+            ids: list[Any] = [np.from_dlpack(each.ids_dlpack) for each in encoded]
             offsets = arrays.offsets_from(np.fromiter(map(len, ids), np.int64, len(ids)))
-            values = arrays.from_numbers(np.concatenate(ids, dtype=np.int32) if ids else np.zeros(0, np.int32))
+            values = arrays.from_numbers(np.frombuffer(b"".join(ids), np.int64).astype(np.int32))
             lists = arrays.make_list(pa.large_list(pa.int32()), offsets, values, arrays.valid_mask(texts))
             count = len(lists.flatten())
             return lists
