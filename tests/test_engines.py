@@ -128,7 +128,7 @@ def test_spark_submit_on_executor_processes(samples, taxi_pipeline):
     home = {"SPARK_HOME": os.path.dirname(pyspark.__file__), "SPARK_SCALA_VERSION": "2.13"}
     done = launched("spark-submit", *master, ROOT / "jobs/spark_job.py", "run", taxi_pipeline, **home)
     assert done.returncode == 0, done.stdout + done.stderr[-3000:]
-    assert "Executor added" in done.stderr
+    assert ("Executor added" in done.stderr, done.stderr.count("Submitted application")) == (True, 1)
     assert_taxi_is_back(samples, taxi_pipeline.parent)
 
 

@@ -1,6 +1,7 @@
 """The Spark engine. Tasks read and write the files themselves, so no data crosses the JVM."""
 
 import argparse
+import atexit
 import os
 import pickle
 import re
@@ -84,7 +85,7 @@ def _run_tasks(
 
 @contextmanager
 def _session(spec: JobSpec | StatsSpec) -> Iterator[SparkSession]:
-    """The active session, or else one for the length of the job."""
+    """The active session, or else one for the length of the job or of the submitted application."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     parser.add_argument("--master")
     parser.add_argument("--conf", action="append", default=[])
@@ -117,5 +118,7 @@ def _session(spec: JobSpec | StatsSpec) -> Iterator[SparkSession]:
     try:
         yield spark
     finally:
-        if is_ours:
+        if is_ours and is_submitted and not spec.engine_args:
+            atexit.register(spark.stop)  # a pipeline's next job needs it, and on YARN stopping ends the application
+        elif is_ours:
             spark.stop()

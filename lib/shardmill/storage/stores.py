@@ -19,6 +19,7 @@ _S3_ATTEMPTS = 6
 _S3_CONNECT_SECONDS = 10
 _S3_SILENT_SECONDS = 60  # a copy inside the store sends nothing for a while
 _GCS_RETRY_SECONDS = 120
+_TRIES_AT_A_FOLDER = 5
 _SETTINGS = ("AWS_", "GOOGLE_", "STORAGE_EMULATOR_HOST")
 
 
@@ -67,6 +68,13 @@ class Store:
 
 
 class _Local(Store):
+    def make_parent(self, name: str) -> None:
+        # Another job removes the folders that it leaves empty, and may do so between two levels of ours.
+        for _ in range(_TRIES_AT_A_FOLDER - 1):
+            with suppress(FileNotFoundError):
+                return super().make_parent(name)
+        return super().make_parent(name)
+
     def remove_if_empty(self, folder: str) -> None:
         os.rmdir(folder)
 
