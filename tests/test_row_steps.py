@@ -131,6 +131,13 @@ def test_a_filter_comes_before_required_and_fill_and_keeps_row_numbers(out, save
     assert list(map(features_of, payloads_in(out))) == [{"n": [0], "x": [1]}, {"n": [3], "x": [4]}]
 
 
+def test_stored_row_numbers_are_not_derived_again(tmp_path):
+    schema = {"features": {"n": {"type": "int64", "derive": "row_number"}, "x": "int64"}}
+    shardmill.write({"x": [5, 6]}, tmp_path / "in/day=1", schema=schema, where="x = 6")
+    shardmill.convert(tmp_path / "in", tmp_path / "out", where="day = 1")
+    assert columns(tmp_path / "out") == {"n": [1], "x": [6], "day": [1]}
+
+
 def test_rows_in_are_rows_written_quarantined_and_filtered(out, saved):
     source = saved("in.csv", "id,x\n1,1\n2,\n3,oops\n4,\n5,5\n6,6\n")
     options = {"schema": {"features": {"id": "int8", "x": {"type": "int8", "required": True}}}, "where": "id > 2"}

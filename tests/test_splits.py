@@ -123,6 +123,11 @@ def test_a_splits_folder_is_held_to_the_manifest(tmp_path):
         column(tmp_path / "test")
 
 
+def test_another_tools_manifest_above_an_input_is_no_concern(saved):
+    saved("_manifest.json", "[]")
+    assert column(saved("raw/a.csv", "id\n1\n").parent) == [1]
+
+
 def test_splits_hold_partitions_and_can_be_overwritten(tmp_path):
     table = pa.table({"id": range(300), "day": [n % 3 for n in range(300)]})
     for mode in "error", "overwrite":

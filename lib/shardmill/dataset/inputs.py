@@ -22,6 +22,7 @@ _SIDE_FILE = re.compile(
     r"|dataset_info\.json|features\.json|.*_\$folder\$)",
     re.IGNORECASE,
 )
+_OUR_SHARD = re.compile(r"/part-[0-9]+-[0-9a-f]{12}\.[^/]+$")
 _REWRITE = "Restore the dataset, or write it again."
 
 
@@ -151,11 +152,13 @@ class _Finder:
         found, folders = files.children(folder)
         return {*(file.path for file in found), *folders}
 
-    def _dataset(self, folder: str) -> dict[str, Source] | None:
+    def _dataset(self, folder: str, may_be_split: bool) -> dict[str, Source] | None:
         """The shards of the dataset that a folder is, or is a split or a partition of."""
         if (listed := self._listed(folder, False)) is not None:
             return listed
-        return self._dataset(files.parent(folder)) if "=" in files.name(folder) else self._around(folder)
+        if "=" in files.name(folder):
+            return self._dataset(files.parent(folder), may_be_split)
+        return self._around(folder) if may_be_split else None
 
     def _dataset_around(self, split: str) -> dict[str, Source] | None:
         try:
@@ -170,7 +173,7 @@ class _Finder:
         place, listed = Place(file.path, is_file=True), None
         if neighbours is None or place.manifest in neighbours or place.intent in neighbours or place.work in neighbours:
             listed = self._listed(file.path, True)
-        listed = listed or self._dataset(files.parent(file.path))
+        listed = listed or self._dataset(files.parent(file.path), bool(_OUR_SHARD.search(file.path)))
         if listed is None or file.path not in listed:
             return Source(file)
         source = listed[file.path]
@@ -191,7 +194,8 @@ class _Finder:
         ends = f"/{MANIFEST}", f"/{WORK}/{INTENT}"
         homes = {path.removesuffix(end) for path in paths for end in ends if path.endswith(end)} | {folder}
         homes = {home for home in homes if not is_hidden(files.relative(f"{home}/", folder))}
-        for shard in sorted({shard for home in homes for shard in self._dataset(home) or ()} - paths):
+        has_ours = any(map(_OUR_SHARD.search, paths))
+        for shard in sorted({shard for home in homes for shard in self._dataset(home, has_ours) or ()} - paths):
             if shard.startswith(f"{folder}/"):
                 self._fault(DataError("its manifest lists this shard, but it is missing", _REWRITE, path=shard))
         sources = []
@@ -201,7 +205,7 @@ class _Finder:
             source = self.file(file, paths)
             if source.manifest is None and _SIDE_FILE.fullmatch(files.name(file.path)):
                 self.skipped.append(file.path)
-            elif source.manifest is None and self._dataset(files.parent(file.path)) is not None:
+            elif source.manifest is None and self._dataset(files.parent(file.path), has_ours) is not None:
                 remedy = "Move it away, or name the files to read with a glob."
                 self._fault(DataError("it lies in a dataset whose manifest does not list it", remedy, path=file.path))
             else:

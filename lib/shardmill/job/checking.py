@@ -1,14 +1,11 @@
-"""Looking into datasets without converting them: `inspect` and `verify`."""
+"""Looking into datasets without converting them: their schema, and `verify`."""
 
 from typing import NamedTuple
-
-import pyarrow as pa
 
 from shardmill.dataset.inputs import Source, discover
 from shardmill.dataset.manifest import Manifest
 from shardmill.dataset.modes import file_checksum
 from shardmill.errors import DataError, ShardmillError
-from shardmill.formats import tfrecord
 from shardmill.formats.base import Advance, BadRow, Split, batch_bytes
 from shardmill.formats.record_files import blocks
 from shardmill.job import local
@@ -19,41 +16,6 @@ from shardmill.schema.model import Schema
 from shardmill.storage import files
 
 _MOST_FAULTS = 10_000  # for one file
-
-
-class FileSummary(NamedTuple):
-    path: str
-    bytes: int
-    records: int | None  # known only from a manifest
-
-
-class Inspection(NamedTuple):
-    schema: Schema
-    is_sampled: bool  # the schema comes from the first records alone
-    files: list[FileSummary]
-    head: pa.Table
-
-
-def inspect(spec: ReadSpec, count: int) -> Inspection:
-    """Reads only the start of the data, however large it is."""
-    source = open_input(spec)
-    listed = {
-        split.file.path: FileSummary(*split.file[:2], split.stored.end.records if split.stored else None)
-        for split in source.splits
-    }
-    is_sampled = source.schema is None and not all(split.stored for split in source.splits)
-    if isinstance(source.reader, tfrecord.TFRecordReader):
-        is_sampled &= spec.record_type != "bytes"
-        schema = source.settle(source.reader.glimpse(source.splits) if is_sampled else None)
-    else:
-        schema = local.settle(source, Progress())
-        is_sampled = False
-    head, rows = [], 0
-    for batch in source.batches.tables(source.splits, schema, None) if count else ():
-        head.append(batch.slice(0, count - rows))
-        if (rows := rows + batch.num_rows) >= count or is_sampled:  # later records might not fit a sample's types
-            break
-    return Inspection(schema, is_sampled, list(listed.values()), pa.Table.from_batches(head, schema.to_arrow()))
 
 
 def schema_at(path: str) -> Schema:

@@ -159,11 +159,10 @@ class Converter:
         if writing.copies_records:
             blocks = records.split(batch, size)
         else:
-            blocks = (
-                iter([Block(self.codec.encode(batch), len(rows))])
-                if partitioned
-                else self.codec.encode_blocks(batch, size)
-            )
+            if partitioned:  # in one block, as each block costs Python time for each partition
+                blocks = iter([Block(self.codec.encode(batch), len(rows))])
+            else:
+                blocks = self.codec.encode_blocks(batch, size)
             if self.companion_share is None:
                 self.companion_share = self.codec.companion_share(batch.slice(0, _COMPANION_SAMPLE_ROWS))
         return self._routed(blocks, rows.numbers, folders, groups, partitioned)
@@ -178,18 +177,15 @@ class Converter:
     ) -> Iterator[tuple[str, Any]]:
         late, seed, stop = self._steps.late_splitting, self._writing.shuffle_seed, 0
         keys = None if seed is None else hashing.of_numbers(numbers, f"shuffle {seed}")
-        folders = _folders(late.names) if late else folders
+        names, which = partitioned or ([""], None)
+        folders = [split + name for split in (_folders(late.names) if late else folders) for name in names]
         for block in blocks:
             start, stop = stop, stop + block.rows
             groups = late.of_records(block) if late else None if splits is None else splits[start:stop]
-            if partitioned:  # whose rows are one block
-                names, which = partitioned
-                folders = [split + name for split in folders for name in names]
+            if which is not None:
                 groups = which if groups is None else groups * len(names) + which
-            parts = (
-                records.grouped(block, groups) if groups is not None and len(folders) > 1 else [(0, block, slice(None))]
-            )
-            for group, part, chosen in parts:
+            whole = [(0, block, slice(None))]
+            for group, part, chosen in whole if groups is None or len(folders) == 1 else records.grouped(block, groups):
                 yield folders[group], part if keys is None else Keyed(part, keys[start:stop][chosen])
 
 

@@ -16,6 +16,7 @@ from shardmill.formats.base import Split
 from shardmill.job import reading
 from shardmill.job.converting import Converter, Writing
 from shardmill.job.spec import SizeRange
+from shardmill.job.steps.splitting import ByFile
 
 _SAMPLE_BYTES = 1 << 20
 _SAMPLE_WEIGHT = 16 << 20  # a filter may leave no bytes to judge by
@@ -49,10 +50,8 @@ def _estimate(writing: Writing, splits: list[Split]) -> Estimate:
     raw: Counter[str] = Counter()
     for index in sorted({0, len(splits) // 2}):
         converter = Converter(writing, 0)
-        enough_bytes, enough_weight = (
-            raw.total() + (1 if writing.steps.are_slow else _SAMPLE_BYTES),
-            weight + _SAMPLE_WEIGHT,
-        )
+        enough_bytes = raw.total() + (1 if writing.steps.are_slow else _SAMPLE_BYTES)
+        enough_weight = weight + _SAMPLE_WEIGHT
         for chunk in converter.chunks([splits[index]]):
             for count, (folder, output) in enumerate(converter.outputs(chunk)):
                 output = output.block if isinstance(output, Keyed) else output
@@ -70,10 +69,9 @@ def _estimate(writing: Writing, splits: list[Split]) -> Estimate:
     if not weight:
         return Estimate()
     rate = raw.total() / weight
-    is_mixed = writing.steps.splitting is not None and len(raw) > 1 and not writing.copies_records
-    return Estimate(
-        rate, rate * (deflated / sampled if sampled else 1), max(raw.values()) / raw.total() if is_mixed else 1
-    )
+    is_mixed = len(raw) > 1 and not isinstance(writing.steps.splitting, ByFile)
+    largest_share = max(raw.values()) / raw.total() if is_mixed else 1
+    return Estimate(rate, rate * (deflated / sampled if sampled else 1), largest_share)
 
 
 def write_tasks(

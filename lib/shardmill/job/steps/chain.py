@@ -74,7 +74,8 @@ class Steps:
         rows, counts = Rows(chunk.data, chunk.first_row + np.arange(chunk.rows), chunk.path), Counts()
         for name, feature in self._derived.items():
             columns = dict(zip(chunk.data.schema.names, chunk.data.columns, strict=True))
-            rows = rows.with_column(name, derived(feature, columns, chunk.first_row, chunk.rows))
+            if name not in columns:  # as it is in records that were written before
+                rows = rows.with_column(name, derived(feature, columns, chunk.first_row, chunk.rows))
         for index, step in enumerate(self.steps):
             if to_learn and isinstance(step, Sample | Learning):
                 break

@@ -19,7 +19,7 @@ class Transform(Step):
         super().__init__(schema, step="transform", function=getattr(function.function, "__qualname__", "a callable"))
         self._given, self._function = schema, function
         made, given = self._call(first).schema, schema.to_arrow()
-        self._names = set(made.names)
+        self._made = made
         same = {
             field.name for field in made if field.name in given.names and field.type == given.field(field.name).type
         }
@@ -40,8 +40,10 @@ class Transform(Step):
         return arrays.make_batch(list(map(arrays.one_array, result.columns)), result.schema, result.num_rows)
 
     def apply(self, rows: Rows) -> Rows:
+        if not len(rows):
+            return replace(rows, batch=pa.RecordBatch.from_pylist([], self._made))
         batch = self._call(rows)
-        if odd := self._names.symmetric_difference(batch.schema.names):
+        if odd := set(self._made.names).symmetric_difference(batch.schema.names):
             cause = f"the transform gave {listing(sorted(odd))} for some batches and not for others"
             raise DataError(cause, "Return the same columns for every batch.")
         if batch.num_rows == len(rows):
