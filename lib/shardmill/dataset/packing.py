@@ -167,5 +167,8 @@ def read_span(span: Span) -> Iterator[tuple[pa.Buffer, list[list[int]]]]:
         raise missing_piece(span.path)
     with files.reporting(span.path, "read"), files.open_read(span.path) as source:
         source.seek(span.start)
-        for first, stop in pairwise(cutting.even_cuts(span.blocks[:, SIZE], 1 + int(ends[-1]) // _COPY_BYTES)):
+        reads = 1 + int(ends[-1]) // _COPY_BYTES
+        for first, stop in pairwise(
+            cutting.even_cuts(span.blocks[:, SIZE], reads) if reads > 1 else (0, len(ends) - 1)
+        ):
             yield source.read_buffer(int(ends[stop] - ends[first])), span.blocks[first:stop].tolist()

@@ -1,6 +1,7 @@
 """`column=value` folders, spelt as Hive and Spark spell them."""
 
 import re
+from functools import lru_cache
 from urllib.parse import unquote
 
 import numpy as np
@@ -21,6 +22,7 @@ def _escaped(text: str) -> str:
     return _SPECIAL.sub(lambda match: f"%{ord(match[0]):02X}", text)
 
 
+@lru_cache(maxsize=1 << 16)
 def folder_name(column: str, value: str | None) -> str:
     name = re.sub(r"^\.", "%2E", _escaped(column))  # which would hide the folder
     return f"{name}={_NULL if value is None else '%5F' + value[1:] if value == _NULL else _escaped(value)}"

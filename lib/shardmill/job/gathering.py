@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import astuple, replace
+from dataclasses import replace
 
 from shardmill.dataset import commit as publishing
 from shardmill.dataset import indexes, packing, tfds
@@ -133,7 +133,7 @@ def pack(shared: Writing, shards: list[list[Span]], advance: Advance) -> list[Pi
             [packing.assemble(spans, shared.staging, shared.compression, shared.header, advance) for spans in shards]
         )
 
-    return shared.recalled([list(map(astuple, spans)) for spans in shards], work).pieces
+    return shared.recalled([list(map(vars, spans)) for spans in shards], work).pieces
 
 
 def after_pack(job: Job, assembled: list[list[Piece]]) -> None:

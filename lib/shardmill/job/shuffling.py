@@ -1,6 +1,6 @@
 """The two stages of a shuffle: spread, for buckets that would not fit in memory, and the sort itself."""
 
-from dataclasses import astuple, replace
+from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -36,7 +36,7 @@ def weigh(parts: list[Part]) -> int:
 
 
 def _described(stage: str, parts: list[Part]) -> object:
-    return stage, [[list(map(astuple, load)) for load in part.loads] for part in parts]
+    return stage, [[list(map(vars, load)) for load in part.loads] for part in parts]
 
 
 def spread_tasks(groups: dict[str, list[Piece]]) -> tuple[list[Piece], list[list[Part]]]:

@@ -141,6 +141,8 @@ class Feature(Model):
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
+        if self.model_fields_set <= {"type", "shape", "required"}:  # as a wide table's thousands are
+            return self
         layouts = [name for name in ("pack", "derive", "encoding", "sparse") if getattr(self, name)]
         if len(layouts) > 1:
             raise mistake(f"{layouts[0]} and {layouts[1]} exclude each other. Keep one", layouts[1])
