@@ -62,11 +62,9 @@ class WriteTFRecords(beam.PTransform):  # type: ignore[misc]
                 raise _needs_schema()
         # The run begins inside the pipeline, so that each launch of a template is its own.
         opened = elements.pipeline | "Start" >> beam.Impulse() | "Open" >> beam.Map(_open, spec)
-        receipts = (
-            elements
-            | "Unwindow" >> beam.WindowInto(GlobalWindows())
-            | "Write" >> beam.ParDo(_WriteBundles(declared), beam.pvalue.AsSingleton(opened))
-        )
+        if not elements.windowing.is_default():  # else it would only cost time for each element
+            elements = elements | "Unwindow" >> beam.WindowInto(GlobalWindows())
+        receipts = elements | "Write" >> beam.ParDo(_WriteBundles(declared), beam.pvalue.AsSingleton(opened))
         job = opened | "Gather" >> beam.Map(_gather, declared, beam.pvalue.AsList(receipts))
         remaining = stages.stages_for(spec)
         return reduce(after, remaining[remaining.index(stages.WRITE) + 1 :], job) | "Commit" >> beam.Map(
