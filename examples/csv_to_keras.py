@@ -42,12 +42,15 @@ def main(folder: Path) -> None:
     )
 
     words = json.loads((data / "_vocabulary-channel.json").read_text())
-    inputs = {"channel": tf.keras.Input((), dtype="int64"), "minutes": tf.keras.Input(())}
+    inputs = {
+        "channel": tf.keras.Input((), dtype="int64", name="channel"),
+        "minutes": tf.keras.Input((), name="minutes"),
+    }
     channel = tf.keras.layers.Embedding(1 + len(words), 4)(inputs["channel"])
     joined = tf.keras.layers.Concatenate()([channel, tf.keras.layers.Reshape((1,))(inputs["minutes"])])
     model = tf.keras.Model(inputs, tf.keras.layers.Dense(1, activation="sigmoid")(joined))
     model.compile(tf.keras.optimizers.Adam(0.02), "binary_crossentropy", metrics=["accuracy"])
-    model.fit(train, epochs=3, verbose=0)
+    model.fit(train, epochs=3, shuffle=False, verbose=0)
 
     share = shardmill.read(data / "test", ["bought"]).read_all()["bought"].to_numpy().mean()
     print(json.dumps({"accuracy": model.evaluate(test, verbose=0)[1], "majority_class": max(share, 1 - share)}))

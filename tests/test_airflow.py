@@ -256,8 +256,9 @@ def test_the_operator_loads_neither_pyarrow_nor_numba(airflow):
         {"single_file": True, "header": True, "text_field": "--verbose", "delimiter": " ", "workers": 2},
         {"single_file": False, "engine": "spark", "engine_args": ["--conf", "a=b c", "--", "--verbose"]},
         {"partition_by": ["a b", "-c"], "mode": "append", "run_id": "--json", "min_rows": 1, "dry_run": True},
+        {"split": {"a": 0.5, "b": 0.5}, "where": "x = '--'", "vocabulary": {"v": None, "w": 9}, "non_finite": "fail"},
     ],
-    ids=["read", "flags", "engine", "scheduled"],
+    ids=["read", "flags", "engine", "scheduled", "steps"],
 )
 def test_the_command_line_gives_the_spec_back(cli, monkeypatch, options):
     spec, parsed = JobSpec.of(input=["a b.csv", "s3://c/*"], output="out", **options), []

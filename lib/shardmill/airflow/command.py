@@ -32,7 +32,7 @@ def _flag(name: str, value: Any) -> str:
     flag = name.replace("_", "-")
     if isinstance(value, bool):
         return f"--{flag}" if value else f"--no-{flag}"
-    if isinstance(value, dict):
+    if isinstance(value, dict) and name != "schema":
         if any(isinstance(item, tuple | list) or "=" in key for key, item in value.items()):
             raise UsageError(
                 f"--{flag}: a list, or a name with =, cannot be passed to the job's process", "Give a file."
