@@ -3,13 +3,15 @@
 import os
 from collections import deque
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
+import crc32c
 import numpy as np
 import pyarrow as pa
 
 import workloads
-from measuring import Settings, at_least, heading, row, seconds
+from measuring import Settings, at_least, heading, in_turns, row, seconds
 from shardmill import Schema
 from shardmill.codec import Codec, records
 from shardmill.codec.inference import Surveyor
@@ -17,6 +19,8 @@ from shardmill.formats.base import batch_bytes
 from shardmill.schema import types
 
 _SHARE = 0.25  # of a workload, which is enough to leave the CPU's caches
+_BLOCK = 10**6
+_ROUNDS = 4
 _MAIN = ("clicks", "wide", "embeddings", "text")
 _NESTED = ("sessions", "structs")  # which tfx-bsl's encoder refuses
 
@@ -35,12 +39,17 @@ def as_lists(batch: pa.RecordBatch) -> pa.RecordBatch:
     return pa.record_batch(columns, batch.schema.names)
 
 
-def _time_each(call: Callable[[Any], object], items: Iterable[Any], repeats: int) -> float:
-    def work() -> None:
-        for item in items:
-            call(item)  # dropped at once: keeping results makes every contender slower
+def _each(call: Callable[[Any], object], items: Iterable[Any]) -> Callable[[], object]:
+    # Results are dropped at once: keeping them makes every contender slower.
+    return lambda: deque(map(call, items), 0)
 
-    return seconds(work, repeats)
+
+def _copy_and_checksum(buffer: pa.Buffer, target: np.ndarray) -> None:
+    """The least that a codec must do with its bytes."""
+    for start in range(0, buffer.size, _BLOCK):
+        part = np.frombuffer(buffer[start : start + _BLOCK], np.uint8)
+        target[: len(part)] = part
+        crc32c.crc32c(target[: len(part)])
 
 
 def _measure(name: str, settings: Settings) -> tuple[list[object], list[object]]:
@@ -60,32 +69,35 @@ def _measure(name: str, settings: Settings) -> tuple[list[object], list[object]]
     if codec.decode(buffers[0]).to_pylist() != batches[0].to_pylist():
         raise SystemExit(f"{name} did not come back")
 
-    # In blocks, as a job encodes.
-    encode = _time_each(lambda batch: deque(codec.encode_blocks(batch, 10**6), 0), batches, 5)
-    encoded: list[object] = [name, round(megabytes / encode), "-", "-"]
+    encoders = [_each(lambda batch: deque(codec.encode_blocks(batch, _BLOCK), 0), batches)]  # as a job encodes
     if name not in _NESTED:
-        peer = _time_each(example_coder.RecordBatchToExamples, list(map(as_lists, batches)), 2)
-        encoded[2:] = (
-            round(megabytes / peer),
-            at_least(peer / encode, 12 if name in _MAIN else 5 if name == "blobs" else 6),
-        )
+        encoders.append(_each(example_coder.RecordBatchToExamples, list(map(as_lists, batches))))
+    bare, encode, *peer = in_turns(
+        _each(partial(_copy_and_checksum, target=np.empty(_BLOCK, np.uint8)), buffers), *encoders, rounds=_ROUNDS
+    )
+    encoded: list[object] = [name, round(megabytes / encode), "-", "-", round(megabytes / bare)]
+    if peer:
+        target = 12 if name in _MAIN else 5 if name == "blobs" else 6
+        encoded[2:4] = round(megabytes / peer[0]), at_least(peer[0] / encode, target)
 
     # Neither peer checks UTF-8, so the ratio is taken on bytes.
     unchecked = [field.with_type(types.map_scalars(field.type, _as_bytes)) for field in table.schema]
-    as_bytes = _time_each(Codec(pa.schema(unchecked)).decode, buffers, 5)
-    decode = _time_each(codec.decode, buffers, 5)
-    infer = _time_each(lambda buffer: Surveyor().add(records.whole_records(buffer)), buffers, 5)
     tensors = list(map(tf.constant, payloads))
 
-    def time_parsing(schema: pa.Schema) -> float:
+    def parsing(schema: pa.Schema) -> Callable[[], object]:
         spec, signature = parse_spec(Schema.from_arrow(schema)), [tf.TensorSpec([None], tf.string)]
-        return _time_each(tf.function(lambda batch: tf.io.parse_example(batch, spec), signature), tensors, 3)
+        return _each(tf.function(lambda batch: tf.io.parse_example(batch, spec), signature), tensors)
 
-    dense = pa.schema(_fixed(field, table) for field in table.schema)
-    by_tensorflow = min(map(time_parsing, {table.schema, dense}))
-    by_tfx = _time_each(example_coder.ExamplesToRecordBatchDecoder().DecodeBatch, payloads, 2)
-    speeds = [round(megabytes / each) for each in (as_bytes, decode, infer, by_tensorflow, by_tfx)]
-    fastest = min(by_tensorflow, by_tfx)
+    as_bytes, decode, infer, *parsed = in_turns(
+        _each(Codec(pa.schema(unchecked)).decode, buffers),
+        _each(codec.decode, buffers),
+        _each(lambda buffer: Surveyor().add(records.whole_records(buffer)), buffers),
+        *map(parsing, {table.schema, pa.schema(_fixed(field, table) for field in table.schema)}),
+        rounds=_ROUNDS,
+    )
+    by_tfx = seconds(_each(example_coder.ExamplesToRecordBatchDecoder().DecodeBatch, payloads), 2)
+    speeds = [round(megabytes / each) for each in (as_bytes, decode, infer, min(parsed), by_tfx)]
+    fastest = min(*parsed, by_tfx)
     on_bytes = at_least(fastest / as_bytes, 5 if name in _MAIN else 1.5 if name == "blobs" else 4)
     return encoded, [name, *speeds, on_bytes, at_least(fastest / decode, 2.5) if name == "text" else fastest / decode]
 
@@ -106,7 +118,7 @@ def _fixed(field: pa.Field, table: pa.Table) -> pa.Field:
 def run(settings: Settings) -> None:
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     results = [_measure(name, settings) for name in settings.chosen(workloads.WORKLOADS)]
-    heading("Encode, MB/s on one core", "workload", "Shardmill", "tfx-bsl", "ratio")
+    heading("Encode, MB/s on one core", "workload", "Shardmill", "tfx-bsl", "ratio", "a bare copy and CRC")
     for encoded, _ in results:
         row(*encoded)
     peers = "parse_example", "tfx-bsl", "ratio as bytes", "ratio as typed"

@@ -17,7 +17,8 @@ _BASELINES = {"x86_64": ("x86-64-v2", "+sse4.2,+crc32"), "aarch64": ("generic", 
 def pin_cpu() -> None:
     """A .pth file runs as the interpreter starts, so the choice holds however an engine launches its workers."""
     name, features = _BASELINES[platform.machine()]
-    target = {"NUMBA_CPU_NAME": os.environ.get("NUMBA_CPU_NAME") or name, "NUMBA_CPU_FEATURES": features}
+    baseline = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
+    target = {key: os.environ.get(key) or value for key, value in baseline.items()}
     os.environ.update(target)
     lines = [f"import os; os.environ.setdefault({key!r}, {value!r})\n" for key, value in target.items()]
     Path(sysconfig.get_path("purelib"), "shardmill_cpu.pth").write_text("".join(lines))

@@ -6,6 +6,7 @@ FROM gcr.io/dataflow-templates-base/python311-template-launcher-base:20261026-rc
 FROM apache/beam_python3.11_sdk:2.79.0
 
 ARG NUMBA_CPU_NAME
+ARG NUMBA_CPU_FEATURES
 COPY --from=launcher /opt/google/dataflow/python_template_launcher /opt/google/dataflow/
 RUN --mount=type=bind,target=/source \
     export UV_NO_CACHE=1 \

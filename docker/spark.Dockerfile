@@ -3,6 +3,7 @@
 FROM spark:4.3.0-scala2.13-java21-python3-ubuntu
 
 ARG NUMBA_CPU_NAME
+ARG NUMBA_CPU_FEATURES
 USER root
 # The base has Python 3.10, so uv fetches a newer one. Spark brings its own pyspark.
 # Numba uses a cache only where it can write.

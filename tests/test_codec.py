@@ -1,6 +1,8 @@
 """Arrow to records and back, held against protobuf."""
 
 import math
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 from decimal import Decimal
 
 import numpy as np
@@ -222,3 +224,25 @@ def test_decoding_can_choose_columns():
 def test_a_cast_that_would_change_a_value_names_its_row(type_, values, message):
     with pytest.raises(DataError, match=f"row 2, column 'x': .*{message}"):
         Codec(Schema.of({"x": type_})).encode(pa.table({"x": values}))
+
+
+def test_a_codec_that_was_used_works_in_another_process():
+    batch = pa.record_batch({"id": [1, 2], "name": ["a", None], "left_out": [0.5, 1.5]})
+    codec = Codec(batch.schema, ["name"], absent={"left_out"})
+    data = codec.encode(batch)
+    assert codec.decode(data) == batch.select(["name"])
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        assert pool.submit(codec.encode, batch).result() == data
+        assert pool.submit(codec.decode, data).result() == batch.select(["name"])
+
+
+def test_one_codec_takes_batches_whose_columns_differ_in_order_and_type():
+    codec = Codec(Schema.of({"a": {"type": "int64", "required": True}, "b": "float64", "c": "string"}))
+    columns = {"a": pa.array([1, 2]), "b": pa.array([0.5, 0.25]), "c": pa.array(["x", None])}
+    expected = codec.encode(pa.record_batch(columns))
+    assert codec.decode(expected).to_pydict() == pa.record_batch(columns).to_pydict()
+    assert codec.encode(pa.record_batch(dict(reversed(columns.items())))) == expected
+    assert codec.encode(pa.record_batch(columns | {"a": columns["a"].cast(pa.int8())})) == expected
+    with pytest.raises(DataError, match="required") as caught:
+        codec.encode(pa.record_batch(columns | {"a": pa.array([1, None])}))
+    assert (caught.value.column, caught.value.row) == ("a", 1)

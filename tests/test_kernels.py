@@ -14,19 +14,25 @@ from llvmlite import binding, ir
 import shardmill
 from oracles import example, framed
 from shardmill.codec.inference import Surveyor
-from shardmill.codec.kernels.memory import crc_instruction, emit_crc
+from shardmill.codec.kernels import optional
 from shardmill.codec.kernels.utf8 import valid_prefix
 from shardmill.codec.records import whole_records
 
-# Frames payloads of every length, and prints whether the machine code has a CRC instruction.
+# Frames payloads of every length, spells integers of every length, and prints whether it used a CRC instruction.
 CHECKSUMS = """
 import random, re, pyarrow as pa, oracles
 from shardmill.codec import Codec, records
 from shardmill.codec.kernels import crc
 from shardmill import Schema
-payloads = [random.Random(size).randbytes(size) for size in range(1300)]
+payloads = [random.Random(size).randbytes(size) for size in [*range(1300), *range(2030, 2100), 9999]]
 data = Codec(Schema.of({"x": "binary"}, record="bytes")).encode(pa.table({"x": payloads}))
 assert data.to_pybytes() == oracles.framed(*payloads)
+numbers = [value for bits in range(63) for value in (2**bits, 2 ** (bits + 1) - 1, ~(2**bits))]
+for lists in ([[value] for value in numbers], [numbers[:stop] for stop in range(1, len(numbers))]):
+    batch = pa.record_batch({"x": lists})
+    data = Codec(batch.schema).encode(batch)
+    assert data.to_pybytes() == oracles.framed(*(oracles.example({"x": each}) for each in lists))
+    assert Codec(batch.schema).decode(data) == batch
 print(bool(re.search(r"llvm\\.\\w+\\.[\\w.]*crc32", "".join(crc.payload_crc.inspect_llvm().values()))))
 """
 SMALL_KERNEL = """
@@ -51,7 +57,7 @@ def finish(process):
     return output.strip(), "Compiling" in log
 
 
-def test_checksums_by_instruction_and_by_table(tmp_path):
+def test_checksums_and_varints_with_and_without_the_cpus_instructions(tmp_path):
     native = start(CHECKSUMS, NUMBA_CACHE_DIR=tmp_path / "native")
     generic = start(CHECKSUMS, NUMBA_CACHE_DIR=tmp_path / "generic", NUMBA_CPU_NAME="generic")
     assert finish(native)[0] == "True"
@@ -66,12 +72,19 @@ def test_each_cpu_family_gets_its_instruction(triple, features, mnemonic):
     module, word = ir.Module(), ir.IntType(64)
     function = ir.Function(module, ir.FunctionType(word, [word, word]), "step")
     builder = ir.IRBuilder(function.append_basic_block())
-    builder.ret(emit_crc(builder, crc_instruction(triple, features), *function.args))
+    builder.ret(optional.crc32c(triple, "", features.split(","))(builder, *function.args))
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     machine = binding.Target.from_triple(triple).create_target_machine(features=features)
     assert mnemonic in machine.emit_assembly(binding.parse_assembly(str(module)))
-    assert crc_instruction(triple, features.replace("+", "-")) is None
+    assert optional.crc32c(triple, "", features.replace("+", "-").split(",")) is None
+
+
+@pytest.mark.parametrize("choose", [optional.spread_septets, optional.join_septets])
+def test_bit_deposits_are_left_to_cpus_that_do_them_quickly(choose):
+    assert choose("x86_64", "znver3", ["+bmi2"])
+    assert not choose("x86_64", "znver2", ["+bmi2"])
+    assert not choose("x86_64", "x86-64-v2", ["+sse4.2", "-bmi2"])
 
 
 def test_utf8_validation_agrees_with_python():

@@ -123,14 +123,11 @@ def test_the_install_script_leaves_nothing_to_compile(unpacked, source, tmp_path
 def test_the_installed_kernels_suit_any_worker_and_have_the_crc_instruction(unpacked):
     script = """if True:
         from numba.core.registry import cpu_target
-        from shardmill.codec.kernels.memory import crc_instruction
+        from shardmill.codec.kernels.optional import crc32c
         triple, cpu, features = cpu_target.target_context.codegen().magic_tuple()  # the cache's key
-        print(cpu, features, crc_instruction(triple, features))
+        print(cpu, features, bool(crc32c(triple, cpu, features.split(","))))
     """
-    expected = {
-        "x86_64": "x86-64-v2 +sse4.2,+crc32 llvm.x86.sse42.crc32.64.64",
-        "aarch64": "generic +crc llvm.aarch64.crc32cx",
-    }
+    expected = {"x86_64": "x86-64-v2 +sse4.2,+crc32 True", "aarch64": "generic +crc True"}
     assert run(unpacked / "bin/python", "-c", script).stdout.strip() == expected[platform.machine()]
 
 

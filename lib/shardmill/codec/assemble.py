@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill.codec import arrays
-from shardmill.codec.arrays import Ints, Mask
+from shardmill.codec.arrays import Mask
 from shardmill.codec.casting import cast
 from shardmill.codec.flatten import Rows
 from shardmill.codec.kernels.exact import xor_decimals, xor_doubles
@@ -16,6 +16,7 @@ from shardmill.errors import DataError
 from shardmill.schema import types
 from shardmill.schema.layout import Leaf, Node
 
+_DOUBLE = pa.float64()
 _MISFIT = "Check the feature's type and shape against the records."
 
 
@@ -28,6 +29,7 @@ class Assembler:
     def __init__(self, leaves: Mapping[Leaf, pa.Array], marked: Mask) -> None:
         self._leaves = leaves
         self._marked = marked  # the rows that Shardmill wrote
+        self._are_all_ours = bool(marked.all())
 
     def steps(self, node: Node, type_: pa.DataType) -> pa.Array:
         parts = {leaf: _split(self._leaves[leaf]) for leaf in node.leaves()}
@@ -69,9 +71,9 @@ class Assembler:
                 arrays.refuse((other.offsets != rows.offsets)[1:], "its fields differ in length", _MISFIT)
             fields = [array for _, array in parts]
             array = pa.Array.from_buffers(node.type, len(fields[0]), [None], children=fields)
-        nulls, _ = self._companion(node.nulls, rows)
+        nulls = self._companion(node.nulls, rows)
         if nulls is not None and node.nullable:
-            array = arrays.with_valid(array, nulls == 0)
+            array = arrays.with_valid(array, np.frombuffer(nulls, np.int64, len(array)) == 0)
         return rows, array
 
     def _inner_lists(self, node: Node) -> tuple[Rows, pa.Array]:
@@ -91,23 +93,22 @@ class Assembler:
         with arrays.inside_lists(rows.offsets):
             return rows, arrays.make_list(node.type, offsets, values)
 
-    def _companion(self, leaf: Leaf | None, rows: Rows | None) -> tuple[Ints | None, Mask | None]:
-        """A value for each slot, zero where the key is absent, and the rows that have it."""
+    def _companion(self, leaf: Leaf | None, rows: Rows | None) -> pa.Buffer | None:
+        """An int64 for each slot, zero where the key is absent. None where no row has it."""
         stored = self._leaves[leaf] if leaf else None
         if leaf is None or stored is None or stored.null_count == len(stored):
-            return None, None
-        present = arrays.valid_mask(stored)
+            return None
         if rows is None:
-            return arrays.numbers(stored, np.int64), present
+            return stored.buffers()[1]
         own, values = _split(stored)
         counts = np.diff(rows.offsets)
-        expected = counts if present is None else counts * present
+        expected = counts if own.present is None else counts * own.present
         arrays.refuse(np.diff(own.offsets) != expected, f"{leaf.key!r} has another length than its feature", _MISFIT)
         if len(values) == rows.offsets[-1]:
-            return arrays.numbers(values, np.int64), present
+            return pa.py_buffer(arrays.numbers(values, np.int64))
         dense = np.zeros(rows.offsets[-1], np.int64)
         dense[np.repeat(expected > 0, counts)] = arrays.numbers(values, np.int64)
-        return dense, present
+        return pa.py_buffer(dense)
 
     def _scalars(self, node: Node, values: pa.Array, rows: Rows | None) -> pa.Array:
         if values.type == node.type:
@@ -121,28 +122,26 @@ class Assembler:
         """Doubles and decimals: predicted and corrected where we wrote them, and cast where others did."""
         type_, count = node.type, len(singles)
         words = type_.byte_width // 8
-        offsets = rows.offsets if rows else np.arange(count + 1)
-        is_double = type_ == pa.float64()
-        rest, present = self._companion(node.rest, rows if is_double else Rows(offsets * words, None))
-        corrected = np.full(len(self._marked), rest is not None) if present is None else present
-        ours = self._marked | corrected
-        result = arrays.allocate(count * words, np.int64)
-        source = arrays.address(arrays.numbers(singles, np.float32))
-        foreign = None if ours.all() else np.repeat(~ours, np.diff(offsets))
+        is_double = type_ == _DOUBLE
+        slots = rows if is_double else Rows((rows.offsets if rows else np.arange(count + 1)) * words, None)
+        rest, result = self._companion(node.rest, slots), pa.allocate_buffer(8 * count * words)
+        bitmap, source = singles.buffers()
         if is_double:
-            xor_doubles(source, 0 if rest is None else arrays.address(rest), arrays.address(result), count)
+            xor_doubles(source.address, 0 if rest is None else rest.address, result.address, count)
         else:
-            rest, wild = np.zeros_like(result) if rest is None else rest, np.empty(count, bool)
-            xor_decimals(
-                source, arrays.address(rest), arrays.address(result), count, words, type_.scale, arrays.address(wild)
-            )
-        array = pa.Array.from_buffers(type_, count, [singles.buffers()[0], pa.py_buffer(result)])
-        with arrays.inside_lists(offsets):
-            if foreign is not None:
-                theirs = pc.if_else(arrays.from_numbers(foreign), singles, None)
+            rest, wild = pa.py_buffer(bytes(result.size)) if rest is None else rest, pa.allocate_buffer(count)
+            xor_decimals(source.address, rest.address, result.address, count, words, type_.scale, wild.address)
+        array = pa.Array.from_buffers(type_, count, [bitmap, result])
+        if is_double and self._are_all_ours:
+            return array
+        ours = self._marked | self._leaves[node.rest].is_valid().to_numpy(False)  # type: ignore[index]
+        with arrays.inside_lists(rows.offsets if rows else None):
+            if not ours.all():
+                foreign = arrays.from_numbers(np.repeat(~ours, np.diff(rows.offsets)) if rows else ~ours)
+                theirs = pc.if_else(foreign, singles, None)
                 if rows and not is_double:  # a NaN among decimals is the placeholder of a null
                     theirs = pc.if_else(pc.is_nan(theirs), None, theirs)
-                array = pc.if_else(arrays.from_numbers(foreign), cast(theirs, type_), array)
+                array = pc.if_else(foreign, cast(theirs, type_), array)
             return array if is_double else arrays.checked(_validated, array, type_, _MISFIT)
 
 

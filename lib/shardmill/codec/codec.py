@@ -2,8 +2,8 @@
 
 import warnings
 from collections.abc import Container, Iterator, Sequence
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -11,7 +11,7 @@ from shardmill.codec import arrays, records
 from shardmill.codec.assemble import Assembler
 from shardmill.codec.casting import cast
 from shardmill.codec.decoder import Decoder
-from shardmill.codec.encoder import Encoder
+from shardmill.codec.encoder import Columns, Encoder
 from shardmill.codec.features import Conversion, derived
 from shardmill.codec.flatten import WIRE_TYPES, flatten, flatten_steps
 from shardmill.codec.records import Block, Pending
@@ -19,6 +19,17 @@ from shardmill.errors import DataError, SchemaError, did_you_mean
 from shardmill.schema.binding import missing_column
 from shardmill.schema.layout import Leaf, Node, lay_out
 from shardmill.schema.model import Schema
+
+
+class _Sorting(NamedTuple):
+    """How batches of one Arrow schema are encoded. Most columns are leaves as they are, and need no Python."""
+
+    schema: pa.Schema
+    ready: list[int]  # those columns
+    numbers: arrays.Ints  # of their leaves
+    required: list[int]  # those of them that must have no nulls
+    others: list[str]  # the features that are left
+    inputs: list[int]  # the columns that those may look at
 
 
 class Codec:
@@ -32,6 +43,8 @@ class Codec:
         self._nodes = lay_out(self.schema)
         self._conversions = {name: Conversion(name, feature) for name, feature in self.schema.features.items()}
         self._written = [name for name in self._conversions if name not in absent]
+        self._asked = columns and list(columns), frozenset(self._conversions.keys() - self._written)
+        self._sorting: _Sorting | None = None
         givers = self.schema.givers()
         for column in columns or ():
             if column not in givers:
@@ -39,6 +52,11 @@ class Codec:
         self._givers = [givers[column] for column in (givers if columns is None else columns)]
         self._read = list(dict.fromkeys(name for _, name in self._givers))
         self.arrow_schema = pa.schema([field for field, _ in self._givers])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The kernels' tables hold addresses, which mean nothing in a copy.
+        columns, absent = self._asked
+        return partial(Codec, absent=absent), (self.schema, columns)
 
     def encode(self, batch: pa.RecordBatch | pa.Table, first_row: int = 0) -> pa.Buffer:
         """Framed records, as one buffer. `first_row` is where `derive: row_number` starts."""
@@ -85,16 +103,19 @@ class Codec:
 
     def companion_share(self, batch: pa.RecordBatch) -> float:
         """How much of a batch's records its companions take."""
-        every = list(self._leaves(self._store(batch, 0)))
+        if all(map(_is_wire_scalar, self._nodes.values())):
+            return 0
+        every = list(self._leaves(self._store(batch, 0, self._written)))
         plain = [(leaf, array) for leaf, array in every if not leaf.is_companion]
         if len(plain) == len(every):
             return 0
-        whole, bare = (self._encoder.pending(leaves, batch.num_rows).buffer().size for leaves in (every, plain))
+        encoder = self._encoder
+        whole, bare = (encoder.pending(encoder.columns(each), batch.num_rows).buffer().size for each in (every, plain))
         return float(1 - bare / whole)
 
     @cached_property
     def _encoder(self) -> Encoder:
-        leaves = [leaf for node in self._nodes.values() for leaf in node.leaves()]
+        leaves = [list(node.leaves()) for node in self._nodes.values()]
         marked = any(map(_predicts, self._nodes.values()))
         return Encoder(leaves, is_sequence=self.schema.record == "sequence_example", marked=marked)
 
@@ -103,29 +124,55 @@ class Codec:
         return Decoder([leaf for name in self._read for leaf in self._nodes[name].leaves()])
 
     def _pending(self, batch: pa.RecordBatch | pa.Table, first_row: int) -> Pending:
-        stored = self._store(batch, first_row)
+        if isinstance(batch, pa.Table):
+            batch = arrays.make_batch(list(map(arrays.one_array, batch.columns)), batch.schema, batch.num_rows)
         if self.schema.record == "bytes":
-            return Pending.of_payloads(*stored.values())
-        return self._encoder.pending(self._leaves(stored), batch.num_rows)
+            return Pending.of_payloads(*self._store(batch, first_row, self._written).values())
+        sorting = self._sorting
+        if sorting is None or sorting.schema != batch.schema:
+            sorting = self._sorting = self._sorted(batch.schema)
+        if sorting.required and batch.select(sorting.required).drop_null().num_rows < batch.num_rows:
+            self._store(batch, first_row, self._written)  # which says where
+        stored = self._store(batch.select(sorting.inputs), first_row, sorting.others)
+        parts = [Columns(sorting.numbers, batch.select(sorting.ready)), *self._encoder.columns(self._leaves(stored))]
+        return self._encoder.pending(parts, batch.num_rows)
+
+    def _sorted(self, schema: pa.Schema) -> _Sorting:
+        places, types = {name: place for place, name in enumerate(schema.names)}, schema.types
+        ready, others = {}, []
+        for name in self._written:
+            conversion, node = self._conversions[name], self._nodes[name]
+            place = places.get(conversion.columns[0]) if conversion.is_direct and _is_wire_scalar(node) else None
+            if place is not None and types[place] == node.type:
+                ready[name] = place
+            else:
+                others.append(name)
+        wanted = {column for name in others for column in self._conversions[name].columns}
+        return _Sorting(
+            schema,
+            list(ready.values()),
+            self._encoder.numbers(next(self._nodes[name].leaves()) for name in ready),
+            [place for name, place in ready.items() if self.schema.features[name].required],
+            others,
+            # A feature that lacks its column may derive it from another, or name the nearest.
+            [place for name, place in places.items() if name in wanted or not wanted <= places.keys()],
+        )
 
     def _leaves(self, stored: dict[str, pa.Array]) -> Iterator[tuple[Leaf, pa.Array]]:
         features = self.schema.features
         for name, array in stored.items():
             node = self._nodes[name]
-            if node.values and node.type.id in WIRE_TYPES:
+            if node.values and _is_wire_scalar(node):
                 yield node.values, array
             elif features[name].sequence:
                 yield from flatten_steps(node, array)
             else:
                 yield from flatten(node, array, None)
 
-    def _store(
-        self, batch: pa.RecordBatch | pa.Table, first_row: int, names: list[str] | None = None
-    ) -> dict[str, pa.Array]:
-        given = batch.columns if isinstance(batch, pa.RecordBatch) else map(arrays.one_array, batch.columns)
-        columns = dict(zip(batch.schema.names, given, strict=True))
+    def _store(self, batch: pa.RecordBatch, first_row: int, names: list[str]) -> dict[str, pa.Array]:
+        columns = dict(zip(batch.schema.names, batch.columns, strict=True))
         stored = {}
-        for name in self._written if names is None else names:
+        for name in names:
             conversion = self._conversions[name]
             try:
                 try:
@@ -159,6 +206,10 @@ class Codec:
             raise
         columns = [restored[name, field.name] for field, name in self._givers]
         return arrays.make_batch(columns, self.arrow_schema, rows)
+
+
+def _is_wire_scalar(node: Node) -> bool:
+    return node.type.id in WIRE_TYPES
 
 
 def _predicts(node: Node) -> bool:

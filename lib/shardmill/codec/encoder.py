@@ -1,17 +1,29 @@
 """Describes leaf arrays to the encoding kernel."""
 
+import ctypes
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from shardmill.codec import arrays
-from shardmill.codec.kernels import encode
+from shardmill.codec.arrays import Ints
+from shardmill.codec.kernels import encode, leaves
 from shardmill.codec.kernels.wire import ENTRY_KEY
 from shardmill.codec.records import Pending
-from shardmill.schema.layout import Form, Kind, Leaf
+from shardmill.schema.layout import Form, Leaf
 
-_WIDE = (pa.lib.Type_LARGE_STRING, pa.lib.Type_LARGE_BINARY)
+_inside_capsule = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class Columns(NamedTuple):
+    """Leaf arrays as one batch, which Arrow describes with no Python for each."""
+
+    numbers: Ints  # of each column's leaf
+    batch: pa.RecordBatch
 
 
 def _varint(value: int) -> bytes:
@@ -19,42 +31,41 @@ def _varint(value: int) -> bytes:
 
 
 class Encoder:
-    def __init__(self, leaves: list[Leaf], *, is_sequence: bool, marked: bool) -> None:
-        fields = [bytes([ENTRY_KEY]) + _varint(len(key)) + key for key in (leaf.key.encode() for leaf in leaves)]
+    def __init__(self, features: list[list[Leaf]], *, is_sequence: bool, marked: bool) -> None:
+        every = [leaf for own in features for leaf in own]
+        fields = [bytes([ENTRY_KEY]) + _varint(len(key)) + key for key in (leaf.key.encode() for leaf in every)]
         self._keys = pa.py_buffer(b"".join(fields) + bytes(32))
-        starts = arrays.offsets_from(np.array([len(field) for field in fields], np.int64)).tolist()
-        self._heads = {
-            leaf: (self._keys.address + start, len(field), int(leaf.kind))
-            for leaf, start, field in zip(leaves, starts, fields, strict=False)
-        }
+        self._numbers = {leaf: number for number, leaf in enumerate(every)}
+        table = self._blank = np.zeros((len(every), len(leaves.FIELDS)), np.int64)
+        table[:, leaves.KEY_SIZE] = [len(field) for field in fields]
+        table[:, leaves.KEY] = self._keys.address + arrays.offsets_from(table[:, leaves.KEY_SIZE])[:-1]
+        table[:, leaves.KIND] = [leaf.kind for leaf in every]
+        table[:, leaves.FORM] = [leaf.form for leaf in every]
+        # A record has its features in order, and then its feature lists.
+        self._ranks = np.repeat(np.arange(len(features)), list(map(len, features)) or 0)
+        self._ranks += len(features) * (table[:, leaves.FORM] == Form.STEPS)
         self._is_sequence = is_sequence
         self._marked = marked
 
-    def pending(self, leaves: Iterable[tuple[Leaf, pa.Array]], rows: int) -> Pending:
-        held = sorted(leaves, key=lambda pair: pair[0].form == Form.STEPS) if rows else []
-        lists = sum(leaf.form == Form.STEPS for leaf, _ in held)
-        table = np.array([self._describe(leaf, array) for leaf, array in held], np.int64)
+    def numbers(self, chosen: Iterable[Leaf]) -> Ints:
+        return np.array([self._numbers[leaf] for leaf in chosen], np.int64)
 
-        def write(row: int, stop: int, at: int, end: int) -> tuple[int, int]:
-            # `held` keeps alive what the table points to.
-            counts = len(held) - lists, lists if self._is_sequence else -1
-            return encode.encode_rows(arrays.address(table), *counts, int(self._marked), row, stop, at, end)
+    def columns(self, given: Iterable[tuple[Leaf, pa.Array]]) -> list[Columns]:
+        held = dict(given)
+        return [Columns(self.numbers(held), pa.record_batch(list(held.values()), [""] * len(held)))] if held else []
 
-        return Pending(rows, write)
+    def pending(self, parts: list[Columns], rows: int) -> Pending:
+        table = self._blank[:0]
+        if parts and rows:
+            ranks = self._ranks[np.concatenate([part.numbers for part in parts])]
+            table = np.concatenate(list(map(self._described, parts)))[np.argsort(ranks, kind="stable")]
+        lists = int(np.count_nonzero(table[:, leaves.FORM] == Form.STEPS))
+        fixed = arrays.address(table), len(table) - lists, lists if self._is_sequence else -1, int(self._marked)
+        return Pending(rows, lambda *range_: encode.encode_rows(*fixed, *range_), held=(self, table, parts))
 
-    def _describe(self, leaf: Leaf, array: pa.Array) -> tuple[int, ...]:
-        """A row of the kernel's table, in the order of `encode.FIELDS`."""
-        buffers = array.buffers()
-        present = buffers[0].address if array.null_count else 0, array.offset
-        cells = steps = cell_present = 0
-        if leaf.form == Form.STEPS:
-            steps, array, buffers = buffers[1].address, array.values, buffers[2:]
-            cell_present = buffers[0].address if array.null_count else 0
-        if leaf.form != Form.SCALAR:
-            cells, array, buffers = buffers[1].address, array.values, buffers[2:]
-        is_wide = array.type.id in _WIDE
-        last = buffers[-1]
-        data, data_end = (0, 0) if last is None else (last.address, last.address + last.size)
-        width = 8 if is_wide or leaf.kind == Kind.INT64 else 4
-        values = 0 if buffers[1] is None else buffers[1].address + width * array.offset
-        return *self._heads[leaf], *present, cells, values, is_wide, data, data_end, steps, cell_present
+    def _described(self, part: Columns) -> Ints:
+        table = self._blank[part.numbers]
+        type_, batch = part.batch.__arrow_c_array__()
+        structs = _inside_capsule(type_, b"arrow_schema"), _inside_capsule(batch, b"arrow_array")
+        leaves.describe(arrays.address(table), *structs)
+        return table

@@ -35,11 +35,11 @@ class Conversion:
             self._categories = pa.array([scalar(value, self._element) for value in feature.categories], self._element)
         # Most features are their column as it is, and wide tables cannot afford to find that out each batch.
         special = feature.pack or feature.sparse or feature.encoding or feature.fill is not None
-        self._is_direct = not special and self._plain == feature.value_type
+        self.is_direct = not special and self._plain == feature.value_type
 
     def store(self, columns: list[pa.Array]) -> pa.Array:
         feature = self.feature
-        if self._is_direct:
+        if self.is_direct:
             return self._required(cast(columns[0], self._plain, feature.format))
         if feature.pack:
             return self._pack(columns)
@@ -57,7 +57,7 @@ class Conversion:
 
     def restore(self, stored: pa.Array) -> list[pa.Array]:
         feature = self.feature
-        if self._is_direct:
+        if self.is_direct:
             return [self._required(stored)]
         if feature.pack:
             return self._unpack(self._required(stored))

@@ -107,10 +107,12 @@ def split(block: Block, size: int) -> Iterator[Block]:
 class Pending:
     """Rows that are ready to be written as records."""
 
-    def __init__(self, rows: int, write: Callable[[int, int, int, int], tuple[int, int]]) -> None:
-        """`write(row, stop, at, end)` writes the rows that fit, and returns the next row and position."""
-        self._rows = rows
-        self._write = write
+    def __init__(self, rows: int, write: Callable[[int, int, int, int], tuple[int, int]], held: object = None) -> None:
+        """`write(row, stop, at, end)` writes the rows that fit, and returns the next row and position.
+
+        `held` owns the memory that it reads by address.
+        """
+        self._rows, self._write, self._held = rows, write, held
 
     @classmethod
     def of_payloads(cls, values: pa.Array) -> "Pending":

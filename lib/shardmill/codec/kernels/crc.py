@@ -3,46 +3,69 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from shardmill.codec.kernels import optional
 from shardmill.codec.kernels.compiler import helper, inline
-from shardmill.codec.kernels.memory import AHEAD, crc_word, load64, out_of_line, prefetch, shift_right
+from shardmill.codec.kernels.memory import AHEAD, load64, out_of_line, prefetch, short_loop
 
 _POLYNOMIAL = 0x82F63B78
 _ALL_ONES = 0xFFFFFFFF
-_LANE = 128
+_STEP = 32  # a word for each of four lanes
+_LONGEST_LANE = 512
+_EVERY_FOURTH_BIT = 0x1111111111111111
 
 
-def _after_zero_bits(states: NDArray[np.int64], bits: int) -> NDArray[np.int64]:
-    for _ in range(bits):
+def _byte_table() -> NDArray[np.int64]:
+    states = np.arange(256)
+    for _ in range(8):
         states = (states >> 1) ^ (_POLYNOMIAL * (states & 1))
     return states
 
 
-def _zero_run_table(size: int) -> NDArray[np.int64]:
-    """For each of a state's four bytes: what it becomes after `size` zero bytes."""
-    one_byte = _after_zero_bits(np.arange(256), 8)
-    states = np.concatenate([np.arange(256) << (8 * byte) for byte in range(4)])
-    for _ in range(size):
-        states = (states >> 8) ^ one_byte[states & 255]
-    return states
+def _over_zeros(state: int, size: int) -> NDArray[np.uint32]:
+    """What a state becomes after each count of zero bytes below `size`."""
+    table, states = _byte_table().tolist(), [state]
+    while len(states) < size:
+        states.append((states[-1] >> 8) ^ table[states[-1] & 255])
+    return np.array(states, np.uint32)
 
 
-_AFTER_4, _AFTER_8, _AFTER_LANE = (_zero_run_table(size).astype(np.uint32) for size in (4, 8, _LANE))
+def _word_table() -> NDArray[np.uint32]:
+    """For each of a word's bytes, and each value of it: its share of the state after the word."""
+    rows = [_byte_table()]
+    while len(rows) < 8:
+        rows.append((rows[-1] >> 8) ^ rows[0][rows[-1] & 255])
+    return np.concatenate(rows[::-1]).astype(np.uint32)
 
 
-@inline
-def _advance(table: NDArray[np.uint32], crc: int) -> int:
-    low = table[crc & 255] ^ table[256 + ((crc >> 8) & 255)]
-    return int(np.int64(low ^ table[512 + ((crc >> 16) & 255)] ^ table[768 + ((crc >> 24) & 255)]))
+_BY_BYTE = _word_table()
+_FIRST_STATES = _over_zeros(_ALL_ONES, _STEP)
+# Multiplied by entry n and then taken as a word, a state has passed n + 1 words of zeros.
+_FACTORS = _over_zeros(1, 4 * _LONGEST_LANE)[::8].copy()
 
 
-@helper
-def _word_by_table(crc: int, word: int) -> int:
-    return _advance(_AFTER_8, crc ^ word) ^ _advance(_AFTER_4, word >> 32)
-
-
-@inline
+@optional.instead(optional.crc32c)
 def _word(crc: int, word: int) -> int:
-    return crc_word(crc, word, _word_by_table)
+    result = 0
+    for byte in range(8):
+        result ^= _BY_BYTE[256 * byte + (((crc ^ word) >> (8 * byte)) & 255)]
+    return result
+
+
+@optional.instead(optional.carryless_multiply)
+def _carryless(left: int, right: int) -> int:
+    """Of 32-bit values. With only every fourth bit set, no carry reaches the next that is kept."""
+    product = 0
+    for place in range(4):
+        part = 0
+        for shift in range(4):
+            part ^= (left & _EVERY_FOURTH_BIT << shift) * (right & _EVERY_FOURTH_BIT << ((place - shift) & 3))
+        product |= part & _EVERY_FOURTH_BIT << place
+    return product
+
+
+@inline
+def _moved(crc: int, size: int) -> int:
+    return _carryless(crc, int(np.int64(_FACTORS[((size >> 3) - 1) & (len(_FACTORS) - 1)])))
 
 
 @inline
@@ -58,26 +81,28 @@ def length_crc(length: int) -> int:
 
 @helper
 def payload_crc(start: int, stop: int) -> int:
-    """Reads up to seven bytes before `start`, where a record has its header."""
+    """Reads up to eight bytes before `start`, where a record has its header."""
     out_of_line()
-    crc = _ALL_ONES
-    # Three lanes at once hide the instruction's latency.
-    while stop - start >= 3 * _LANE:
-        for line in range(0, 3 * _LANE, 64):
-            prefetch(start + AHEAD + line)
-        second = third = 0
-        for word in range(_LANE // 8):
-            crc = _word(crc, load64(start, word))
-            second = _word(second, load64(start + _LANE, word))
-            third = _word(third, load64(start + 2 * _LANE, word))
-        crc = _advance(_AFTER_LANE, _advance(_AFTER_LANE, crc) ^ second) ^ third
-        start += 3 * _LANE
-    while stop - start >= 8:
-        crc = _word(crc, load64(start, 0))
-        start += 8
-    # Leading zeros leave a zero state alone, so the last bytes go in as the top of one word.
-    bits = 8 * (stop - start)
-    if bits:
-        tail = shift_right(load64(stop - 8, 0), 64 - bits) ^ crc
-        crc = _word(0, tail << (64 - bits)) ^ (crc >> bits)
+    # Zeros leave a zero state alone, so the odd bytes go first, padded to a step: no branch depends on their count.
+    odd, crc = (stop - start) & (_STEP - 1), 0
+    for word in range(_STEP // 8):
+        padding = min(max(_STEP - odd - 8 * word, 0), 8)
+        loaded = load64(start + max(odd - _STEP + 8 * word, -8), 0)
+        crc = _word(crc, loaded & (-1 << 4 * padding << 4 * padding))
+    crc ^= int(np.int64(_FIRST_STATES[odd]))
+    start += odd
+    # Lanes that start from zero wait for nothing, which hides the instruction's latency.
+    while start < stop:
+        lane = min((stop - start) >> 2, _LONGEST_LANE)
+        first = second = third = fourth = 0
+        for word in range(lane >> 3):
+            short_loop()
+            prefetch(start + AHEAD + _STEP * word)
+            first = _word(first, load64(start, word))
+            second = _word(second, load64(start + lane, word))
+            third = _word(third, load64(start + 2 * lane, word))
+            fourth = _word(fourth, load64(start + 3 * lane, word))
+        moved = _moved(crc, 4 * lane) ^ _moved(first, 3 * lane) ^ _moved(second, 2 * lane) ^ _moved(third, lane)
+        crc = _word(0, moved) ^ fourth
+        start += 4 * lane
     return _masked(crc)

@@ -7,11 +7,14 @@ from shardmill.codec.kernels.memory import (
     at_least_mask,
     copy,
     copy32,
+    count_bits,
     drop_lowest_bit,
+    leading_zeros,
     load8,
     load32,
     load64,
     out_of_line,
+    shift_right,
     short_loop,
     store8,
     store32,
@@ -85,7 +88,8 @@ FIELDS = (
 STRIDE = 8 * len(FIELDS)
 
 # Bytes to spare after VALUES and DATA, for copies that overshoot.
-SLACK = 32
+SLACK = 64
+_GROUP = SLACK // 8
 
 # What a record's byte in `traits` says.
 MARKED = 1  # Shardmill wrote it, so a double without a companion is its prediction
@@ -115,10 +119,10 @@ def _read_int64(at: int, end: int, limit: int) -> tuple[int, int]:
         word = load64(at, 0)
         size = (trailing_zeros(~word & HIGH_BITS) >> 3) + 1
         if size <= min(8, end - at):
-            return gather_varint(word, size), at + size
+            return gather_varint(word), at + size
         more = (trailing_zeros(~load64(at, 1) & HIGH_BITS) >> 3) + 1
         if size > 8 and more <= min(2, end - at - 8):  # as hashes and negative numbers are
-            return gather_varint(word, 8) | gather_varint(load64(at, 1), more) << 56, at + 8 + more
+            return gather_varint(word) | gather_varint(load64(at, 1)) << 56, at + 8 + more
     return read_varint(at, end)
 
 
@@ -129,22 +133,31 @@ def _append_varints(leaf: int, at: int, end: int, limit: int) -> int:
     if _lacks(leaf, VALUES_ROOM, used + end - at):
         return NEEDS_ROOM
     # One look at 64 bytes finds where each varint ends, so that no value waits for the one before.
-    while end - at >= 16 and at + 80 <= limit:
-        block = at
-        ends = ~at_least_mask(block, 0x80) & (-1 if end - at >= 64 else ~(-1 << (end - at)))
-        if not ends:
+    while end - at >= 4 and at + 80 <= limit:
+        inside = -1 if end - at >= 64 else ~(-1 << (end - at))
+        continued = at_least_mask(at, 0x80) & inside
+        ends = inside ^ continued
+        twos = continued & shift_right(continued, 1)
+        fours = twos & shift_right(twos, 2)
+        eights = fours & shift_right(fours, 4)
+        if not ends or eights & shift_right(twos, 8):  # no varint has over ten bytes
             return MALFORMED
-        while ends:
-            size = block + trailing_zeros(ends) + 1 - at
-            value = gather_varint(load64(at, 0), min(size, 8))
-            if size > 8:
-                if size > 10:
-                    return MALFORMED
-                value |= gather_varint(load64(at, 1), size - 8) << 56
-            store64(values, used, value)
-            used += 1
-            at += size
-            ends = drop_lowest_bit(ends)
+        starts, count = ends << 1 | 1, count_bits(ends)
+        if eights:
+            for index in range(used, used + count):
+                short_loop()
+                start, starts = at + trailing_zeros(starts), drop_lowest_bit(starts)
+                word = load64(start, 0)
+                more = gather_varint(load64(start, 1)) << 56 if word & HIGH_BITS == HIGH_BITS else 0
+                store64(values, index, gather_varint(word) | more)
+        else:
+            # In whole groups, as a count that varies less is mispredicted less. SLACK takes the excess.
+            for group in range(used, used + count, _GROUP):
+                for index in range(_GROUP):
+                    start, starts = at + trailing_zeros(starts), drop_lowest_bit(starts)
+                    store64(values, group + index, gather_varint(load64(start, 0)))
+        used += count
+        at += 64 - leading_zeros(ends)
     while at < end:
         value, at = _read_int64(at, end, limit)
         if not at:
@@ -180,8 +193,28 @@ def _append_run(leaf: int, start: int, stop: int, limit: int) -> int:
 
 
 @inline
+def _append_short_strings(leaf: int, at: int, end: int, limit: int) -> int:
+    """Where all that is left of a list is sure to fit. Returns the position of the first other field."""
+    sizes, used = load64(leaf, VALUES), load64(leaf, VALUES_USED)
+    data, data_used = load64(leaf, DATA), load64(leaf, DATA_USED)
+    fits = used + end - at <= load64(leaf, VALUES_ROOM) and data_used + end - at <= load64(leaf, DATA_ROOM)
+    while fits and at < min(end, limit - 34):
+        size = load8(at, 1)
+        if load8(at, 0) != VALUE or size > 32 or at + 2 + size > end:
+            break
+        copy32(data + data_used, at + 2)
+        used, data_used, at = used + 1, data_used + size, at + 2 + size
+        store32(sizes, used, size)
+    store64(leaf, VALUES_USED, used)
+    store64(leaf, DATA_USED, data_used)
+    return at
+
+
+@inline
 def _append_list(leaf: int, at: int, end: int, limit: int) -> int:
     kind = load64(leaf, KIND)
+    if kind == BYTES:
+        at = _append_short_strings(leaf, at, end, limit)
     while at < end:
         tag, start, at = read_field(at, end)
         if tag == VALUE or (kind == INT64 and tag == ONE_INT64) or (kind == FLOAT and tag == ONE_FLOAT):

@@ -1,7 +1,22 @@
-"""Arrow buffers to framed Examples. A table with a row per key describes the buffers."""
+"""Arrow buffers to framed Examples. The table of `leaves` describes the buffers."""
 
 from shardmill.codec.kernels.compiler import helper, inline, kernel
-from shardmill.codec.kernels.framing import HEADER, seal
+from shardmill.codec.kernels.framing import FOOTER, HEADER, seal
+from shardmill.codec.kernels.leaves import (
+    CELL_PRESENT,
+    CELLS,
+    DATA,
+    DATA_END,
+    KEY,
+    KEY_SIZE,
+    KIND,
+    PRESENT,
+    PRESENT_SHIFT,
+    ROW_STEPS,
+    STRIDE,
+    VALUES,
+    bytes_offset,
+)
 from shardmill.codec.kernels.memory import (
     AHEAD,
     copy,
@@ -24,32 +39,13 @@ from shardmill.codec.kernels.wire import (
     FEATURES,
     FLOAT,
     INT64,
-    SMALL,
     STEP,
     VALUE,
     delimited_size,
     varint_size,
     write_header,
-    write_small_varint,
     write_varint,
 )
-
-# A cell is what one Feature holds: a row's values or, in a feature list, a step's.
-FIELDS = (
-    KEY,  # the entry's key field, ready-made, with 32 readable bytes after it
-    KEY_SIZE,
-    KIND,
-    PRESENT,  # a bitmap over rows, or 0 where all are present
-    PRESENT_SHIFT,
-    CELLS,  # int64 offsets from cells to values, or 0 for one value each
-    VALUES,  # int64 or float32 values, or offsets into DATA
-    WIDE_OFFSETS,  # whether those offsets are int64
-    DATA,
-    DATA_END,
-    ROW_STEPS,  # int64 offsets from rows to cells
-    CELL_PRESENT,  # a bitmap over steps, or 0
-) = range(12)
-_STRIDE = 8 * len(FIELDS)
 
 # Room kept free at the end of the output, for headers and for writes that overshoot.
 SLACK = 128
@@ -61,12 +57,6 @@ _NEAR = 192
 @inline
 def _is_set(bitmap: int, index: int) -> bool:
     return not bitmap or (load8(bitmap, index >> 3) >> (index & 7)) & 1 == 1
-
-
-@inline
-def _bytes_offset(leaf: int, index: int) -> int:
-    offsets = load64(leaf, VALUES)
-    return load64(offsets, index) if load64(leaf, WIDE_OFFSETS) else load32(offsets, index)
 
 
 @inline
@@ -92,17 +82,8 @@ def _content_size(leaf: int, cell: int) -> int:
             size += varint_size(load64(values, index))
     else:
         for index in range(first, stop):
-            size += delimited_size(_bytes_offset(leaf, index + 1) - _bytes_offset(leaf, index))
+            size += delimited_size(bytes_offset(leaf, index + 1) - bytes_offset(leaf, index))
     return size
-
-
-@inline
-def _are_small(values: int, first: int, stop: int) -> bool:
-    """As token ids are."""
-    bits = 0
-    for index in range(first, stop):
-        bits |= load64(values, index)
-    return 0 <= bits < SMALL
 
 
 @inline
@@ -117,8 +98,8 @@ def _write_feature(leaf: int, cell: int, content: int, at: int) -> int:
     at = write_header(at, kind << 3 | DELIMITED, _list_size(leaf, content))
     if kind == BYTES:
         for index in range(first, stop):
-            start = _bytes_offset(leaf, index)
-            size = _bytes_offset(leaf, index + 1) - start
+            start = bytes_offset(leaf, index)
+            size = bytes_offset(leaf, index + 1) - start
             at = _copy_bytes(leaf, write_header(at, VALUE, size), load64(leaf, DATA) + start, size)
     elif content:
         at = write_header(at, VALUE, content)
@@ -126,12 +107,8 @@ def _write_feature(leaf: int, cell: int, content: int, at: int) -> int:
             for line in range(0, min(content, AHEAD), 64):
                 prefetch(values + 4 * first + AHEAD + line)
             return _copy_bytes(leaf, at, values + 4 * first, content)
-        if content <= 3 * (stop - first) and _are_small(values, first, stop):
-            for index in range(first, stop):
-                at = write_small_varint(at, load64(values, index))
-        else:
-            for index in range(first, stop):
-                at = write_varint(at, load64(values, index))
+        for index in range(first, stop):
+            at = write_varint(at, load64(values, index))
     return at
 
 
@@ -188,8 +165,8 @@ def _write_scalar_entry(leaf: int, row: int, at: int, end: int) -> int:
             prefetch(values + 8 * row + _NEAR)
             value = load64(values, row)
             return write_varint(_open_short_entry(leaf, 2 + varint_size(value), at), value)
-        start = _bytes_offset(leaf, row)
-        size = _bytes_offset(leaf, row + 1) - start
+        start = bytes_offset(leaf, row)
+        size = bytes_offset(leaf, row + 1) - start
         prefetch(values + 4 * row + _NEAR)
         prefetch(load64(leaf, DATA) + start + _NEAR)
         if size <= most:
@@ -234,34 +211,44 @@ def _close_map(field: int, tag: int, guess: int, stop: int, marked: int) -> tupl
     return field + header + size, header
 
 
+@inline
+def _write_features(leaves: int, leaves_end: int, row: int, at: int, end: int) -> int:
+    for leaf in range(leaves, leaves_end, STRIDE):
+        if _is_set(load64(leaf, PRESENT), row + load64(leaf, PRESENT_SHIFT)):
+            if not load64(leaf, CELLS):
+                at = _write_scalar_entry(leaf, row, at, end)
+            elif load64(leaf, ROW_STEPS):
+                at = _write_feature_list(leaf, row, at, end)
+            else:
+                at = _write_entry(leaf, row, at, end)
+            if not at:
+                break
+    return at
+
+
 @kernel
 def encode_rows(
     leaves: int, features: int, feature_lists: int, marked: int, row: int, rows: int, at: int, end: int
 ) -> tuple[int, int]:
     """Write records until one does not fit: (next row, position). `feature_lists` is -1 for Examples."""
     end -= SLACK
-    list_leaves = leaves + features * _STRIDE
+    lists = leaves + features * STRIDE
     features_header = lists_header = 3  # guesses, from the record before
+    unsealed = at
     while row < rows and at <= end:
-        cursor = at + HEADER + features_header
-        for leaf in range(leaves, list_leaves, _STRIDE):
-            if _is_set(load64(leaf, PRESENT), row + load64(leaf, PRESENT_SHIFT)):
-                if load64(leaf, CELLS):
-                    cursor = _write_entry(leaf, row, cursor, end)
-                else:
-                    cursor = _write_scalar_entry(leaf, row, cursor, end)
-                if not cursor:
-                    return row, at
-        cursor, features_header = _close_map(at + HEADER, FEATURES, features_header, cursor, marked)
+        stop = _write_features(leaves, lists, row, at + HEADER + features_header, end)
+        if not stop:
+            break
+        stop, features_header = _close_map(at + HEADER, FEATURES, features_header, stop, marked)
         if feature_lists >= 0:
-            field = cursor
-            cursor += lists_header
-            for leaf in range(list_leaves, list_leaves + feature_lists * _STRIDE, _STRIDE):
-                if _is_set(load64(leaf, PRESENT), row + load64(leaf, PRESENT_SHIFT)):
-                    cursor = _write_feature_list(leaf, row, cursor, end)
-                    if not cursor:
-                        return row, at
-            cursor, lists_header = _close_map(field, FEATURE_LISTS, lists_header, cursor, 0)
-        at = seal(at, cursor)
-        row += 1
+            field, stop = stop, _write_features(lists, lists + feature_lists * STRIDE, row, stop + lists_header, end)
+            if not stop:
+                break
+            stop, lists_header = _close_map(field, FEATURE_LISTS, lists_header, stop, 0)
+        # One record behind, as a CPU is slow to read back what it has only just written.
+        if unsealed < at:
+            seal(unsealed, at - FOOTER)
+        unsealed, at, row = at, stop + FOOTER, row + 1
+    if unsealed < at:
+        seal(unsealed, at - FOOTER)
     return row, at

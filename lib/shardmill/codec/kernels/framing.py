@@ -33,7 +33,7 @@ def is_intact(start: int, stop: int) -> bool:
 @kernel
 def count_records(at: int, end: int, most: int) -> tuple[int, int, int]:
     """Walk over whole records, checking each length before using it: (status, count, position)."""
-    count, fetched, previous = 0, at, 0
+    count = previous = 0
     while count < most and end - at >= HEADER:
         length = load64(at, 0)
         if length_crc(length) != load32(at + 8, 0):
@@ -47,10 +47,9 @@ def count_records(at: int, end: int, most: int) -> tuple[int, int, int]:
         if size == previous or size > AHEAD:
             prefetch(at + 16 * size)
         else:
-            fetched = max(at, fetched)
-            while fetched < at + AHEAD:
-                prefetch(fetched)
-                fetched += 64
+            # At least a few, so that small records all take the same branches.
+            for line in range(0, max(size, 384), 64):
+                prefetch(at + AHEAD + line)
         at, previous = at + size, size
         count += 1
     return DONE, count, at

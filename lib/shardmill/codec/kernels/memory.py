@@ -1,4 +1,4 @@
-"""Raw memory and single instructions. Nothing else in the kernels touches LLVM.
+"""Raw memory and single instructions. Only this module and `optional` touch LLVM.
 
 Addresses and values are int64. Loads are unaligned and little-endian, and take an address and an
 index counted in elements.
@@ -21,6 +21,12 @@ AHEAD = 4096
 Emit = Callable[..., Any]
 
 
+def as_intrinsic(signature: Any, generate: Emit) -> Callable[..., int]:
+    typed = signature, generate
+    by_arity = [lambda _: typed, lambda _, a: typed, lambda _, a, b: typed, lambda _, a, b, c: typed]
+    return cast(Callable[..., Any], intrinsic(by_arity[len(signature.args)]))
+
+
 def _instruction(returns: Any, *takes: Any) -> Callable[[Emit], Callable[..., int]]:
     """Make a function for kernels out of `emit(builder, *arguments)`."""
 
@@ -29,14 +35,12 @@ def _instruction(returns: Any, *takes: Any) -> Callable[[Emit], Callable[..., in
             result = emit(builder, *arguments)
             return context.get_dummy_value() if returns == types.none else result
 
-        typed = returns(*takes), generate
-        by_arity = [lambda _: typed, lambda _, a: typed, lambda _, a, b: typed, lambda _, a, b, c: typed]
-        return cast(Callable[..., Any], intrinsic(by_arity[len(takes)]))
+        return as_intrinsic(returns(*takes), generate)
 
     return define
 
 
-def _call(builder: Any, name: str, returns: Any, *arguments: Any) -> Any:
+def call_llvm(builder: Any, name: str, returns: Any, *arguments: Any) -> Any:
     signature = ir.FunctionType(returns, [argument.type for argument in arguments])
     function = builder.module.globals.get(name) or ir.Function(builder.module, signature, name)
     return builder.call(function, arguments)
@@ -76,7 +80,7 @@ store64: Callable[[int, int, int], None] = _storer(_I64, "trunc", _INT)
 def copy(builder: Any, target: Any, source: Any, size: Any) -> None:
     """The ranges may overlap."""
     pointers = _pointer(builder, target, _I8), _pointer(builder, source, _I8)
-    _call(builder, "llvm.memmove.p0.p0.i64", ir.VoidType(), *pointers, size, ir.IntType(1)(0))
+    call_llvm(builder, "llvm.memmove.p0.p0.i64", ir.VoidType(), *pointers, size, ir.IntType(1)(0))
 
 
 @_instruction(types.none, _INT, _INT)
@@ -89,7 +93,7 @@ def copy32(builder: Any, target: Any, source: Any) -> None:
 @_instruction(types.none, _INT)
 def prefetch(builder: Any, address: Any) -> None:
     """Any address will do: a prefetch never faults."""
-    _call(builder, "llvm.prefetch.p0", ir.VoidType(), _pointer(builder, address, _I8), _I32(0), _I32(3), _I32(1))
+    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), _pointer(builder, address, _I8), _I32(0), _I32(3), _I32(1))
 
 
 @_instruction(types.none)
@@ -141,6 +145,17 @@ def drop_lowest_bit(builder: Any, value: Any) -> Any:
 
 
 @_instruction(_INT, _INT)
+def up_to_lowest_bit(builder: Any, value: Any) -> Any:
+    """A mask of the lowest set bit and all below it; of every bit, for 0."""
+    return builder.xor(value, builder.sub(value, _I64(1)))
+
+
+@_instruction(_INT, _INT)
+def count_bits(builder: Any, value: Any) -> Any:
+    return builder.ctpop(value)
+
+
+@_instruction(_INT, _INT)
 def leading_zeros(builder: Any, value: Any) -> Any:
     return builder.ctlz(value, ir.IntType(1)(0))
 
@@ -153,33 +168,3 @@ def trailing_zeros(builder: Any, value: Any) -> Any:
 @_instruction(_INT, _REAL)
 def bits_of(builder: Any, value: Any) -> Any:
     return builder.bitcast(value, _I64)
-
-
-def crc_instruction(triple: str, features: str) -> str | None:
-    """The LLVM name of a target's CRC32C instruction for eight bytes, if it has one."""
-    enabled = features.split(",")
-    if triple.startswith("x86_64") and "+sse4.2" in enabled:
-        return "llvm.x86.sse42.crc32.64.64"
-    if triple.startswith(("aarch64", "arm64")) and ("+crc" in enabled or "apple" in triple):
-        return "llvm.aarch64.crc32cx"
-    return None
-
-
-def emit_crc(builder: Any, instruction: str, crc: Any, word: Any) -> Any:
-    state = _I64 if "x86" in instruction else _I32
-    return builder.zext(_call(builder, instruction, state, builder.trunc(crc, state), word), _I64)
-
-
-def _crc_word(_typing: Any, crc: Any, word: Any, portable: Any) -> Any:
-    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        triple, _, features = context.codegen().magic_tuple()
-        if instruction := crc_instruction(triple, features):
-            return emit_crc(builder, instruction, *arguments[:2])
-        function = portable.dispatcher.py_func
-        return context.compile_internal(builder, function, _INT(_INT, _INT), arguments[:2])
-
-    return _INT(_INT, _INT, portable), generate
-
-
-# crc_word(crc, word, portable): the CPU's instruction or, where it has none, portable(crc, word).
-crc_word: Callable[[int, int, Callable[[int, int], int]], int] = intrinsic(_crc_word)

@@ -1,5 +1,8 @@
 """Protobuf's wire format, and the names of Example's fields."""
 
+import numpy as np
+
+from shardmill.codec.kernels import optional
 from shardmill.codec.kernels.compiler import helper, inline
 from shardmill.codec.kernels.memory import (
     leading_zeros,
@@ -7,10 +10,9 @@ from shardmill.codec.kernels.memory import (
     load32,
     load64,
     out_of_line,
-    shift_right,
     store8,
-    store32,
     store64,
+    up_to_lowest_bit,
 )
 from shardmill.schema.layout import Form, Kind
 
@@ -36,9 +38,12 @@ BYTES, FLOAT, INT64 = int(Kind.BYTES), int(Kind.FLOAT), int(Kind.INT64)
 SCALAR, LIST, STEPS = int(Form.SCALAR), int(Form.LIST), int(Form.STEPS)
 
 MOST_RECORD_BYTES = 2**31 - 1
-SMALL = 1 << 21
 HIGH_BITS = 0x8080808080808080 - 2**64
 _MOST_GROUP_DEPTH = 100
+
+# A varint's size, and the marks on its first eight bytes, by the value's leading zeros.
+_SIZES = (70 - np.arange(64)) // 7
+_CONTINUATIONS = np.array([HIGH_BITS & ~(-1 << 8 * (size - 1)) if size <= 8 else HIGH_BITS for size in _SIZES.tolist()])
 
 
 @inline
@@ -52,30 +57,32 @@ def delimited_size(size: int) -> int:
     return 1 + varint_size(size) + size
 
 
+@optional.instead(optional.spread_septets)
+def _spread(value: int) -> int:
+    """The low 56 bits, seven to a byte."""
+    word = (value & 0x000000000FFFFFFF) | ((value & 0x00FFFFFFF0000000) << 4)
+    word = (word & 0x00003FFF00003FFF) | ((word & 0x0FFFC0000FFFC000) << 2)
+    return (word & 0x007F007F007F007F) | ((word & 0x3F803F803F803F80) << 1)
+
+
+@optional.instead(optional.join_septets)
+def _joined(word: int) -> int:
+    """The low seven bits of each byte, end to end."""
+    word = (word & 0x007F007F007F007F) | ((word & 0x7F007F007F007F00) >> 1)
+    word = (word & 0x00003FFF00003FFF) | ((word & 0x3FFF00003FFF0000) >> 2)
+    return (word & 0x000000000FFFFFFF) | ((word & 0x0FFFFFFF00000000) >> 4)
+
+
 @inline
 def write_varint(at: int, value: int) -> int:
     """Returns the next position. May spoil up to ten bytes from `at`."""
-    size = varint_size(value)
-    # Spread 56 bits over eight bytes without a branch on the length, which real data makes unpredictable.
-    word = (value & 0x000000000FFFFFFF) | ((value & 0x00FFFFFFF0000000) << 4)
-    word = (word & 0x00003FFF00003FFF) | ((word & 0x0FFFC0000FFFC000) << 2)
-    word = (word & 0x007F007F007F007F) | ((word & 0x3F803F803F803F80) << 1)
-    if size <= 8:
-        store64(at, 0, word | shift_right(0x0080808080808080, 64 - 8 * size))
-    else:
-        store64(at, 0, word | HIGH_BITS)
+    # Up to eight bytes there is no branch on the length, which real data makes unpredictable.
+    zeros = leading_zeros(value | 1)
+    store64(at, 0, _spread(value) | _CONTINUATIONS[zeros])
+    if zeros < 8:
         store8(at, 8, value >> 56)
         store8(at, 9, 1)
-    return at + size
-
-
-@inline
-def write_small_varint(at: int, value: int) -> int:
-    """The same in fewer steps, for a value below SMALL. May spoil four bytes from `at`."""
-    is_long, is_longer = shift_right(127 - value, 63), shift_right(16383 - value, 63)
-    word = value + (value & -128) + 2 * (value & -16384)
-    store32(at, 0, word | is_long << 7 | is_longer << 15)
-    return at + 1 + is_long + is_longer
+    return at + int(_SIZES[zeros])
 
 
 @inline
@@ -89,12 +96,10 @@ def write_header(at: int, tag: int, size: int) -> int:
 
 
 @inline
-def gather_varint(word: int, size: int) -> int:
-    """The value of the varint in the first `size` bytes of a word; at most eight."""
-    word &= shift_right(0x7F7F7F7F7F7F7F7F, 64 - 8 * size)
-    word = (word & 0x007F007F007F007F) | ((word & 0x7F007F007F007F00) >> 1)
-    word = (word & 0x00003FFF00003FFF) | ((word & 0x3FFF00003FFF0000) >> 2)
-    return (word & 0x000000000FFFFFFF) | ((word & 0x0FFFFFFF00000000) >> 4)
+def gather_varint(word: int) -> int:
+    """The value of the varint that starts a word, as far as the word goes."""
+    ends = ~word & HIGH_BITS
+    return _joined(word & up_to_lowest_bit(ends))
 
 
 @helper
