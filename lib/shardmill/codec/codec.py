@@ -10,7 +10,7 @@ import pyarrow as pa
 from shardmill.codec import arrays, records
 from shardmill.codec.assemble import Assembler
 from shardmill.codec.casting import cast
-from shardmill.codec.decoder import Decoder
+from shardmill.codec.decoder import DECODED_TYPES, Decoder
 from shardmill.codec.encoder import Columns, Encoder
 from shardmill.codec.features import Conversion, derived
 from shardmill.codec.flatten import WIRE_TYPES, flatten, flatten_steps
@@ -19,6 +19,8 @@ from shardmill.errors import DataError, SchemaError, did_you_mean
 from shardmill.schema.binding import missing_column
 from shardmill.schema.layout import Leaf, Node, lay_out
 from shardmill.schema.model import Schema
+
+_Giver = tuple[str, str]  # a feature, and a column that it gives
 
 
 class _Sorting(NamedTuple):
@@ -49,9 +51,10 @@ class Codec:
         for column in columns or ():
             if column not in givers:
                 raise SchemaError("there is no such column", did_you_mean(column, givers), column=column)
-        self._givers = [givers[column] for column in (givers if columns is None else columns)]
-        self._read = list(dict.fromkeys(name for _, name in self._givers))
-        self.arrow_schema = pa.schema([field for field, _ in self._givers])
+        chosen = list(givers if columns is None else columns)
+        self._givers = [(givers[column][1], column) for column in chosen]
+        self._read = list(dict.fromkeys(name for name, _ in self._givers))
+        self.arrow_schema = pa.schema([givers[column][0] for column in chosen])
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The kernels' tables hold addresses, which mean nothing in a copy.
@@ -87,7 +90,7 @@ class Codec:
             )
         assembler, stored, name = Assembler(leaves, marked), {}, ""
         try:
-            for name in self._read:
+            for name in self._assembled:
                 feature, node = self.schema.features[name], self._nodes[name]
                 stored[name] = (
                     assembler.steps(node, feature.stored_type) if feature.sequence else assembler.feature(node)
@@ -95,7 +98,7 @@ class Codec:
         except DataError as error:
             error.column = name
             raise
-        return self._restore(stored, block.rows)
+        return self._restore(stored, block.rows, {giver: leaves[leaf] for giver, leaf in self._ready.items()})
 
     def conform(self, batch: pa.RecordBatch, first_row: int = 0) -> pa.RecordBatch:
         """What encoding and then decoding would give, without the records in between."""
@@ -118,6 +121,20 @@ class Codec:
         leaves = [list(node.leaves()) for node in self._nodes.values()]
         marked = any(map(_predicts, self._nodes.values()))
         return Encoder(leaves, is_sequence=self.schema.record == "sequence_example", marked=marked)
+
+    @cached_property
+    def _ready(self) -> dict[_Giver, Leaf]:
+        """The columns that are their leaves just as they are decoded."""
+        return {
+            (name, column): leaf
+            for name, column in self._givers
+            if (leaf := (node := self._nodes[name]).values) and node.type == DECODED_TYPES[leaf.kind]
+            if self._conversions[name].is_direct and not self.schema.features[name].required
+        }
+
+    @cached_property
+    def _assembled(self) -> list[str]:
+        return list(dict.fromkeys(name for name, column in self._givers if (name, column) not in self._ready))
 
     @cached_property
     def _decoder(self) -> Decoder:
@@ -194,18 +211,19 @@ class Codec:
             raise missing_column(next(name for name in conversion.columns if name not in columns), list(columns), None)
         return [columns.get(name, pa.nulls(rows)) for name in conversion.columns]
 
-    def _restore(self, stored: dict[str, pa.Array], rows: int) -> pa.RecordBatch:
-        restored, name = {}, ""
+    def _restore(
+        self, stored: dict[str, pa.Array], rows: int, ready: dict[_Giver, pa.Array] | None = None
+    ) -> pa.RecordBatch:
+        restored, name = ready or {}, ""
         try:
-            for name in self._read:
+            for name in stored:
                 conversion = self._conversions[name]
                 for column, array in zip(conversion.columns, conversion.restore(stored[name]), strict=True):
                     restored[name, column] = array
         except DataError as error:
             error.column = name
             raise
-        columns = [restored[name, field.name] for field, name in self._givers]
-        return arrays.make_batch(columns, self.arrow_schema, rows)
+        return arrays.make_batch([restored[giver] for giver in self._givers], self.arrow_schema, rows)
 
 
 def _is_wire_scalar(node: Node) -> bool:

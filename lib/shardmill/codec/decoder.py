@@ -1,6 +1,6 @@
 """Gives the decoding kernel its buffers, and wraps what it wrote as leaf arrays."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -9,14 +9,15 @@ from numpy.typing import NDArray
 from shardmill.codec import arrays, records
 from shardmill.codec.arrays import Ints, Mask
 from shardmill.codec.kernels import decode, keys, status
-from shardmill.codec.kernels.wire import FEATURE_LISTS, FEATURES
+from shardmill.codec.kernels.wire import FEATURE_LISTS, FEATURES, SCALAR, STEPS
 from shardmill.codec.records import Block
 from shardmill.errors import DataError
 from shardmill.schema.layout import Form, Kind, Leaf
 
-_WIRE_TYPES = {Kind.BYTES: pa.binary(), Kind.FLOAT: pa.float32(), Kind.INT64: pa.int64()}
+DECODED_TYPES = {Kind.BYTES: pa.binary(), Kind.FLOAT: pa.float32(), Kind.INT64: pa.int64()}
 
 # The buffers that can grow: their address, use and room in the kernel's table.
+_VALUES, _DATA, _STEP_SIZES = range(3)
 _ADDRESSES = [decode.VALUES, decode.DATA, decode.STEP_SIZES]
 _USES = [decode.VALUES_USED, decode.DATA_USED, decode.STEPS_USED]
 _ROOMS = [decode.VALUES_ROOM, decode.DATA_ROOM, decode.STEPS_ROOM]
@@ -35,9 +36,33 @@ def key_slots(table: Ints, count: int) -> Ints:
     return slots
 
 
+class _Memory:
+    """Each leaf's three buffers, cut from one allocation until they outgrow it."""
+
+    def __init__(self, sizes: Ints) -> None:
+        offsets = arrays.offsets_from(sizes.ravel())
+        self._offsets: list[int] = offsets.tolist()
+        self._arena = pa.allocate_buffer(self._offsets[-1])
+        self._grown: dict[int, pa.Buffer] = {}
+        self.addresses = self._arena.address + offsets[:-1].reshape(sizes.shape)
+
+    def buffer(self, leaf: int, which: int) -> pa.Buffer:
+        index = 3 * leaf + which
+        if index in self._grown:
+            return self._grown[index]
+        return self._arena.slice(self._offsets[index], self._offsets[index + 1] - self._offsets[index])
+
+    def resized(self, leaf: int, which: int, size: int) -> pa.Buffer:
+        old = self.buffer(leaf, which)
+        new = self._grown[3 * leaf + which] = pa.allocate_buffer(size)
+        kept = min(old.size, size)
+        memoryview(new)[:kept] = memoryview(old)[:kept]
+        return new
+
+
 class Decoder:
     def __init__(self, leaves: list[Leaf]) -> None:
-        self._leaves = leaves
+        self._leaves = {leaf: (DECODED_TYPES[leaf.kind], int(leaf.form), leaf.kind == Kind.BYTES) for leaf in leaves}
         names = [leaf.key.encode() for leaf in leaves]
         self._keys = pa.py_buffer(bytes(8) + b"".join(names))
         table = self._blank = np.zeros((len(leaves), len(decode.FIELDS)), np.int64)
@@ -66,44 +91,40 @@ class Decoder:
         table[~self._is_scalar, decode.ROW_SIZES] = arrays.address(row_sizes) + 8 * (rows + 1) * np.arange(
             len(row_sizes)
         )
-        buffers = self._allocate(table, rows, size)
-        traits = self._run(block, table, buffers)
+        memory = self._allocate(table, rows, size)
+        traits = self._run(block, table, memory)
         self._density = table[:, _USES] / max(size, 1)
         bitmaps = np.packbits(present, axis=1, bitorder="little")
         nulls = (rows - np.bitwise_count(bitmaps).sum(axis=1, dtype=np.int64)).tolist()
         offsets = iter(row_sizes)
         leaves = {}
-        for index, (leaf, used) in enumerate(zip(self._leaves, table[:, _USES].tolist(), strict=True)):
+        for index, (leaf, (type_, form, has_data)) in enumerate(self._leaves.items()):
             bitmap = pa.py_buffer(bitmaps[index]) if nulls[index] else None
-            values, data, steps = buffers[index]
-            own = [values, data.slice(0, used[1])] if leaf.kind == Kind.BYTES else [values]
-            if leaf.form == Form.SCALAR:
-                array = pa.Array.from_buffers(_WIRE_TYPES[leaf.kind], rows, [bitmap, *own], nulls[index])
-            else:
-                array = pa.Array.from_buffers(_WIRE_TYPES[leaf.kind], used[0], [None, *own], 0)
-                if leaf.form == Form.STEPS:
-                    counts = np.frombuffer(steps, np.int64, used[2])
-                    step_offsets = arrays.offsets_from(np.maximum(counts, 0))
-                    array = arrays.make_list(pa.large_list(array.type), step_offsets, array, counts >= 0)
-                parts = [bitmap, pa.py_buffer(next(offsets))]
-                array = pa.Array.from_buffers(pa.large_list(array.type), rows, parts, nulls[index], children=[array])
-            leaves[leaf] = array
+            own = [memory.buffer(index, _VALUES)]
+            if has_data:
+                own.append(memory.buffer(index, _DATA).slice(0, table[index, decode.DATA_USED]))
+            if form == SCALAR:
+                leaves[leaf] = pa.Array.from_buffers(type_, rows, [bitmap, *own], nulls[index])
+                continue
+            array = pa.Array.from_buffers(type_, table[index, decode.VALUES_USED], [None, *own], 0)
+            if form == STEPS:
+                counts = np.frombuffer(memory.buffer(index, _STEP_SIZES), np.int64, table[index, decode.STEPS_USED])
+                step_offsets = arrays.offsets_from(np.maximum(counts, 0))
+                array = arrays.make_list(pa.large_list(type_), step_offsets, array, counts >= 0)
+            parts = [bitmap, pa.py_buffer(next(offsets))]
+            leaves[leaf] = pa.Array.from_buffers(pa.large_list(array.type), rows, parts, nulls[index], children=[array])
         return Decoded(leaves, traits & decode.MARKED != 0, bool((traits & decode.HAS_FEATURE_LISTS).any()))
 
-    def _allocate(self, table: Ints, rows: int, size: int) -> list[list[Any]]:
-        """Each leaf's three buffers, cut from one allocation."""
+    def _allocate(self, table: Ints, rows: int, size: int) -> _Memory:
         rooms = (np.minimum(1.15 * self._density, 1) * size).astype(np.int64) + 64
         rooms[self._is_scalar, 0] = rows + 16
         # An odd number of cache lines each, so that columns written side by side do not evict one another.
         sizes = np.where(self._widths, ((self._widths * (rooms + 1) + decode.SLACK + 63) // 64 | 1) * 64, 0)
-        offsets = arrays.offsets_from(sizes.ravel())
-        arena = pa.allocate_buffer(int(offsets[-1]))
-        starts = offsets[:-1].reshape(sizes.shape)
-        table[:, _ADDRESSES], table[:, _ROOMS] = arena.address + starts, rooms
-        spans: list[list[list[int]]] = np.stack([starts, sizes], axis=2).tolist()
-        return [[arena.slice(start, size) if size else None for start, size in own] for own in spans]
+        memory = _Memory(sizes)
+        table[:, _ADDRESSES], table[:, _ROOMS] = memory.addresses, rooms
+        return memory
 
-    def _run(self, block: Block, table: Ints, buffers: list[list[Any]]) -> NDArray[np.uint8]:
+    def _run(self, block: Block, table: Ints, memory: _Memory) -> NDArray[np.uint8]:
         slots, traits = key_slots(table, len(table)), np.zeros(block.rows, np.uint8)
         start, limit = block.data.address, block.data.address + block.data.size
         fixed = (arrays.address(table), len(table), arrays.address(slots), len(slots) - 1, arrays.address(traits))
@@ -119,18 +140,15 @@ class Decoder:
             wanted = int(table[index, decode.WANTED_SIZE])
             expected = wanted * min(1.15 * block.data.size / max(at - start, 1), 16)
             room = max(wanted, min(int(max(expected, 1.5 * wanted)), block.data.size))
-            old = buffers[index][which]
-            new = buffers[index][which] = pa.allocate_buffer(int(self._widths[index, which]) * (room + 1) + 256)
-            kept = min(old.size, new.size)
-            memoryview(new)[:kept] = memoryview(old)[:kept]
+            new = memory.resized(index, which, int(self._widths[index, which]) * (room + 1) + decode.SLACK)
             table[index, [_ADDRESSES[which], _ROOMS[which]]] = new.address, room
 
     def _error(self, code: int, row: int, table: Ints, index: int) -> DataError:
         if code == status.SEVERAL_VALUES:
             cause, remedy = ("it has several values where one belongs", "Give the feature a shape, such as [null].")
         elif code == status.WRONG_KIND:
-            found, wanted = Kind(table[index, decode.FOUND_KIND]), self._leaves[index].kind
+            found, wanted = Kind(table[index, decode.FOUND_KIND]), Kind(table[index, decode.KIND])
             cause, remedy = (f"the record holds {found!s} where its type takes {wanted!s}", "Mend the feature's type.")
         else:
             return records.fault(code, row)
-        return DataError(cause, remedy, row=row, column=self._leaves[index].key)
+        return DataError(cause, remedy, row=row, column=list(self._leaves)[index].key)

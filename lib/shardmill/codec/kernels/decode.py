@@ -5,7 +5,6 @@ from shardmill.codec.kernels.framing import FOOTER, is_intact, payload
 from shardmill.codec.kernels.keys import find_slot, is_ascii
 from shardmill.codec.kernels.memory import (
     at_least_mask,
-    copy,
     copy32,
     count_bits,
     drop_lowest_bit,
@@ -49,9 +48,11 @@ from shardmill.codec.kernels.wire import (
     STEP,
     STEPS,
     VALUE,
+    copy_value,
     gather_varint,
     kind_of_tag,
     long_entry,
+    only_field,
     read_entry,
     read_field,
     read_varint,
@@ -89,7 +90,7 @@ STRIDE = 8 * len(FIELDS)
 
 # Bytes to spare after VALUES and DATA, for copies that overshoot.
 SLACK = 64
-_GROUP = SLACK // 8
+_GROUP = SLACK // 8  # of varints
 
 # What a record's byte in `traits` says.
 MARKED = 1  # Shardmill wrote it, so a double without a companion is its prediction
@@ -103,14 +104,6 @@ def _lacks(leaf: int, room: int, size: int) -> bool:
     store64(leaf, WANTED, room)
     store64(leaf, WANTED_SIZE, size)
     return True
-
-
-@inline
-def _copy(target: int, start: int, size: int, limit: int) -> None:
-    if size <= 32 and start + 32 <= limit:
-        copy32(target, start)
-    else:
-        copy(target, start, size)
 
 
 @inline
@@ -170,7 +163,7 @@ def _append_varints(leaf: int, at: int, end: int, limit: int) -> int:
 
 @inline
 def _append_run(leaf: int, start: int, stop: int, limit: int) -> int:
-    """One bytes value, or a run of numbers. Where it fails, nothing is used up."""
+    """One bytes value, or a run of numbers."""
     kind, used, size = load64(leaf, KIND), load64(leaf, VALUES_USED), stop - start
     if kind == INT64:
         return _append_varints(leaf, start, stop, limit)
@@ -179,13 +172,13 @@ def _append_run(leaf: int, start: int, stop: int, limit: int) -> int:
             return MALFORMED
         if _lacks(leaf, VALUES_ROOM, used + (size >> 2)):
             return NEEDS_ROOM
-        _copy(load64(leaf, VALUES) + 4 * used, start, size, limit)
+        copy_value(load64(leaf, VALUES) + 4 * used, start, size, limit)
         store64(leaf, VALUES_USED, used + (size >> 2))
         return DONE
     data_used = load64(leaf, DATA_USED)
     if _lacks(leaf, VALUES_ROOM, used + 1) or _lacks(leaf, DATA_ROOM, data_used + size):
         return NEEDS_ROOM
-    _copy(load64(leaf, DATA) + data_used, start, size, limit)
+    copy_value(load64(leaf, DATA) + data_used, start, size, limit)
     store32(load64(leaf, VALUES), used + 1, size)
     store64(leaf, DATA_USED, data_used + size)
     store64(leaf, VALUES_USED, used + 1)
@@ -312,7 +305,9 @@ def _read_value(leaf: int, row: int, at: int, end: int, limit: int) -> int:
 def _read_usual_list(leaf: int, row: int, start: int, stop: int, limit: int) -> bool:
     out_of_line()
     used, data_used = load64(leaf, VALUES_USED), load64(leaf, DATA_USED)
-    if load64(leaf, FORM) != LIST or _append_run(leaf, start, stop, limit):
+    if load64(leaf, FORM) != LIST or _append_list(leaf, start, stop, limit):
+        store64(leaf, VALUES_USED, used)
+        store64(leaf, DATA_USED, data_used)
         return False
     store64(leaf, VALUES_BEFORE_ROW, used)
     store64(leaf, DATA_BEFORE_ROW, data_used)
@@ -322,15 +317,17 @@ def _read_usual_list(leaf: int, row: int, start: int, stop: int, limit: int) -> 
 
 @helper
 def _read_usual_entries(slots: int, mask: int, row: int, at: int, end: int, limit: int) -> int:
-    """Most entries of most tables are one value or one packed run, in the usual spelling. Stops at any other."""
+    """Most entries of most tables are a key and then one list, in the usual spelling. Stops at any other."""
     out_of_line()
     last = min(end, limit - SHORT_ENTRY_REACH)
     while at < last:
         key, key_size, value, stop, kind = short_entry(at, end)
+        values, value_tag = value - 2, VALUE
         if not kind:
-            key, key_size, value, stop, kind = long_entry(at, end)
+            key, key_size, values, stop, kind = long_entry(at, end)
             if not kind:
                 break
+            value_tag, value = only_field(values, stop)
         leaf, size = load64(find_slot(slots, mask, key, key_size, FEATURES), 0), stop - value
         if not leaf:
             if not is_ascii(key, key_size):
@@ -340,8 +337,10 @@ def _read_usual_entries(slots: int, mask: int, row: int, at: int, end: int, limi
         if load64(leaf, KIND) != kind or load64(leaf, ROW) == row:
             break
         if load64(leaf, FORM) != SCALAR:
-            if not _read_usual_list(leaf, row, value, stop, limit):
+            if not _read_usual_list(leaf, row, values, stop, limit):
                 break
+        elif value_tag != VALUE:
+            break
         elif kind == FLOAT:
             if size != 4:
                 break
@@ -355,7 +354,7 @@ def _read_usual_entries(slots: int, mask: int, row: int, at: int, end: int, limi
             used = load64(leaf, DATA_USED)
             if used + size > load64(leaf, DATA_ROOM):
                 break
-            _copy(load64(leaf, DATA) + used, value, size, limit)
+            copy_value(load64(leaf, DATA) + used, value, size, limit)
             store64(leaf, DATA_BEFORE_ROW, used)
             store64(leaf, DATA_USED, used + size)
             store32(load64(leaf, VALUES), row + 1, size)

@@ -41,6 +41,7 @@ from shardmill.codec.kernels.wire import (
     INT64,
     STEP,
     VALUE,
+    copy_value,
     delimited_size,
     varint_size,
     write_header,
@@ -61,10 +62,7 @@ def _is_set(bitmap: int, index: int) -> bool:
 
 @inline
 def _copy_bytes(leaf: int, at: int, source: int, size: int) -> int:
-    if size <= 32 and source + 32 <= load64(leaf, DATA_END):
-        copy32(at, source)
-    else:
-        copy(at, source, size)
+    copy_value(at, source, size, load64(leaf, DATA_END))
     return at + size
 
 

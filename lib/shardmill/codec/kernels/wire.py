@@ -5,6 +5,8 @@ import numpy as np
 from shardmill.codec.kernels import optional
 from shardmill.codec.kernels.compiler import helper, inline
 from shardmill.codec.kernels.memory import (
+    copy,
+    copy32,
     leading_zeros,
     load8,
     load32,
@@ -93,6 +95,15 @@ def write_header(at: int, tag: int, size: int) -> int:
         store8(at, 1, size)
         return at + 2
     return write_varint(at + 1, size)
+
+
+@inline
+def copy_value(target: int, source: int, size: int, limit: int) -> None:
+    """Reads nothing from `limit` on. May spoil 32 bytes from `target`."""
+    if size <= 32 and source + 32 <= limit:
+        copy32(target, source)
+    else:
+        copy(target, source, size)
 
 
 @inline
@@ -210,7 +221,7 @@ def short_entry(at: int, end: int) -> tuple[int, int, int, int, int]:
 
 
 @inline
-def _only_field(at: int, end: int) -> tuple[int, int]:
+def only_field(at: int, end: int) -> tuple[int, int]:
     """The tag and the start of a field that fills a range. The tag is 0 if none does."""
     tag, start, stop = read_field(at, end) if at < end else (0, end, end)
     return tag if stop == end else 0, start
@@ -218,16 +229,14 @@ def _only_field(at: int, end: int) -> tuple[int, int]:
 
 @inline
 def long_entry(at: int, end: int) -> tuple[int, int, int, int, int]:
-    """As `short_entry`, where the value may have any length."""
+    """As `short_entry`, for a list of any length. The start is that of the list's fields."""
     tag, start, stop = read_field(at, end)
     key_size = load8(start, 1)
     if tag != ENTRY or load8(start, 0) != ENTRY_KEY or key_size >= 128:
         return 0, 0, 0, 0, 0
-    value_tag, content = _only_field(start + 2 + key_size, stop)
-    kind_tag, content = _only_field(content, stop)
-    run_tag, content = _only_field(content, stop)
-    is_usual = value_tag == ENTRY_VALUE and run_tag == VALUE
-    return start + 2, key_size, content, stop, kind_of_tag(kind_tag) if is_usual else 0
+    value_tag, content = only_field(start + 2 + key_size, stop)
+    kind_tag, content = only_field(content, stop)
+    return start + 2, key_size, content, stop, kind_of_tag(kind_tag) if value_tag == ENTRY_VALUE else 0
 
 
 @inline
