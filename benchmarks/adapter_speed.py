@@ -12,7 +12,7 @@ import shardmill
 from job_speed import PARQUET, convert, drain, spark_session
 from measuring import Settings, at_least, at_most, heading, in_turns, row
 
-_DICTS_SHARE = 0.1  # of a workload, as rows in Python are slow on every side
+_DICTS_SHARE = 0.25  # of a workload, as rows in Python are slow on every side
 
 
 def _ready_made(paths: list[Path], indices: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:

@@ -144,3 +144,17 @@ def test_read_streams_chosen_columns(tmp_path):
     assert [batch.to_pydict() for batch in reader] == [{"name": [name]} for name in ("a", None, "c")]
     with pytest.raises(SchemaError, match="Did you mean 'name'"):
         shardmill.read(tmp_path / "out", columns=["nmae"])
+
+
+@pytest.mark.parametrize("usual", [7, -(2**31), 0.1, float("inf")])
+@pytest.mark.parametrize("odd", [3, 2**31, -(2**40), 0.5, None, np.float32(0.25), np.int64(4)], ids=repr)
+def test_long_lists_of_numbers_are_typed_by_every_value(there_and_back, usual, odd):
+    lists = [[usual] * 20, [], [*[usual] * 9, odd, usual]]
+    assert_same(there_and_back([{"x": each} for each in lists]), pa.table({"x": pa.array(lists)}))
+
+
+@pytest.mark.parametrize("odd", ["", "four", b"", [], (), {}])
+def test_a_long_list_of_numbers_takes_nothing_else_for_one(tmp_path, odd):
+    for usual in (1, 1.5):
+        with pytest.raises(DataError, match="one type"):
+            shardmill.write([{"x": [usual] * 20}, {"x": [usual, odd]}], tmp_path / "out")

@@ -11,7 +11,7 @@ from apache_beam.metrics import Metrics
 from shardmill.beam.rows import RowMaker
 from shardmill.codec import Codec
 from shardmill.errors import UsageError
-from shardmill.job import local
+from shardmill.job import local, remote
 from shardmill.job.progress import Progress
 from shardmill.job.reading import given_schema, open_input
 from shardmill.job.spec import ReadSpec
@@ -57,7 +57,7 @@ def _plan(_: bytes, spec: ReadSpec, columns: list[str] | None) -> tuple[bytes, l
 
 
 def _read(indexed: tuple[int, Iterable[bytes]], shared: bytes, output: Output, columns: Any) -> Iterator[Any]:
-    tables: Tables = pickle.loads(shared)
+    tables: Tables = remote.unpickled_once(shared)
     maker = RowMaker(columns) if output == "rows" else None
     for batch in tables.read(pickle.loads(next(iter(indexed[1])))):
         Metrics.counter("shardmill", "rows_read").inc(batch.num_rows)

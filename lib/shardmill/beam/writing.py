@@ -14,7 +14,7 @@ from apache_beam.transforms.window import GlobalWindows
 from shardmill.beam import rows
 from shardmill.beam.stages import after, pickled
 from shardmill.errors import SchemaError, UsageError
-from shardmill.formats import memory
+from shardmill.formats import memory, objects
 from shardmill.job import stages, streams
 from shardmill.job.destination import Destination, Run
 from shardmill.job.engines import tidied
@@ -61,7 +61,7 @@ class WriteTFRecords(beam.PTransform):  # type: ignore[misc]
             if declared is None and getattr(elements.element_type, "key_type", None) is not None:
                 raise _needs_schema()
         # The run begins inside the pipeline, so that each launch of a template is its own.
-        opened = elements.pipeline | "Start" >> beam.Impulse() | "Open" >> beam.Map(_open, spec)
+        opened = elements.pipeline | "Start" >> beam.Impulse() | "Open" >> beam.Map(_open, pickle.dumps(spec))
         if not elements.windowing.is_default():  # else it would only cost time for each element
             elements = elements | "Unwindow" >> beam.WindowInto(GlobalWindows())
         receipts = elements | "Write" >> beam.ParDo(_WriteBundles(declared), beam.pvalue.AsSingleton(opened))
@@ -76,8 +76,9 @@ def _needs_schema() -> UsageError:
     return UsageError("dicts do not declare their types", "Give a `schema` that names every column and its type.")
 
 
-def _open(_: bytes, spec: JobSpec) -> bytes:
-    return pickle.dumps(Destination.open(Run(spec)))
+def _open(_: bytes, spec: bytes) -> bytes:
+    """The options come pickled, as Beam's own pickler is slow on a wide schema."""
+    return pickle.dumps(Destination.open(Run(pickle.loads(spec))))
 
 
 def _job(destination: Destination, columns: pa.Schema | None) -> Job:
@@ -125,7 +126,7 @@ class _WriteBundles(beam.DoFn):  # type: ignore[misc]
             schema = Schema.from_arrow(self._declared)
         elif needs_types(schema):
             raise _needs_schema()
-        for table in memory.tables_of(rows.as_dicts(held), schema, len(held)):
+        for table in objects.tables_of(rows.as_dicts(held), schema, len(held)):
             self._write(table, self._declared)
             size += table.get_total_buffer_size()
         self._limit = max(1, min(_MOST_HELD_ROWS, 8 * len(held), _HELD_BYTES * len(held) // size))

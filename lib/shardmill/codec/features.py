@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -25,8 +26,7 @@ class Conversion:
     def __init__(self, name: str, feature: Feature) -> None:
         self.name = name
         self.feature = feature
-        self.fields = feature.columns(name)
-        self.columns = [field.name for field in self.fields]
+        self.columns = feature.column_names(name)
         self._plain = types.plain(feature.value_type)
         self._element, _ = types.axes(self._plain)
         self._fill = None if feature.fill is None else scalar(feature.fill, self._element)
@@ -36,6 +36,10 @@ class Conversion:
         # Most features are their column as it is, and wide tables cannot afford to find that out each batch.
         special = feature.pack or feature.sparse or feature.encoding or feature.fill is not None
         self.is_direct = not special and self._plain == feature.value_type
+
+    @cached_property
+    def fields(self) -> list[pa.Field]:
+        return self.feature.columns(self.name)
 
     def store(self, columns: list[pa.Array]) -> pa.Array:
         feature = self.feature

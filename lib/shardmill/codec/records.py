@@ -76,19 +76,19 @@ def offsets(block: Block) -> arrays.Ints:
     return found
 
 
-def grouped(block: Block, groups: arrays.Ints) -> Iterator[tuple[int, Block, Any]]:
-    """Each group that has records, with a copy of them in their order, and with their rows in the block."""
-    order = np.argsort(groups.astype(np.min_scalar_type(groups.max())), kind="stable")
-    starts, counts = offsets(block), np.bincount(groups)
-    addresses, data = starts[order] + block.data.address, pa.allocate_buffer(block.data.size)
-    ordering.gather(arrays.address(addresses), 1, 0, block.rows, data.address, data.address + data.size)
+def grouped(blocks: list[Block], groups: arrays.Ints) -> Iterator[tuple[int, Block, Any]]:
+    """Each group that has records, with a copy of them in their order, and with their rows among the blocks'."""
+    order, counts = np.argsort(groups.astype(np.min_scalar_type(groups.max())), kind="stable"), np.bincount(groups)
+    bounds = [offsets(block) + block.data.address for block in blocks]
+    addresses = np.concatenate([each[:-1] for each in bounds])[order]
     present = np.flatnonzero(counts)
     rows = arrays.offsets_from(counts[present])
-    ends = arrays.offsets_from(np.diff(starts)[order])[rows].tolist()
-    for group, (first, last), (start, stop) in zip(
-        present.tolist(), pairwise(rows.tolist()), pairwise(ends), strict=True
-    ):
-        yield group, Block(data.slice(start, stop - start), last - first), order[first:last]
+    sizes = np.add.reduceat(np.concatenate(list(map(np.diff, bounds)))[order], rows[:-1])
+    table = arrays.address(addresses)
+    for group, (first, stop), size in zip(present.tolist(), pairwise(rows.tolist()), sizes.tolist(), strict=True):
+        data = pa.allocate_buffer(size)
+        ordering.gather(table, 1, first, stop, data.address, data.address + size)
+        yield group, Block(data, stop - first), order[first:stop]
 
 
 def split(block: Block, size: int) -> Iterator[Block]:

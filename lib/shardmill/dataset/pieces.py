@@ -4,7 +4,7 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import crc32c
 import numpy as np
@@ -23,7 +23,8 @@ ROWS, SIZE, RAW_SIZE, CHECKSUM = range(4)
 
 MARK_BYTES = 32_000_000
 _HELD_BYTES = 128 << 20
-_BLOCK_OVERHEAD = 500  # what Python spends on holding one
+_BLOCK_OVERHEAD = 65_536  # the least that an encoding allocates
+_RECORD_OVERHEAD = 48  # what sorting one takes
 
 
 @dataclass(frozen=True, eq=False)
@@ -170,43 +171,50 @@ class PieceWriter:
         return self._pieces if self._current is None else [*self._pieces, self._current.close()]
 
 
+class Mixed(NamedTuple):
+    """Records of several groups, in memory of their own."""
+
+    block: Block
+    names: list[str]
+    groups: Ints  # an index into the names for each record
+
+
 class GroupWriter:
-    """Writes the records of any number of groups to one file, a long stretch of each at a time."""
+    """Writes the records of any number of groups to one file, a long stretch of each at a time.
+
+    It sorts them only then, since each group costs Python time.
+    """
 
     def __init__(self, staging: str, compression: Compression, block_bytes: int) -> None:
         self._staging, self._compression, self._block_bytes = staging, compression, block_bytes
         self._file: StagedFile | None = None
-        self._held: dict[str, list[Block]] = {}
+        self._numbers: dict[str, int] = {}
+        self._held: list[tuple[Block, Ints]] = []
         self._held_bytes = 0
         self._pieces: list[Piece] = []
 
-    def add(self, group: str, block: Block) -> None:
-        self._held.setdefault(group, []).append(block)
-        self._held_bytes += block.data.size + _BLOCK_OVERHEAD
+    def add(self, _: str, mixed: Mixed) -> None:
+        numbers = np.array([self._numbers.setdefault(name, len(self._numbers)) for name in mixed.names])
+        self._held.append((mixed.block, numbers[mixed.groups]))
+        self._held_bytes += mixed.block.data.size + _RECORD_OVERHEAD * mixed.block.rows + _BLOCK_OVERHEAD
         if self._held_bytes >= _HELD_BYTES:
             self._flush()
 
     def _flush(self) -> None:
-        for group, blocks in self._held.items():
-            self._file = self._file or StagedFile(self._staging)
-            self._pieces.append(self._stretch(self._file, group, blocks))
-        self._held, self._held_bytes = {}, 0
+        if self._held:
+            blocks, groups = zip(*self._held, strict=True)
+            self._file, names = self._file or StagedFile(self._staging), list(self._numbers)
+            for group, block, _ in records.grouped(list(blocks), np.concatenate(groups)):
+                self._pieces.append(self._stretch(self._file, names[group], block))
+        self._numbers, self._held, self._held_bytes = {}, [], 0
 
-    def _stretch(self, file: StagedFile, group: str, blocks: list[Block]) -> Piece:
+    def _stretch(self, file: StagedFile, group: str, block: Block) -> Piece:
         start, index = file.size, []
-
-        def write(block: Block) -> None:
-            stored, entries = stored_form(block, self._compression)
+        for part in records.split(block, self._block_bytes):
+            stored, entries = stored_form(part, self._compression)
             file.write(stored)
-            index.extend(entries)
-
-        joiner = Joiner(self._block_bytes, write)
-        for block in blocks:
-            for part in records.split(block, self._block_bytes):
-                joiner.add(part)
-        joiner.flush()
-        rows = sum(block.rows for block in blocks)
-        return Piece(file.path, file.size - start, 0, rows, start, np.array(index), group=group, is_shard=False)
+            index += entries
+        return Piece(file.path, file.size - start, 0, block.rows, start, np.array(index), group=group, is_shard=False)
 
     def close(self) -> list[Piece]:
         self._flush()

@@ -243,6 +243,12 @@ def batch_of(columns: dict[str, pa.Array], wanted: list[str], rows: int) -> pa.R
     return pa.RecordBatch.from_arrays([columns[name] if name in columns else pa.nulls(rows) for name in wanted], wanted)
 
 
+def with_columns(batch: pa.RecordBatch, wanted: list[str]) -> pa.RecordBatch:
+    if (names := batch.schema.names) == wanted:
+        return batch
+    return batch_of(dict(zip(names, batch.columns, strict=True)), wanted, batch.num_rows)
+
+
 def batch_bytes(columns: int) -> int:
     """Small enough to stay in the CPU's cache, yet large enough to hide Python's cost for each column."""
     return min(max(4 << 20, columns << 15), 64 << 20)

@@ -1,36 +1,37 @@
 """Data that a Python program holds: Arrow, pandas, polars, NumPy arrays, or rows as dicts."""
 
-import sys
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from datetime import datetime
-from itertools import chain, islice
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from shardmill.errors import DataError, UsageError
-from shardmill.formats.base import Advance, Chunk, Reader, ReadOptions, Split, batch_bytes, batch_of, rows_from
+from shardmill.errors import DataError
+from shardmill.formats.base import Advance, Chunk, Reader, ReadOptions, Split, batch_bytes, rows_from, with_columns
 from shardmill.formats.categories import Categories
+from shardmill.formats.objects import is_pandas, table_of, tables_of, unwritable
 from shardmill.schema.binding import missing_column, needs_types, refuse_extra
 from shardmill.schema.merging import merge_fields
 from shardmill.schema.model import Schema
 from shardmill.storage.files import File
 
 _NOWHERE = File("", 0)
-_MOST_DICTS = 8192
 
 
-def _slices(table: pa.Table) -> Iterator[pa.RecordBatch]:
+def _slices(table: pa.Table | pa.RecordBatch) -> Iterator[pa.RecordBatch]:
     """Batches of a useful size, however the table is chunked."""
     target = batch_bytes(table.num_columns)
     is_small = table.get_total_buffer_size() <= target  # which is far quicker to ask than its exact size
     step = max(1, table.num_rows if is_small else target * table.num_rows // max(_size(table), 1))
     for start in range(0, table.num_rows, step):
         part = table.slice(start, step)
+        batches = [part] if isinstance(part, pa.RecordBatch) else part.to_batches()
         # Joined, the chunks could overflow a narrow index or run end.
-        is_encoded = "dictionary<" in (types := str(part.schema.types)) or "run_end_encoded<" in types
-        yield from (part if is_encoded else part.combine_chunks()).to_batches()
+        if len(batches) > 1 and not re.search("dictionary<|run_end_encoded<", str(part.schema.types)):
+            batches = part.combine_chunks().to_batches()
+        yield from batches
 
 
 def _size(table: pa.Table) -> int:
@@ -74,7 +75,7 @@ class _TableReader(_MemoryReader):
     def read(self, splits: list[Split], schema: Schema) -> Iterator[Chunk]:
         start, stop = splits[0].start, splits[-1].stop
         weight = sum(split.weight for split in splits) / (stop - start)
-        for chunk in chunks([self._table.slice(start, stop - start)], schema, start):
+        for chunk in chunks([self._table.slice(start, stop - start)], list(schema.sources()), start):
             yield chunk._replace(weight=int(weight * chunk.data.num_rows))
 
 
@@ -89,14 +90,12 @@ class _StreamReader(_MemoryReader):
         return [Split(file, 0, -1, 0, rows=0)]
 
     def read(self, splits: list[Split], schema: Schema) -> Iterator[Chunk]:
-        return chunks(self.tables_given, schema, 0)
+        return chunks(self.tables_given, list(schema.sources()), 0)
 
 
-def chunks(tables: Iterable[pa.Table], schema: Schema, first: int) -> Iterator[Chunk]:
-    wanted = list(schema.sources())
+def chunks(tables: Iterable[pa.Table | pa.RecordBatch], wanted: list[str], first: int) -> Iterator[Chunk]:
     for batch in chain.from_iterable(map(_slices, tables)):
-        columns = dict(zip(batch.schema.names, batch.columns, strict=True))
-        yield Chunk(batch_of(columns, wanted, batch.num_rows), 0, None, rows_from(first))
+        yield Chunk(with_columns(batch, wanted), 0, None, rows_from(first))
         first += batch.num_rows
 
 
@@ -116,8 +115,8 @@ def open_data(
     """`spool` is an empty binary file, for a one-shot input that must be typed first, or that a job `rereads`."""
     reader: Reader
     if isinstance(data, pa.Table | pa.RecordBatch | Mapping):
-        reader = _TableReader(options, _table(data))
-    elif _is_pandas(data):
+        reader = _TableReader(options, table_of(data))
+    elif is_pandas(data):
         reader = _pandas_reader(data, options)
     elif hasattr(data, "__arrow_c_stream__"):
         stream = data if isinstance(data, pa.RecordBatchReader) else pa.RecordBatchReader.from_stream(data)
@@ -126,7 +125,7 @@ def open_data(
         else:
             reader = _StreamReader(options, Schema.from_arrow(stream.schema), map(pa.table, stream))
     elif not isinstance(data, Iterable) or isinstance(data, str | bytes | np.ndarray):
-        raise _unknown(data)
+        raise unwritable(data)
     elif schema is None or needs_types(schema):
         spooled = _Spool(tables_of(data, schema), spool)
         reader = _StreamReader(options, spooled.schema(), spooled)
@@ -135,17 +134,6 @@ def open_data(
     if rereads and isinstance(reader, _StreamReader) and not isinstance(reader.tables_given, _Spool):
         reader.tables_given = _Spool(reader.tables_given, spool)
     return reader, reader.split(_NOWHERE)
-
-
-def _unknown(data: Any) -> UsageError:
-    return UsageError(
-        f"cannot write a {type(data).__name__}",
-        "Give Arrow data, a DataFrame, a dict of arrays, or an iterable of dicts. For files, call convert.",
-    )
-
-
-def _is_pandas(data: Any) -> bool:
-    return "pandas" in sys.modules and isinstance(data, sys.modules["pandas"].DataFrame)
 
 
 def _pandas_reader(frame: Any, options: ReadOptions) -> Reader:
@@ -163,88 +151,6 @@ def _pandas_reader(frame: Any, options: ReadOptions) -> Reader:
     for batch in first.to_batches():
         categories.add(batch)
     return _StreamReader(options, categories.applied(Schema.from_arrow(schema)), chain([first], tables))
-
-
-def _table(data: Any) -> pa.Table:
-    if not isinstance(data, Mapping):
-        return data if isinstance(data, pa.Table) else pa.Table.from_batches([data])
-    columns = {_name(key): _column(key, values) for key, values in data.items()}
-    if len({len(column) for column in columns.values()}) > 1:
-        lengths = ", ".join(f"{name!r} has {len(column)}" for name, column in islice(columns.items(), 8))
-        raise DataError(f"the columns differ in length: {lengths}", "Give each the same number of rows.")
-    return pa.table(columns)
-
-
-def _name(key: Any) -> str:
-    if not isinstance(key, str):
-        raise DataError(f"the key {key!r} is not a string", "Name columns with strings.")
-    return key
-
-
-def _column(name: str, values: Any, type_: pa.DataType = None) -> pa.Array:
-    if isinstance(values, pa.Array | pa.ChunkedArray):
-        return values
-    try:
-        if not isinstance(values, np.ndarray):
-            return _from_python(values, type_)
-        flat = values.ravel()
-        flat = flat if flat.dtype.isnative else flat.astype(flat.dtype.newbyteorder("="))
-        # Arrow would end NumPy's fixed-width strings at their first NUL.
-        array = _from_python(flat.tolist(), None) if flat.dtype.kind in "OSUT" else pa.array(flat)
-        for axis in range(values.ndim - 1, 0, -1):
-            count = int(np.prod(values.shape[:axis]))
-            array = pa.Array.from_buffers(pa.list_(array.type, values.shape[axis]), count, [None], children=[array])
-        return array
-    except (pa.ArrowException, OverflowError, TypeError) as error:
-        raise DataError(f"Arrow cannot hold its values: {error}", "Give them all one type.", column=name) from error
-
-
-def _from_python(values: Any, type_: pa.DataType) -> pa.Array:
-    try:
-        array = pa.array(values, type_)
-        _refuse_mixtures(values, array.type)
-        return array
-    except OverflowError:
-        return pa.array(values, pa.uint64())
-    except pa.ArrowInvalid:
-        return pa.array([_unstacked(value) for value in values], type_)
-
-
-def _refuse_mixtures(values: Any, type_: pa.DataType) -> None:
-    """Arrow types a column by its first value, and would cut a later datetime to a date or shift its zone."""
-    if "date" not in str(type_) and "timestamp" not in str(type_):
-        return
-    present = [value for value in values if value is not None]
-    if isinstance(type_, pa.StructType):
-        for field in type_:
-            _refuse_mixtures([value.get(field.name) for value in present], field.type)
-    elif isinstance(type_, pa.ListType):
-        _refuse_mixtures(chain.from_iterable(present), type_.value_type)
-    elif len({(isinstance(value, datetime), getattr(value, "tzinfo", None) is None) for value in present}) > 1:
-        raise TypeError("it mixes dates, times with a zone, or times without")
-
-
-def _unstacked(value: Any) -> Any:
-    """Arrow takes NumPy arrays of only one axis."""
-    return [_unstacked(row) for row in value] if isinstance(value, np.ndarray) and value.ndim > 1 else value
-
-
-def tables_of(items: Iterable[Any], schema: Schema | None, count: int = 16) -> Iterator[pa.Table]:
-    """`count` is how many dicts make the first table; later ones are sized by those before."""
-    # Python's dicts would be taken for structs.
-    maps = {field.name: field.type for field in (schema.to_arrow() if schema else ()) if "map<" in str(field.type)}
-    source = iter(items)
-    for first in source:
-        if isinstance(first, pa.Table | pa.RecordBatch) or _is_pandas(first):
-            yield pa.table(first)
-            continue
-        rows = [first, *islice(source, count - 1)]
-        if wrong := [row for row in rows if not isinstance(row, Mapping)]:
-            raise _unknown(wrong[0])
-        keys = dict.fromkeys(chain.from_iterable(rows))
-        table = pa.table({_name(key): _column(key, [row.get(key) for row in rows], maps.get(key)) for key in keys})
-        yield table if keys else pa.Table.from_struct_array(pa.array(rows, pa.struct([])))
-        count = max(1, min(_MOST_DICTS, 8 * count, batch_bytes(len(keys)) * len(rows) // max(table.nbytes, 1)))
 
 
 def _watched(tables: Iterable[pa.Table], schema: Schema) -> Iterator[pa.Table]:

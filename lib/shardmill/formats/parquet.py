@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from functools import cache, cached_property, lru_cache, partial
 from typing import Any
 
 import pyarrow as pa
@@ -13,7 +13,17 @@ from pyarrow import parquet
 from shardmill.codec import arrays
 from shardmill.codec.kernels.utf8 import first_invalid_string
 from shardmill.errors import DataError, in_column
-from shardmill.formats.base import Advance, Chunk, Reader, Split, batch_bytes, batch_of, coalesced, located, rows_from
+from shardmill.formats.base import (
+    Advance,
+    Chunk,
+    Reader,
+    Split,
+    batch_bytes,
+    coalesced,
+    located,
+    rows_from,
+    with_columns,
+)
 from shardmill.formats.categories import Categories
 from shardmill.formats.sifting import converted
 from shardmill.schema import types
@@ -31,6 +41,14 @@ _ROW_GROUP_BYTES = 64 << 20
 class Footer:
     schema: pa.Schema
     int96: tuple[str, ...]  # the columns that hold Spark's and Impala's old timestamps
+
+    @cached_property
+    def texts(self) -> set[str]:
+        return {name for name in self.schema.names if _holds_text(self.schema, name)}
+
+
+def _holds_text(schema: pa.Schema, column: str) -> bool:
+    return (index := schema.get_field_index(column)) >= 0 and "string" in str(schema.field(index).type)
 
 
 @dataclass
@@ -165,21 +183,17 @@ class ParquetReader(Reader):
 
     def read(self, splits: list[Split], schema: Schema) -> Iterator[Chunk]:
         wanted = list(schema.sources())
-        as_text = {field.name for field in schema.to_arrow() if "string" in str(field.type)}
+        declared = cache(schema.to_arrow)  # slow where it is wide, and needed only for text
         for split in coalesced(splits):
             present = set(split.detail.schema.names)
             columns = [name for name in wanted if name in present]
-            texts = [
-                name for name in columns if "string" in str(split.detail.schema.field(name).type) and name in as_text
-            ]
+            texts = [name for name in columns if name in split.detail.texts and _holds_text(declared(), name)]
             unit = "us" if _has_far_timestamps(split) else "ns"
             buffering = max(1 << 12, min(1 << 20, (32 << 20) // max(len(columns), 1)))
             with _opened(split.file, coerce_int96_timestamp_unit=unit, buffer_size=buffering) as source:
                 first = sum(source.metadata.row_group(index).num_rows for index in range(split.start))
                 for batch in _batches(source, split, columns or split.detail.schema.names[:1]):
-                    rows = batch.num_rows
-                    if batch.schema.names != wanted:
-                        batch = batch_of(dict(zip(batch.schema.names, batch.columns, strict=True)), wanted, rows)
+                    rows, batch = batch.num_rows, with_columns(batch, wanted)
                     chunk = Chunk(batch, split.weight * rows // (split.rows or 1), split.file.path, rows_from(first))
                     yield from converted([chunk], partial(_with_checked_text, texts), sifts=self.sifts)
                     first += rows

@@ -1,7 +1,7 @@
 """One task's chunks, through the row steps, to what the output holds: blocks or, for Parquet, batches."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +12,7 @@ from shardmill.codec import Codec, hashing, records
 from shardmill.codec.arrays import Ints
 from shardmill.codec.records import Block
 from shardmill.dataset import partitions
+from shardmill.dataset.pieces import Mixed
 from shardmill.dataset.shuffling import Keyed
 from shardmill.formats.base import BadRow, Batches, Chunk, Split
 from shardmill.formats.lines import LineStyle, LineWriter
@@ -67,6 +68,19 @@ class Writing:
             return None
         return line_writer_class(self.format)(self.schema, self.line_style, self.delimiter)
 
+    @cached_property
+    def codec(self) -> Codec:
+        # An append lacks some of its dataset's features.
+        return Codec(self.schema, absent=self.schema.features.keys() - self.steps.schema.features.keys())
+
+    @cached_property
+    def partition_codec(self) -> Codec | None:
+        return Codec(self.steps.schema, self.partition_by) if self.partition_by else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        # What is cached is made again only by a process that needs it.
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
     @property
     def header(self) -> bytes:
         return self.lines.header if self.lines else b""
@@ -76,9 +90,7 @@ class Converter:
     def __init__(self, writing: Writing, first_row: int) -> None:
         self._writing, self._steps = writing, writing.steps
         self._row = first_row
-        # An append lacks some of its dataset's features.
-        self.codec = Codec(writing.schema, absent=writing.schema.features.keys() - self._steps.schema.features.keys())
-        self._keys = Codec(self._steps.schema, writing.partition_by) if writing.partition_by else None
+        self.codec, self._keys = writing.codec, writing.partition_codec
         self._packer = Packer(self._steps.windows) if self._steps.windows else None
         self.companion_share: float | None = None
         self.counts = Counts()
@@ -159,7 +171,7 @@ class Converter:
         if writing.copies_records:
             blocks = records.split(batch, size)
         else:
-            if partitioned:  # in one block, as each block costs Python time for each partition
+            if partitioned:  # in one block with memory of its own, as it is held
                 blocks = iter([Block(self.codec.encode(batch), len(rows))])
             else:
                 blocks = self.codec.encode_blocks(batch, size)
@@ -184,8 +196,11 @@ class Converter:
             groups = late.of_records(block) if late else None if splits is None else splits[start:stop]
             if which is not None:
                 groups = which if groups is None else groups * len(names) + which
-            whole = [(0, block, slice(None))]
-            for group, part, chosen in whole if groups is None or len(folders) == 1 else records.grouped(block, groups):
+                if keys is None:
+                    yield "", Mixed(block, folders, groups)
+                    continue
+            is_whole = groups is None or len(folders) == 1
+            for group, part, chosen in [(0, block, slice(None))] if is_whole else records.grouped([block], groups):
                 yield folders[group], part if keys is None else Keyed(part, keys[start:stop][chosen])
 
 

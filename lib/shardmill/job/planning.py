@@ -10,7 +10,7 @@ import pyarrow as pa
 from shardmill.codec.arrays import Ints, offsets_from
 from shardmill.codec.records import Block
 from shardmill.dataset import cutting
-from shardmill.dataset.pieces import stored_form
+from shardmill.dataset.pieces import Mixed, stored_form
 from shardmill.dataset.shuffling import Keyed
 from shardmill.formats.base import Split
 from shardmill.job import reading
@@ -54,7 +54,7 @@ def _estimate(writing: Writing, splits: list[Split]) -> Estimate:
         enough_weight = weight + _SAMPLE_WEIGHT
         for chunk in converter.chunks([splits[index]]):
             for count, (folder, output) in enumerate(converter.outputs(chunk)):
-                output = output.block if isinstance(output, Keyed) else output
+                output = output.block if isinstance(output, Keyed | Mixed) else output
                 split = folder.partition("/")[0] if writing.steps.splitting else ""
                 if isinstance(output, pa.RecordBatch):
                     raw[split] += output.get_total_buffer_size()

@@ -195,7 +195,7 @@ def _schedule_writing(job: Job) -> None:
     # Parquet files do not concatenate, so one task writes a single one.
     in_one = spec.is_single_file and writing.format == "parquet"
     job.schedule(
-        "write", planning.write_tasks(writing, source.splits, spec.sizes, in_one=in_one, estimates=spec.dry_run)
+        "write", planning.write_tasks(job.shared, source.splits, spec.sizes, in_one=in_one, estimates=spec.dry_run)
     )
     if spec.dry_run:
         expected = [task.expected_total for task in job.tasks]

@@ -6,6 +6,7 @@ Bad data comes back as a value. An engine would retry an exception, and bury its
 import pickle
 from collections.abc import Callable
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 from shardmill.errors import ShardmillError
@@ -16,7 +17,13 @@ from shardmill.storage import files
 
 def run_task(stage_name: str, staging: str | None, shared: bytes, task: bytes) -> bytes:
     (stage,) = (stage for stage in (*STAGES, STATS) if stage.name == stage_name)
-    return attempt(staging, lambda: stage.run(pickle.loads(shared), pickle.loads(task), lambda _: None))
+    return attempt(staging, lambda: stage.run(unpickled_once(shared), pickle.loads(task), lambda _: None))
+
+
+@lru_cache(maxsize=1)
+def unpickled_once(shared: bytes) -> Any:
+    """A process runs many of a stage's tasks, and a wide schema takes long to prepare."""
+    return pickle.loads(shared)
 
 
 def attempt(staging: str | None, work: Callable[[], Any]) -> bytes:

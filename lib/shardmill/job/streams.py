@@ -53,10 +53,11 @@ class StreamWriter:
     def __init__(self, writing: Writing, task: int) -> None:
         """`task` sets its rows' numbers apart from those of the others, for a sample or a shuffle."""
         self._writing, self._writer = writing, TaskWriter(writing, task << _ROW_BITS)
+        self._columns = list(writing.source_schema.sources())
         self.rows = 0
 
     def add(self, table: pa.Table | pa.RecordBatch) -> None:
-        for chunk in memory.chunks([pa.table(table)], self._writing.source_schema, self.rows):
+        for chunk in memory.chunks([table], self._columns, self.rows):
             for part in self._writing.steps.slices(chunk):
                 self._writer.add(part)
         self.rows += table.num_rows

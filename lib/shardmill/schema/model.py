@@ -204,18 +204,25 @@ class Feature(Model):
             return pa.struct([("indices", pa.list_(pa.int64())), ("values", pa.list_(element))])
         return types.plain(self.value_type)
 
+    def column_names(self, name: str) -> list[str]:
+        if self.pack:
+            return [member.column for member in self.members]
+        if isinstance(self.sparse, tuple):
+            return list(self.sparse)
+        return [name if self.derive or self.source is None else self.source]
+
     def columns(self, name: str) -> list[pa.Field]:
         """The table columns that this feature gives back."""
+        own = [self.value_type]
         if self.pack:
             element = self.value_type.value_type
-            named = [
-                (member.column, types.shaped(types.parse(member.type) if member.type else element, member.shape or ()))
-                for member in self.members
+            own = [
+                types.shaped(types.parse(each.type) if each.type else element, each.shape or ())
+                for each in self.members
             ]
         elif isinstance(self.sparse, tuple):
-            named = list(zip(self.sparse, (field.type for field in self.stored_type), strict=True))
-        else:
-            named = [(name if self.derive or self.source is None else self.source, self.value_type)]
+            own = [field.type for field in self.stored_type]
+        named = zip(self.column_names(name), own, strict=True)
         return [pa.field(column, type_, not self.required or type_ == pa.null()) for column, type_ in named]
 
     def changed(self, **changes: Any) -> "Feature":
@@ -297,8 +304,8 @@ class Schema(Model):
         sources: dict[str, str] = {}
         for name, feature in self.features.items():
             if not feature.derive:
-                for field in feature.columns(name):
-                    sources.setdefault(field.name, name)
+                for column in feature.column_names(name):
+                    sources.setdefault(column, name)
             elif feature.source is not None:
                 sources.setdefault(feature.source, name)
         return sources
@@ -320,7 +327,16 @@ class Schema(Model):
         """The schema that keeps every column as it is."""
         cls.refuse_width(len(arrow_schema))
         cls.refuse_repeats(arrow_schema.names)
-        return cls.of({field.name: Feature.from_arrow(field) for field in arrow_schema}).as_record(record)
+        # Columns of one type share a feature, which saves much of a wide schema's checking and pickling.
+        shared: dict[tuple[pa.DataType, bool], Feature] = {}
+        features = {}
+        for field in arrow_schema:
+            kind = field.type, field.nullable
+            if not pa.types.is_primitive(field.type):
+                features[field.name] = Feature.from_arrow(field)
+            else:
+                features[field.name] = shared[kind] = shared.get(kind) or Feature.from_arrow(field)
+        return cls.of(features).as_record(record)
 
     @staticmethod
     def refuse_repeats(columns: list[str]) -> None:
