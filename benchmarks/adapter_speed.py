@@ -1,5 +1,6 @@
 """DataFrames and PCollections, in both directions."""
 
+import shutil
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -32,7 +33,7 @@ def _time_spark(session: Any, source: Path, folder: Path) -> list[float]:
         partial(shardmill.spark.write_tfrecords, frame, out, mode="overwrite"),
         partial(frame.write.format("tfrecord").mode("overwrite").save, out),
     ]
-    times = in_turns(*writing, rounds=2)
+    times = in_turns(*writing, before=partial(shutil.rmtree, out, ignore_errors=True))
     batches, paths = list(shardmill.read(out)), [folder / f"{half}.arrow" for half in range(2)]
     for half, path in enumerate(paths):
         with pa.ipc.new_stream(path, batches[0].schema) as writer:
@@ -43,7 +44,7 @@ def _time_spark(session: Any, source: Path, folder: Path) -> list[float]:
         lambda: shardmill.spark.read_tfrecords(session, out),
         lambda: session.read.format("tfrecord").load(out),
     ]
-    return times + in_turns(*(lambda each=each: _use_every_column(each()) for each in reading), rounds=2)
+    return times + in_turns(*(lambda each=each: _use_every_column(each()) for each in reading))
 
 
 def spark(settings: Settings) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -22,7 +23,7 @@ TWO_PROCESSES = ["--runner=FnApiRunner", "--direct_num_workers=2", "--direct_run
 QUIET = ["--default_sdk_harness_log_level=ERROR"]
 
 
-def convert(source: Path, output: Path, **options: Any) -> shardmill.Manifest:
+def convert(source: Path | str, output: Path | str, **options: Any) -> shardmill.Manifest:
     return shardmill.convert(source, output, mode="overwrite", **options)
 
 
@@ -32,6 +33,10 @@ def _read_and_write(source: Path, output: Path, size: int) -> None:
         pq.read_table(source)
     else:
         csv.read_csv(source, parse_options=csv.ParseOptions(delimiter="," if source.suffix == ".csv" else "\t"))
+    write_plainly(output, size)
+
+
+def write_plainly(output: Path, size: int) -> None:
     block = os.urandom(10**6)
     with output.open("wb") as file:
         for _ in range(size // len(block)):
@@ -145,13 +150,15 @@ def beam(settings: Settings) -> None:
     ours = partial(here, engine="beam", engine_args=TWO_PROCESSES + QUIET)
     theirs = partial(_beams_own_path, output=settings.output())
     few = settings.file("clicks.parquet", 0.002)
-    start, peer_start = in_turns(partial(ours, few), partial(theirs, few), rounds=2, before=settings.clear)
+    start, peer_start = in_turns(partial(ours, few), partial(theirs, few), rounds=3, before=settings.clear)
     title = f"Beam file job, two processes, scale {4 * settings.scale:g}, seconds less start-up"
     columns = "job", "Beam's own path", "ratio", "local engine", "ratio to that"
     heading(f"{title} ({start:.1f}, and {peer_start:.1f} for Beam's own)", "input", *columns)
     for name in settings.chosen(PARQUET):
         source = settings.file(name, 4)
-        job, local = in_turns(partial(ours, source), partial(here, source), rounds=2, before=settings.clear)
+        (job,) = in_turns(partial(ours, source), rounds=3, before=settings.clear)
+        # It too waits as long before it writes, as memory that has lain free is slower to fill in a virtual machine.
+        (local,) = in_turns(partial(here, source), rounds=3, before=lambda: (settings.clear(), time.sleep(start)))
         (peer,) = in_turns(partial(theirs, source), rounds=1, before=settings.clear)
         job, peer = job - start, peer - peer_start
         ratio = at_least(peer / job, 6) if name in PARQUET[:2] else peer / job

@@ -5,11 +5,10 @@ import multiprocessing
 import os
 import sys
 import tempfile
-from contextlib import nullcontext
 from importlib import import_module
 from pathlib import Path
 
-from measuring import Settings, kept_from_the_host
+from measuring import Settings
 
 PARTS = {
     "codec": "codec_speed.run",
@@ -25,6 +24,7 @@ PARTS = {
     "startup": "scaling.startup",
     "growth": "scaling.growth",
     "shapes": "scaling.shapes",
+    "requests": "store_requests.run",
     "simulation": "simulation.run",
 }
 
@@ -43,10 +43,9 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--only", nargs="+", default=[], metavar="WORKLOAD")
     parser.add_argument("--folder", type=Path, help="keeps the inputs between runs; default: a temporary one")
-    parser.add_argument("--hold-memory", action="store_true", help="steadies file writes in a Linux virtual machine")
     options = parser.parse_args()
     os.environ.update(SPARK_LOCAL_IP="127.0.0.1", PYSPARK_PYTHON=sys.executable, TF_CPP_MIN_LOG_LEVEL="3")
-    with tempfile.TemporaryDirectory() as temporary, kept_from_the_host() if options.hold_memory else nullcontext():
+    with tempfile.TemporaryDirectory() as temporary:
         folder = (options.folder or Path(temporary)).absolute()
         folder.mkdir(parents=True, exist_ok=True)
         for part in options.parts or PARTS:

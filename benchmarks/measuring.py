@@ -1,6 +1,5 @@
 """Timing, and tables of results."""
 
-import mmap
 import os
 import shutil
 import subprocess
@@ -31,24 +30,6 @@ class Settings(NamedTuple):
 
     def file(self, name: str, times: float = 1) -> Path:
         return workloads.file(name, self.scale * times, self.seed, self.folder)
-
-
-def kept_from_the_host() -> mmap.mmap:
-    """While the result lives, most free memory stays with this machine.
-
-    A virtual machine may hand back each free 2 MB within seconds. Writing a file to such memory is several times
-    slower, so whoever runs after a pause would lose. One page held in every 2 MB prevents it.
-    """
-    page, huge = mmap.PAGESIZE, 2 << 20
-    size = os.sysconf("SC_PHYS_PAGES") * page * 2 // 3 // huge * huge
-    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    memory.madvise(mmap.MADV_HUGEPAGE)
-    for start in range(0, size, huge):
-        memory[start] = 1
-        memory.madvise(mmap.MADV_FREE, start + page, huge - page)  # splits the huge page
-        memory.madvise(mmap.MADV_DONTNEED, start + page, huge - page)
-    memory.madvise(mmap.MADV_NOHUGEPAGE)
-    return memory
 
 
 def seconds(work: Callable[[], object], repeats: int = 3) -> float:

@@ -1,5 +1,6 @@
 """How time and memory grow: from a cold start, with the input, with workers, and on awkward shapes."""
 
+import os
 import sys
 import tempfile
 from collections.abc import Callable
@@ -13,7 +14,7 @@ import pyarrow.parquet as pq
 from pyarrow import csv
 
 import workloads
-from job_speed import convert
+from job_speed import convert, write_plainly
 from measuring import Settings, at_least, at_most, heading, in_turns, peak, row
 
 
@@ -29,8 +30,23 @@ def startup(settings: Settings) -> None:
         row("the same, the very first time", at_most(peak(*job, NUMBA_CACHE_DIR=cache)[0], 15), "")
 
 
+def _noting_cpu(work: Callable[[], object], noted: list[float]) -> None:
+    start = os.times().user
+    work()
+    noted.append(os.times().user - start)
+
+
 def growth(settings: Settings) -> None:
-    columns = "seconds", "ratio", "peak MB", "ratio", "peak MB, back", "two workers over one"
+    columns = (
+        "seconds",
+        "ratio",
+        "ratio of user CPU",
+        "ratio of plain writes",
+        "peak MB",
+        "ratio",
+        "peak MB, back",
+        "two workers over one",
+    )
     heading(f"One worker, from scale {settings.scale:g} to {10 * settings.scale:g}", "input", *columns)
     out, back = settings.output(), settings.output("back")
     for name in settings.chosen(["clicks.parquet", "clicks.csv", "embeddings.parquet", "text.txt"]):
@@ -39,13 +55,18 @@ def growth(settings: Settings) -> None:
             settings.clear()
             _, memory = peak("shardmill", "convert", source := settings.file(name, times), out, "--workers=1")
             _, returning = peak("shardmill", "convert", out, back, "--to=parquet", "--workers=1")
-            jobs = (partial(convert, source, out, workers=count) for count in (1, 2))
-            results.append((*in_turns(*jobs, rounds=1 + (times < 10), before=settings.clear), memory, returning))
-        (short, _, little, little_back), (long, shared, much, much_back) = results[1:]
+            size, cpu = sum(path.stat().st_size for path in out.glob("part-*")), []
+            alone = partial(_noting_cpu, partial(convert, source, out, workers=1), cpu)
+            works = alone, partial(convert, source, out, workers=2), partial(write_plainly, out, size)
+            results.append((*in_turns(*works, rounds=2, before=settings.clear), min(cpu), memory, returning))
+        short, _, short_write, little_cpu, little, little_back = results[1]
+        long, shared, long_write, much_cpu, much, much_back = results[2]
         row(
             name,
             f"{short:.1f} to {long:.1f}",
             at_most(long / short, 11),
+            much_cpu / little_cpu,
+            long_write / short_write,
             f"{little} to {much}",
             at_most(much / little, 1.25),
             f"{little_back} to {much_back}",

@@ -7,6 +7,7 @@ import threading
 import uuid
 from functools import partial
 from http.server import ThreadingHTTPServer
+from inspect import ismethod
 from multiprocessing.managers import BaseManager, BaseProxy
 from urllib.parse import quote
 from urllib.request import ProxyHandler, build_opener
@@ -111,9 +112,24 @@ class S3(Server):
         return {key: stored.value for key, stored in self._backend.get_bucket(bucket).keys.items()}
 
 
+class _LockedStorage(Storage):
+    """The emulator's own is made for one thread."""
+
+    _lock = threading.RLock()
+
+    def __getattribute__(self, name):
+        found = super().__getattribute__(name)
+
+        def locked(*arguments, **options):
+            with _LockedStorage._lock:
+                return found(*arguments, **options)
+
+        return locked if ismethod(found) else found
+
+
 class Gcs(Server):
     def _bind(self):
-        self._storage = Storage(use_memory_fs=True)
+        self._storage = _LockedStorage(use_memory_fs=True)
         # The emulator's own server has one thread, and hangs while a download is left half read.
         return _QuietServer((HOST, 0), partial(_GcsHandler, self, self._storage))
 

@@ -246,3 +246,10 @@ def test_one_codec_takes_batches_whose_columns_differ_in_order_and_type():
     with pytest.raises(DataError, match="required") as caught:
         codec.encode(pa.record_batch(columns | {"a": pa.array([1, None])}))
     assert (caught.value.column, caught.value.row) == ("a", 1)
+
+
+@pytest.mark.parametrize("values", [["skipped", "a", "b" * 200], ["skipped", None, "b"]])
+def test_a_dictionary_gives_the_records_of_its_values(values):
+    column = pa.DictionaryArray.from_arrays(pa.array([1, 0, None, 1, 0], pa.int32()), pa.array(values)[1:])[1:]
+    expected = [{"x": [value.encode()]} if value else {} for value in column.to_pylist()]
+    assert written(x=column) == expected

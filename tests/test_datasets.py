@@ -12,6 +12,7 @@ import pytest
 import shardmill
 from oracles import assert_same, feature_lists_of, features_of, payloads_in, shards
 from shardmill import DataError, StorageError
+from shardmill.dataset import packing
 
 RANGE = {"shard_size": "100kB-200kB"}
 
@@ -214,3 +215,17 @@ def test_an_output_inside_a_dataset_is_refused(tmp_path, name):
     shardmill.write({"id": [1]}, tmp_path / "out")
     with pytest.raises(StorageError, match="inside this dataset"):
         shardmill.convert(tmp_path / "out", tmp_path / "out" / name)
+
+
+@pytest.mark.parametrize("compression", ["none", "gzip"])
+@pytest.mark.parametrize("rows", [2_300, 3_100, 5_700])
+def test_a_stream_of_unknown_length_needs_no_packing(tmp_path, monkeypatch, compression, rows):
+    monkeypatch.delattr(packing, "assemble")
+    rng = np.random.default_rng(rows)
+    table = pa.table({"id": range(rows), "blob": [rng.bytes(80) for _ in range(rows)]})
+    stream = pa.RecordBatchReader.from_batches(table.schema, table.to_batches(70))
+    shardmill.write(stream, tmp_path / "out", shard_size="100kB-200kB", compression=compression)
+    sizes = [shard.stat().st_size for shard in shards(tmp_path / "out")]
+    assert len(sizes) > 1
+    assert all(100_000 <= size <= 200_000 for size in sizes)
+    assert_same(shardmill.read(tmp_path / "out").read_all(), table)

@@ -1,3 +1,4 @@
+import random
 from datetime import datetime
 
 import pyarrow as pa
@@ -5,8 +6,13 @@ import pyarrow.parquet as pq
 import pytest
 
 import shardmill
-from oracles import assert_same
+from oracles import assert_same, shards
 from shardmill import DataError, SchemaError
+from shardmill.codec import Codec
+from shardmill.job import local
+from shardmill.job.progress import Progress
+from shardmill.job.reading import open_input
+from shardmill.job.spec import ReadSpec
 
 
 def there_and_back(source, folder, **options):
@@ -89,3 +95,52 @@ def test_a_string_that_is_not_utf8_is_refused_unless_declared_binary(tmp_path, w
         there_and_back(tmp_path / "in.parquet", tmp_path)
     schema = {"features": {"s": "list<binary>" if column.type.num_fields else "binary"}}
     assert there_and_back(tmp_path / "in.parquet", tmp_path, schema=schema)["s"][1].as_py() in (b"\xff", [b"\xff"])
+
+
+def chunks_read(path):
+    source = open_input(ReadSpec.of(input=path))
+    schema = local.settle(source, Progress())
+    reader = source.batches.with_dictionaries(Codec(schema).dictionary_columns)
+    return [chunk.data for chunk in reader.read(source.splits, schema)]
+
+
+@pytest.mark.parametrize("type_", [pa.string(), pa.large_string(), pa.binary(), pa.large_binary()], ids=str)
+def test_strings_that_parquet_holds_as_dictionaries_give_the_same_records(tmp_path, type_):
+    rng = random.Random(1)
+    words = ["", "a", "中文", "long " * 30, None]
+    table = pa.table(
+        {
+            "few": pa.array(rng.choices(words, k=3000), type_),
+            "none": pa.nulls(3000, type_),
+            "many": pa.array(map(str, range(3000)), type_),
+            "nested": [{"few": word} for word in rng.choices(words, k=3000)],
+        }
+    )
+    pq.write_table(table, source := tmp_path / "in.parquet", 1000)
+    kinds = {field.name: pa.types.is_dictionary(field.type) for field in chunks_read(source)[0].schema}
+    assert kinds == {"few": True, "none": True, "many": False, "nested": False}
+    assert_same(there_and_back(source, tmp_path), table)
+    assert shards(tmp_path / "shards")[0].read_bytes() == Codec(table.schema).encode(table).to_pybytes()
+
+
+def test_a_dictionary_larger_than_a_batch_does_not_shrink_the_batches(tmp_path):
+    words = pa.array([f"{index:0200}" for index in range(30_000)]).dictionary_encode()
+    pq.write_table(pa.table({"word": words}), source := tmp_path / "in.parquet")
+    assert len(chunks_read(source)) < 10
+
+
+@pytest.mark.parametrize("type_", [pa.string(), pa.dictionary(pa.int32(), pa.string())], ids=str)
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        (bytes([0b00100100]) * 4, b"\xff" * 4, "not readable Parquet"),
+        (b"\1\0\0\0z", b"\1\0\0\0\xff", "row 3.*not UTF-8"),
+    ],
+    ids=["index", "text"],
+)
+def test_a_damaged_dictionary_is_refused(tmp_path, type_, old, new, message):
+    table = pa.table({"a": pa.array(["x", "y", "z", "x"] * 100, type_)})
+    pq.write_table(table, source := tmp_path / "in.parquet", compression="none", write_statistics=False)
+    source.write_bytes(source.read_bytes().replace(old, new, 1))
+    with pytest.raises(DataError, match=message):
+        shardmill.convert(source, tmp_path / "out")

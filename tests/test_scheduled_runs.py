@@ -11,7 +11,7 @@ import pytest
 import shardmill
 from oracles import example, features_of, framed, payloads_in, shards
 from shardmill import DataError, Schema, SchemaError, StorageError
-from shardmill.dataset import pieces
+from shardmill.dataset import pieces, writers
 from shardmill.job.reading import open_input
 from shardmill.job.spec import ReadSpec
 
@@ -27,7 +27,7 @@ def columns_of(path, **options):
 
 @pytest.mark.parametrize("compression", ["none", "gzip"])
 def test_each_partitions_shards_are_in_range_and_in_order(out, monkeypatch, compression):
-    monkeypatch.setattr(pieces, "_HELD_BYTES", 300_000)
+    monkeypatch.setattr(writers, "_HELD_BYTES", 300_000)
     rng = np.random.default_rng(0)
     keys = rng.choice(["big", "medium", "tiny"], 20_000, p=[0.7, 0.299, 0.001])
     table = pa.table({"id": range(20_000), "key": keys, "blob": [rng.bytes(80) for _ in keys]})

@@ -220,6 +220,14 @@ def test_a_store_that_fails_now_and_then_changes_nothing(bucket):
     assert bucket.strays("out/") == []
 
 
+def test_a_staged_file_that_is_gone_when_it_is_removed_fails_nothing(servers):
+    bucket = Bucket(servers, "gs")
+    bucket.put("folder/a", b"a")
+    bucket.server.fail("^DELETE ", 404, once=True)
+    files.remove_folder(f"{bucket.uri}/folder")
+    assert bucket.server.pending_faults() == []
+
+
 def test_a_failed_upload_leaves_the_old_dataset_and_no_new_shard(s3, monkeypatch):
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
     shardmill.write(TABLE, f"{s3.uri}/out")

@@ -16,8 +16,9 @@ from shardmill.codec.features import Conversion, derived
 from shardmill.codec.flatten import WIRE_TYPES, flatten, flatten_steps
 from shardmill.codec.records import Block, Pending
 from shardmill.errors import DataError, SchemaError, did_you_mean
+from shardmill.schema import types
 from shardmill.schema.binding import missing_column
-from shardmill.schema.layout import Leaf, Node, lay_out
+from shardmill.schema.layout import Kind, Leaf, Node, kind_of, lay_out
 from shardmill.schema.model import Schema
 
 _Giver = tuple[str, str]  # a feature, and a column that it gives
@@ -30,6 +31,7 @@ class _Sorting(NamedTuple):
     ready: list[int]  # those columns
     numbers: arrays.Ints  # of their leaves
     required: list[int]  # those of them that must have no nulls
+    dictionaries: list[int]  # those of them that are dictionaries
     others: list[str]  # the features that are left
     inputs: list[int]  # the columns that those may look at
 
@@ -117,6 +119,16 @@ class Codec:
         return float(1 - bare / whole)
 
     @cached_property
+    def dictionary_columns(self) -> frozenset[str]:
+        """The text and binary columns that `encode` would not expand, if they came as dictionaries."""
+        taken: dict[str, bool] = {}
+        for name in self._written:
+            conversion, type_ = self._conversions[name], self._nodes[name].type
+            is_taken = conversion.is_only_cast and type_.id in WIRE_TYPES and kind_of(type_) == Kind.BYTES
+            taken |= {column: is_taken and taken.get(column, True) for column in conversion.columns}
+        return frozenset(column for column, is_taken in taken.items() if is_taken)
+
+    @cached_property
     def _encoder(self) -> Encoder:
         leaves = [list(node.leaves()) for node in self._nodes.values()]
         marked = any(map(_predicts, self._nodes.values()))
@@ -148,19 +160,23 @@ class Codec:
         sorting = self._sorting
         if sorting is None or sorting.schema != batch.schema:
             sorting = self._sorting = self._sorted(batch.schema)
+        if any(batch.column(place).dictionary.null_count for place in sorting.dictionaries):
+            sorting = self._sorted(batch.schema, takes_dictionaries=False)
         if sorting.required and batch.select(sorting.required).drop_null().num_rows < batch.num_rows:
             self._store(batch, first_row, self._written)  # which says where
         stored = self._store(batch.select(sorting.inputs), first_row, sorting.others)
         parts = [Columns(sorting.numbers, batch.select(sorting.ready)), *self._encoder.columns(self._leaves(stored))]
         return self._encoder.pending(parts, batch.num_rows)
 
-    def _sorted(self, schema: pa.Schema) -> _Sorting:
-        places, types = {name: place for place, name in enumerate(schema.names)}, schema.types
+    def _sorted(self, schema: pa.Schema, *, takes_dictionaries: bool = True) -> _Sorting:
+        places, given = {name: place for place, name in enumerate(schema.names)}, schema.types
         ready, others = {}, []
         for name in self._written:
             conversion, node = self._conversions[name], self._nodes[name]
-            place = places.get(conversion.columns[0]) if conversion.is_direct and _is_wire_scalar(node) else None
-            if place is not None and types[place] == node.type:
+            place = places.get(conversion.columns[0]) if conversion.is_only_cast and _is_wire_scalar(node) else None
+            if place is not None and (
+                given[place] == node.type or (takes_dictionaries and _is_dictionary_of(given[place], node.type))
+            ):
                 ready[name] = place
             else:
                 others.append(name)
@@ -170,6 +186,7 @@ class Codec:
             list(ready.values()),
             self._encoder.numbers(next(self._nodes[name].leaves()) for name in ready),
             [place for name, place in ready.items() if self.schema.features[name].required],
+            [place for place in ready.values() if isinstance(given[place], pa.DictionaryType)],
             others,
             # A feature that lacks its column may derive it from another, or name the nearest.
             [place for name, place in places.items() if name in wanted or not wanted <= places.keys()],
@@ -228,6 +245,17 @@ class Codec:
 
 def _is_wire_scalar(node: Node) -> bool:
     return node.type.id in WIRE_TYPES
+
+
+def _is_dictionary_of(given: pa.DataType, stored: pa.DataType) -> bool:
+    """Whether the kernel can look its values up, and need not have them copied out first."""
+    if (
+        not isinstance(given, pa.DictionaryType)
+        or given.index_type != pa.int32()
+        or given.value_type.id not in WIRE_TYPES
+    ):
+        return False
+    return any(is_kind(given.value_type) and is_kind(stored) for is_kind in (types.is_text, types.is_bytes))
 
 
 def _predicts(node: Node) -> bool:

@@ -36,6 +36,8 @@ class Conversion:
         # Most features are their column as it is, and wide tables cannot afford to find that out each batch.
         special = feature.pack or feature.sparse or feature.encoding or feature.fill is not None
         self.is_direct = not special and self._plain == feature.value_type
+        self._is_ordered = self._categories is not None and types.axes(feature.value_type)[0].ordered
+        self.is_only_cast = not special and not self._is_ordered  # on its way to being stored
 
     @cached_property
     def fields(self) -> list[pa.Field]:
@@ -43,7 +45,7 @@ class Conversion:
 
     def store(self, columns: list[pa.Array]) -> pa.Array:
         feature = self.feature
-        if self.is_direct:
+        if self.is_only_cast:
             return self._required(cast(columns[0], self._plain, feature.format))
         if feature.pack:
             return self._pack(columns)
@@ -51,7 +53,7 @@ class Conversion:
             return self._required(self._checked_sparse(self._pair(*columns)))
         value = cast(columns[0], self._plain, feature.format)
         value = self._required(value if self._fill is None else _filled(value, self._fill))
-        if self._categories is not None and types.axes(feature.value_type)[0].ordered:
+        if self._is_ordered:
             from_plain(value, feature.value_type, self._categories)
         if feature.encoding == "json":
             return to_json(value).view(pa.large_binary())

@@ -89,11 +89,13 @@ def from_plain(array: pa.Array, type_: pa.DataType, categories: pa.Array = None)
 
 
 def _dictionary(array: pa.Array, type_: pa.DataType, categories: pa.Array) -> pa.Array:
-    if categories is not None and not type_.ordered:  # with no order to break, other values may follow
+    indices = None if categories is None else pc.index_in(array, categories)
+    if indices is not None and indices.null_count > array.null_count and not type_.ordered:
+        # With no order to break, other values may follow.
         categories = pc.unique(pa.concat_arrays([categories, pc.unique(array).drop_null()]))
-        categories = categories if len(categories) <= 2 ** (type_.index_type.bit_width - 1) else None
-    if categories is not None:
-        values, indices = categories, pc.index_in(array, categories)
+        indices = pc.index_in(array, categories)
+    if indices is not None and (type_.ordered or len(categories) <= 2 ** (type_.index_type.bit_width - 1)):
+        values = categories
         arrays.refuse(
             arrays.numbers(pc.xor(indices.is_null(), array.is_null()).cast(pa.int8()), bool),
             lambda row: f"{arrays.shown(array, row)} is not one of the feature's categories",

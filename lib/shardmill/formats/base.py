@@ -129,6 +129,10 @@ class Batches(ABC):
     def read(self, splits: list[Split], schema: Schema) -> Iterator[Chunk]:
         """Batches with each of the schema's source columns."""
 
+    def with_dictionaries(self, columns: frozenset[str]) -> "Batches":
+        """A reader that may give these columns as dictionaries, where its files hold them so."""
+        return self
+
     def tables(
         self, splits: list[Split], schema: Schema, columns: list[str] | None, first_row: int = 0
     ) -> Iterator[pa.RecordBatch]:

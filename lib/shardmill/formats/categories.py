@@ -1,5 +1,7 @@
 """The values of dictionary columns, kept in the schema so that their codes and their order come back."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import pyarrow as pa
@@ -10,6 +12,12 @@ from shardmill.schema import types
 from shardmill.schema.model import Schema
 
 _MOST_UNORDERED = 1024
+
+
+def _texts(values: pa.Array) -> Iterator[str]:
+    for value in to_text(to_plain(values)).drop_null():
+        with suppress(UnicodeDecodeError):  # it is refused later, where a row that has it can be named
+            yield value.as_py()
 
 
 @dataclass
@@ -33,8 +41,7 @@ class Categories:
             if column.type.ordered:
                 self.ordered.add(name)
             is_short = name in self.ordered or len(column.dictionary) <= _MOST_UNORDERED
-            texts = to_text(to_plain(column.dictionary)).drop_null().to_pylist() if is_short else None
-            self._extend(name, None if texts is None else dict.fromkeys(texts))
+            self._extend(name, dict.fromkeys(_texts(column.dictionary)) if is_short else None)
 
     def _extend(self, name: str, more: dict[str, None] | None) -> None:
         known = self.values.get(name, {})

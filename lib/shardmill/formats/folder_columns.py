@@ -54,8 +54,11 @@ def extend(
 
 
 class _WithFolders(Batches):
-    def __init__(self, inner: Reader, inner_schema: Schema, columns: list[str]) -> None:
+    def __init__(self, inner: Batches, inner_schema: Schema, columns: list[str]) -> None:
         self._inner, self._inner_schema, self._columns = inner, inner_schema, columns
+
+    def with_dictionaries(self, columns: frozenset[str]) -> Batches:
+        return _WithFolders(self._inner.with_dictionaries(columns), self._inner_schema, self._columns)
 
     def read(self, splits: list[Split], schema: Schema) -> Iterator[Chunk]:
         givers = schema.givers()

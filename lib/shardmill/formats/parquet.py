@@ -1,7 +1,8 @@
 """Parquet. A split is a range of row groups."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass, field
 from functools import cache, cached_property, lru_cache, partial
 from typing import Any
@@ -12,9 +13,12 @@ from pyarrow import parquet
 
 from shardmill.codec import arrays
 from shardmill.codec.kernels.utf8 import first_invalid_string
+from shardmill.codec.plain import to_plain
 from shardmill.errors import DataError, in_column
+from shardmill.formats import parquet_dictionaries
 from shardmill.formats.base import (
     Advance,
+    Batches,
     Chunk,
     Reader,
     Split,
@@ -34,7 +38,6 @@ from shardmill.storage import files
 from shardmill.storage.files import File
 
 _MOST_NANOSECOND_MS = 2**63 // 10**6
-_ROW_GROUP_BYTES = 64 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,10 +64,15 @@ class ParquetFacts:
 
 
 @contextmanager
-def _opened(file: File, **options: Any) -> Iterator[parquet.ParquetFile]:
+def _opened(
+    file: File, dictionaries: Callable[[Any], list[int]] | None = None, **options: Any
+) -> Iterator[parquet.ParquetFile]:
     with located(file.path), files.reporting(file.path, "read"), files.open_read(file.path) as source:
         try:
-            yield parquet.ParquetFile(source, pre_buffer=False, page_checksum_verification=True, **options)
+            open_ = partial(parquet.ParquetFile, source, pre_buffer=False, page_checksum_verification=True, **options)
+            opened = open_()
+            chosen = dictionaries and dictionaries(opened.metadata)
+            yield open_(metadata=opened.metadata, read_dictionary=chosen) if chosen else opened
         except (pa.ArrowException, OSError) as error:
             if getattr(error, "errno", None):
                 raise
@@ -83,12 +91,15 @@ def _batches(source: parquet.ParquetFile, split: Split, columns: list[str]) -> I
     """A footer does not say how large rows are in memory, so each batch sizes the next."""
     target, size, chosen = batch_bytes(len(columns)), 64, set(columns)
     leaves = [index for index, path in enumerate(source.reader.column_paths) if path[0] in chosen]
+    encoded = None
     for group in range(split.start, split.stop):  # one at a time, as Arrow cannot join nested dictionaries
         for batch in source.reader.iter_batches(size, [group], leaves, use_threads=False):
+            encoded = parquet_dictionaries.columns_with_any(batch) if encoded is None else encoded
+            shared, expanded = parquet_dictionaries.checked_sizes(map(batch.column, encoded))
             yield batch
             if batch.num_rows == size:
-                fitting = target * size // max(batch.get_total_buffer_size(), 1)
-                source.reader.set_batch_size(size := max(1, min(fitting, 64 * size, 1 << 18)))
+                fitting = max(target, shared) * size // max(batch.get_total_buffer_size() - shared + expanded, 1)
+                source.reader.set_batch_size(size := max(1, min(fitting, 16 * size, 1 << 18)))
 
 
 def _is_far(milliseconds: pa.Array) -> bool:
@@ -117,11 +128,12 @@ def _with_checked_text(columns: list[str], chunk: Chunk) -> pa.RecordBatch:
 
 
 def _check_text(name: str, array: pa.Array) -> None:
-    is_usual = array.type == pa.string() and len(array) and not array.offset
-    if is_usual and first_invalid_string(array.buffers()[1].address, len(array), arrays.data_address(array)) < 0:
+    text = array.dictionary if isinstance(array, pa.DictionaryArray) else array
+    is_usual = text.type == pa.string() and len(text) and not text.offset
+    if is_usual and first_invalid_string(text.buffers()[1].address, len(text), arrays.data_address(text)) < 0:
         return
     with in_column(name):
-        arrays.checked(_validated, array, pa.string(), "It is not UTF-8: declare it as binary.")
+        arrays.checked(_validated, to_plain(array), pa.string(), "It is not UTF-8: declare it as binary.")
 
 
 def _validated(array: pa.Array) -> pa.Array:
@@ -134,6 +146,13 @@ def _in_microseconds(type_: pa.DataType) -> pa.DataType:
 
 
 class ParquetReader(Reader):
+    _dictionaries: frozenset[str] = frozenset()
+
+    def with_dictionaries(self, columns: frozenset[str]) -> Batches:
+        reader = copy(self)
+        reader._dictionaries = columns
+        return reader
+
     def split(self, file: File) -> list[Split]:
         with _opened(file) as source:
             metadata, paths = source.metadata, source.reader.column_paths
@@ -190,49 +209,14 @@ class ParquetReader(Reader):
             texts = [name for name in columns if name in split.detail.texts and _holds_text(declared(), name)]
             unit = "us" if _has_far_timestamps(split) else "ns"
             buffering = max(1 << 12, min(1 << 20, (32 << 20) // max(len(columns), 1)))
-            with _opened(split.file, coerce_int96_timestamp_unit=unit, buffer_size=buffering) as source:
+            groups = range(split.start, split.stop)
+            choose = partial(
+                parquet_dictionaries.worth_keeping, split.detail.schema, self._dictionaries & present, groups
+            )
+            with _opened(split.file, choose, coerce_int96_timestamp_unit=unit, buffer_size=buffering) as source:
                 first = sum(source.metadata.row_group(index).num_rows for index in range(split.start))
                 for batch in _batches(source, split, columns or split.detail.schema.names[:1]):
                     rows, batch = batch.num_rows, with_columns(batch, wanted)
                     chunk = Chunk(batch, split.weight * rows // (split.rows or 1), split.file.path, rows_from(first))
                     yield from converted([chunk], partial(_with_checked_text, texts), sifts=self.sifts)
                     first += rows
-
-
-class ParquetWriter:
-    """Gathers batches into row groups."""
-
-    def __init__(self, sink: Any, schema: pa.Schema) -> None:
-        try:
-            self._writer = parquet.ParquetWriter(sink, schema, write_page_checksum=True)
-        except (pa.ArrowNotImplementedError, pa.ArrowInvalid) as error:
-            raise _unwritable(error) from error
-        self._held: list[pa.RecordBatch] = []
-        self._held_bytes = 0
-
-    def write(self, batch: pa.RecordBatch) -> None:
-        self._held.append(batch)
-        self._held_bytes += batch.get_total_buffer_size()
-        if self._held_bytes >= _ROW_GROUP_BYTES:
-            self._flush()
-
-    def _flush(self) -> None:
-        if self._held:
-            try:
-                self._writer.write_table(pa.Table.from_batches(self._held))
-            except (pa.ArrowNotImplementedError, pa.ArrowInvalid) as error:
-                raise _unwritable(error) from error
-        self._held, self._held_bytes = [], 0
-
-    def close(self) -> None:
-        self._flush()
-        self._writer.close()
-
-    def __del__(self) -> None:
-        with suppress(Exception):  # after a failure, pyarrow's own try at a footer would print its error
-            self._writer.is_open = False
-            self._writer.writer.close()
-
-
-def _unwritable(error: Exception) -> DataError:
-    return DataError(f"Parquet cannot hold this table: {error}", "Leave that column out, or write JSON Lines.")

@@ -12,8 +12,8 @@ from shardmill.codec import Codec, hashing, records
 from shardmill.codec.arrays import Ints
 from shardmill.codec.records import Block
 from shardmill.dataset import partitions
-from shardmill.dataset.pieces import Mixed
 from shardmill.dataset.shuffling import Keyed
+from shardmill.dataset.writers import Mixed
 from shardmill.formats.base import BadRow, Batches, Chunk, Split
 from shardmill.formats.lines import LineStyle, LineWriter
 from shardmill.formats.names import Compression, Format
@@ -101,6 +101,8 @@ class Converter:
             return iter(())
         if self._writing.copies_records and isinstance(reader, TFRecordReader):
             return reader.read_blocks(splits, self._writing.schema)
+        if self._writing.format == "tfrecord" and not self._steps.steps and not self._keys:
+            reader = reader.with_dictionaries(self.codec.dictionary_columns)
         return (
             part for chunk in reader.read(splits, self._writing.source_schema) for part in self._steps.slices(chunk)
         )
@@ -199,8 +201,9 @@ class Converter:
                 if keys is None:
                     yield "", Mixed(block, folders, groups)
                     continue
-            is_whole = groups is None or len(folders) == 1
-            for group, part, chosen in [(0, block, slice(None))] if is_whole else records.grouped([block], groups):
+            whole = [(0, block, slice(None))]
+            parts = whole if groups is None or len(folders) == 1 else records.grouped([block], groups)
+            for group, part, chosen in parts:
                 yield folders[group], part if keys is None else Keyed(part, keys[start:stop][chosen])
 
 

@@ -10,8 +10,9 @@ import pyarrow as pa
 from shardmill.codec.arrays import Ints, offsets_from
 from shardmill.codec.records import Block
 from shardmill.dataset import cutting
-from shardmill.dataset.pieces import Mixed, stored_form
+from shardmill.dataset.pieces import stored_form
 from shardmill.dataset.shuffling import Keyed
+from shardmill.dataset.writers import Mixed
 from shardmill.formats.base import Split
 from shardmill.job import reading
 from shardmill.job.converting import Converter, Writing

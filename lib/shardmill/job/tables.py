@@ -26,6 +26,11 @@ class Tables(NamedTuple):
         return self.batches.tables(task.splits, self.schema, self.columns, task.first_row)
 
 
+def joined(neighbours: list[ReadTask]) -> ReadTask:
+    """As one, they prepare the schema once."""
+    return ReadTask([split for task in neighbours for split in task.splits], neighbours[0].first_row)
+
+
 def read_tasks(source: Reading) -> list[ReadTask]:
     tasks, row = [], 0
     for splits in grouped(source.splits):

@@ -9,8 +9,9 @@ from typing import Any, Protocol
 
 import pyarrow as pa
 
-from shardmill.dataset.pieces import GroupWriter, Piece, PieceWriter, StagedFile
+from shardmill.dataset.pieces import Piece, StagedFile
 from shardmill.dataset.shuffling import RunWriter
+from shardmill.dataset.writers import GroupWriter, PieceWriter
 from shardmill.formats.base import Advance, BadRow, Chunk
 from shardmill.job.converting import Converter, Outputs, Writing
 from shardmill.job.planning import WriteTask
@@ -19,6 +20,8 @@ from shardmill.job.reading import unchanged
 from shardmill.job.resuming import Receipt
 from shardmill.job.spec import SizeRange
 from shardmill.job.steps.splitting import refuse_too_many
+
+_ROOMY_PIECES = 8
 
 
 class Sink(Protocol):
@@ -82,6 +85,7 @@ def piece_writer(writing: Writing, expected_bytes: int | None) -> PieceWriter:
         writing.compression,
         writing.header,
         writing.block_bytes,
+        writing.sizes or (0, inf),
         limits,
         are_records=writing.format == "tfrecord",
     )
@@ -92,7 +96,8 @@ def _piece_limits(sizes: SizeRange | None, expected: int | None) -> Iterator[flo
     if sizes is None:
         return repeat(inf)
     if expected is None:
-        return repeat(sizes.middle)
+        # While the stream may yet prove short, each piece leaves room for any end that is too small by itself.
+        return chain(repeat(min(sizes.middle, sizes.most - sizes.least), _ROOMY_PIECES), repeat(sizes.middle))
     count = max(1, round(expected / sizes.middle), -(-expected // sizes.most))
     return chain(repeat(expected / count, count - 1), [sizes.most], repeat(sizes.middle))
 
@@ -117,7 +122,7 @@ class _BySplit:
 
 class _ParquetSink:
     def __init__(self, staging: str, schema: pa.Schema) -> None:
-        from shardmill.formats.parquet import ParquetWriter
+        from shardmill.formats.parquet_writing import ParquetWriter
 
         self._file, self._rows = StagedFile(staging), 0
         self._writer = ParquetWriter(self._file, schema)

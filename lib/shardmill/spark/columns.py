@@ -23,14 +23,14 @@ from shardmill.schema.spark_export import field_json
 from shardmill.spark import vectors
 
 _MOST_DENSE_VALUES = 4_000_000
+_ZONE: Any = {"timezone": "UTC"} if "timezone" in inspect.signature(to_arrow_type).parameters else {}
 _LINALG = r"pyspark\.ml(lib)?\.linalg\."
 
 
 def arrow_field(field: StructField) -> pa.Field:
     """Instants are labelled UTC, whatever the session's time zone."""
-    zone: Any = {"timezone": "UTC"} if "timezone" in inspect.signature(to_arrow_type).parameters else {}
     try:
-        type_ = to_arrow_type(field.dataType, **zone)
+        type_ = to_arrow_type(field.dataType, **_ZONE)
     except (PySparkException, TypeError) as error:
         cause = f"Arrow does not carry Spark's {field.dataType.simpleString()}"
         raise SchemaError(cause, "Cast it to another type.", column=field.name) from error
@@ -119,6 +119,8 @@ class Incoming:
         self.columns: list[str] = [*self._schema.names, *flags]  # the ones to read
 
     def batch(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        if batch.schema == self._schema:
+            return batch
         given, columns = dict(zip(batch.schema.names, batch.columns, strict=True)), []
         for field in self._schema:
             column = given[field.name]

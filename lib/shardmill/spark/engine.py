@@ -31,7 +31,6 @@ with needs_extra("spark"):
 
 RESULTS = "index long, result binary"
 
-_PARTITIONS_FOR_A_THREAD = 2
 _MOST_TASKS_JOINED = 8
 
 
@@ -66,9 +65,11 @@ def mapper(spark: SparkSession, staging: str | None, progress: Progress) -> MapT
 def indices(spark: SparkSession, count: int) -> DataFrame:
     """A partition for each task. A DataFrame and not an RDD, which Spark Connect lacks."""
     # Each costs Spark a tenth of a second, and on one machine small ones gain nothing: none is lost or retried.
-    threads = re.fullmatch(r"local\[(\d+|\*)\]", spark.conf.get("spark.master", None) or "")
-    most = _PARTITIONS_FOR_A_THREAD * (cores() if threads[1] == "*" else int(threads[1])) if threads else count
-    return spark.range(count, numPartitions=max(min(count, max(most, count // _MOST_TASKS_JOINED)), 1))
+    partitions = count
+    if local := re.fullmatch(r"local\[(\d+|\*)\]", spark.conf.get("spark.master", None) or ""):
+        threads = cores() if local[1] == "*" else int(local[1])
+        partitions = min(count, threads * max(count // (threads * _MOST_TASKS_JOINED), 1))
+    return spark.range(count, numPartitions=max(partitions, 1))
 
 
 def collect(results: DataFrame) -> list[Any]:

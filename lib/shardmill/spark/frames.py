@@ -15,6 +15,7 @@ from shardmill.job.api import reported
 from shardmill.job.converting import Writing
 from shardmill.job.engines import tidied
 from shardmill.job.progress import Progress
+from shardmill.job.tables import joined
 from shardmill.spark import engine
 from shardmill.spark.columns import Outgoing
 from shardmill.spark.plans import PartitionReader, ReadPlan, WritePlan, partition_id, write_partition
@@ -49,8 +50,8 @@ def read_tfrecords(spark: SparkSession, path: Any, columns: Sequence[str] | None
 
 def _read(reader: PartitionReader, tasks: list[bytes], batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     for batch in batches:
-        for index in batch["id"].to_pylist():
-            yield from reader.read(pickle.loads(tasks[index]))
+        if own := [pickle.loads(tasks[index]) for index in batch["id"].to_pylist()]:
+            yield from reader.read(joined(own))
 
 
 def register(spark: SparkSession) -> None:

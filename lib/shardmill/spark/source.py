@@ -3,8 +3,10 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 from pyspark.sql.datasource import (
     DataSource,
@@ -15,15 +17,18 @@ from pyspark.sql.datasource import (
 )
 from pyspark.sql.types import StructType
 
-from shardmill.dataset import commit
+from shardmill.dataset import commit, cutting
 from shardmill.errors import UsageError, did_you_mean
 from shardmill.job import local, stages, streams
 from shardmill.job.engines import tidied
+from shardmill.job.preparing import weigh_splits
 from shardmill.job.progress import Progress
 from shardmill.job.resuming import Receipt
 from shardmill.job.spec import JobSpec, ReadSpec
+from shardmill.job.tables import joined
 from shardmill.spark.plans import ReadPlan, WritePlan, write_partition
 
+_PARTITION_BYTES = 128 << 20  # as in Spark's own file sources
 _RECORD_TYPES = {"Example": "example", "SequenceExample": "sequence_example", "ByteArray": "bytes"}
 _CODECS = {
     "": "none",
@@ -87,7 +92,11 @@ class _Reader(DataSourceReader):
         self._reader, self._tasks = plan.reader, plan.tasks
 
     def partitions(self) -> Sequence[InputPartition]:
-        return [InputPartition(task) for task in self._tasks]
+        # Spark takes longer over a task than decoding a small one does. A data source is not told its cluster's size.
+        sizes = np.array([weigh_splits(task.splits) + 1 for task in self._tasks], np.int64)
+        count = min(max(local.cores(), int(sizes.sum()) // _PARTITION_BYTES), len(sizes))
+        cuts = cutting.even_cuts(sizes, count).tolist() if count else []
+        return [InputPartition(joined(self._tasks[first:stop])) for first, stop in pairwise(cuts)]
 
     def read(self, partition: InputPartition) -> Iterator[pa.RecordBatch]:
         return iter(()) if partition is None else self._reader.read(partition.value)

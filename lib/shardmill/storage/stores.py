@@ -188,7 +188,8 @@ class _Gcs(_Bucket):
 
     def remove_prefix(self, folder: str) -> None:
         # delete_dir fails unless the folder has a marker.
-        self.system.delete_dir_contents(folder, missing_dir_ok=True)
+        with suppress(FileNotFoundError):  # which a repeated request gets, if only the first one's answer was lost
+            self.system.delete_dir_contents(folder, missing_dir_ok=True)
         if self.is_folder(folder):
             super().remove_prefix(folder)
 

@@ -7,6 +7,7 @@ from shardmill.codec.kernels.leaves import (
     CELLS,
     DATA,
     DATA_END,
+    INDICES,
     KEY,
     KEY_SIZE,
     KIND,
@@ -152,7 +153,10 @@ def _open_short_entry(leaf: int, list_size: int, at: int) -> int:
 @inline
 def _write_scalar_entry(leaf: int, row: int, at: int, end: int) -> int:
     """Most entries of most tables are one short value."""
-    kind, values = load64(leaf, KIND), load64(leaf, VALUES)
+    kind, values, indices = load64(leaf, KIND), load64(leaf, VALUES), load64(leaf, INDICES)
+    if indices:
+        prefetch(indices + 4 * row + _NEAR)
+        row = load32(indices, row)
     most = 121 - load64(leaf, KEY_SIZE)
     if most >= 10 and end - at >= 128:
         if kind == FLOAT:
@@ -165,8 +169,9 @@ def _write_scalar_entry(leaf: int, row: int, at: int, end: int) -> int:
             return write_varint(_open_short_entry(leaf, 2 + varint_size(value), at), value)
         start = bytes_offset(leaf, row)
         size = bytes_offset(leaf, row + 1) - start
-        prefetch(values + 4 * row + _NEAR)
-        prefetch(load64(leaf, DATA) + start + _NEAR)
+        if not indices:
+            prefetch(values + 4 * row + _NEAR)
+            prefetch(load64(leaf, DATA) + start + _NEAR)
         if size <= most:
             return _copy_bytes(leaf, _open_short_entry(leaf, 2 + size, at), load64(leaf, DATA) + start, size)
     return _write_entry(leaf, row, at, end)

@@ -12,6 +12,7 @@ FIELDS = (
     FORM,
     PRESENT,  # a bitmap over rows, or 0 where all are present
     PRESENT_SHIFT,
+    INDICES,  # int32 indices from rows to a dictionary's values, or 0
     CELLS,  # int64 offsets from cells to values, or 0 for one value each
     VALUES,  # int64 or float32 values, or offsets into DATA
     WIDE_OFFSETS,  # whether those offsets are int64
@@ -19,12 +20,12 @@ FIELDS = (
     DATA_END,
     ROW_STEPS,  # int64 offsets from rows to cells
     CELL_PRESENT,  # a bitmap over steps, or 0
-) = range(13)
+) = range(14)
 STRIDE = 8 * len(FIELDS)
 
 # Of Arrow's structs.
-_LENGTH, _NULL_COUNT, _OFFSET, _, _CHILD_COUNT, _BUFFERS, _CHILDREN = range(7)
-_TYPE_FORMAT, _TYPE_CHILDREN = 0, 5
+_LENGTH, _NULL_COUNT, _OFFSET, _, _CHILD_COUNT, _BUFFERS, _CHILDREN, _DICTIONARY = range(8)
+_TYPE_FORMAT, _TYPE_CHILDREN, _TYPE_DICTIONARY = 0, 5, 6
 _LARGE_BINARY, _LARGE_STRING = ord("Z"), ord("U")
 
 
@@ -51,12 +52,18 @@ def bytes_offset(leaf: int, index: int) -> int:
 
 @kernel
 def describe(leaves: int, batch_type: int, batch: int) -> None:
-    """A row for each column of a batch, given its KEY, KIND and FORM. Lists are large ones, and not slices."""
+    """A row for each column of a batch, given its KEY, KIND and FORM.
+
+    Lists are large ones, and not slices. A dictionary has int32 indices, and bytes values that are not null.
+    """
     for index in range(load64(batch, _CHILD_COUNT)):
         leaf = leaves + index * STRIDE
         type_, array = _child(batch_type, batch, index)
         store64(leaf, PRESENT, _bitmap(array))
         store64(leaf, PRESENT_SHIFT, load64(array, _OFFSET))
+        if load64(array, _DICTIONARY):
+            store64(leaf, INDICES, _buffer(array, 1) + 4 * load64(array, _OFFSET))
+            type_, array = load64(type_, _TYPE_DICTIONARY), load64(array, _DICTIONARY)
         if load64(leaf, FORM) == STEPS:
             store64(leaf, ROW_STEPS, _buffer(array, 1))
             type_, array = _child(type_, array, 0)
