@@ -18,9 +18,8 @@ from shardmill.schema.model import Schema
 _MOST_DICTS = 8192
 _LONG_LIST = 16
 
-# In version 2 of `marshal`, a list is five bytes and then its items, and a number is a tag and then its bytes.
-_MARSHAL_VERSION, _LIST_HEADER = 2, 5
-_MARSHALLED = {int: (ord("i"), "<i4", np.int64), float: (ord("g"), "<f8", np.float64)}
+# In this version a small int is a tag and its value, and a list is a tag and its length, and then its items.
+_MARSHAL_VERSION, _MARSHALLED = 2, np.dtype([("tag", "u1"), ("value", "<i4")])
 
 
 def unwritable(data: Any) -> UsageError:
@@ -69,7 +68,7 @@ def _column(name: str, values: Any, type_: pa.DataType = None) -> pa.Array:
 
 
 def _from_python(values: Any, type_: pa.DataType) -> pa.Array:
-    if type_ is None and (lists := _number_lists(values)) is not None:
+    if type_ is None and (lists := _id_lists(values)) is not None:
         return lists
     try:
         array = pa.array(values, type_)
@@ -81,22 +80,25 @@ def _from_python(values: Any, type_: pa.DataType) -> pa.Array:
         return pa.array([_unstacked(value) for value in values], type_)
 
 
-def _number_lists(values: Any) -> pa.Array | None:
-    """Lists of only floats, or only 32-bit ints. `marshal` reads them quicker than Arrow, and tags each one's type."""
-    first: Any = values[0] if isinstance(values, list) and values else None
+def _id_lists(values: Any) -> pa.Array | None:
+    """Lists of only 32-bit ints, as token ids are. `marshal` reads them quicker than Arrow, and tags each."""
+    first: Any = values[0] if type(values) is list and values else None
     is_long = type(first) is list and len(first) >= _LONG_LIST
-    if not is_long or type(first[0]) not in _MARSHALLED or set(map(type, values)) != {list}:
+    if not is_long or type(first[0]) is not int or set(map(type, values)) != {list}:
         return None
-    tag, stored, wide = _MARSHALLED[type(first[0])]
-    item, offsets = np.dtype([("tag", "u1"), ("value", stored)]), arrays.offsets_from(np.array(list(map(len, values))))
+    offsets = arrays.offsets_from(np.array(list(map(len, values))))
     try:
-        data = b"".join([marshal.dumps(each, _MARSHAL_VERSION)[_LIST_HEADER:] for each in values])
+        data = marshal.dumps(values, _MARSHAL_VERSION)
     except ValueError:  # a type that it does not know
         return None
-    if len(data) != offsets[-1] * item.itemsize or ((items := np.frombuffer(data, item))["tag"] != tag).any():
+    is_int = np.ones(len(values) + offsets[-1], bool)
+    is_int[offsets[:-1] + np.arange(len(values))] = False
+    if len(data) != (1 + len(is_int)) * _MARSHALLED.itemsize:
         return None
-    numbers = arrays.from_numbers(items["value"].astype(wide))
-    return arrays.make_list(pa.list_(numbers.type), offsets, numbers)
+    items = np.frombuffer(data, _MARSHALLED)[1:]
+    if ((items["tag"] == ord("i")) != is_int).any():
+        return None
+    return arrays.make_list(pa.list_(pa.int64()), offsets, arrays.from_numbers(items["value"].astype(np.int64)[is_int]))
 
 
 def _refuse_mixtures(values: Any, type_: pa.DataType) -> None:
