@@ -20,7 +20,7 @@ from shardmill.schema import types
 
 _SHARE = 0.25  # of a workload, which is enough to leave the CPU's caches
 _BLOCK = 10**6
-_ROUNDS = 4
+_REPEATS = 2  # in each turn, as the first finds the memory as another contender left it
 _MAIN = ("clicks", "wide", "embeddings", "text")
 _NESTED = ("sessions", "structs")  # which tfx-bsl's encoder refuses
 
@@ -73,7 +73,7 @@ def _measure(name: str, settings: Settings) -> tuple[list[object], list[object]]
     if name not in _NESTED:
         encoders.append(_each(example_coder.RecordBatchToExamples, list(map(as_lists, batches))))
     bare, encode, *peer = in_turns(
-        _each(partial(_copy_and_checksum, target=np.empty(_BLOCK, np.uint8)), buffers), *encoders, rounds=_ROUNDS
+        _each(partial(_copy_and_checksum, target=np.empty(_BLOCK, np.uint8)), buffers), *encoders, repeats=_REPEATS
     )
     encoded: list[object] = [name, round(megabytes / encode), "-", "-", round(megabytes / bare)]
     if peer:
@@ -88,15 +88,16 @@ def _measure(name: str, settings: Settings) -> tuple[list[object], list[object]]
         spec, signature = parse_spec(Schema.from_arrow(schema)), [tf.TensorSpec([None], tf.string)]
         return _each(tf.function(lambda batch: tf.io.parse_example(batch, spec), signature), tensors)
 
-    as_bytes, decode, infer, *parsed = in_turns(
+    as_bytes, decode, infer, frames, *parsed = in_turns(
         _each(Codec(pa.schema(unchecked)).decode, buffers),
         _each(codec.decode, buffers),
         _each(lambda buffer: Surveyor().add(records.whole_records(buffer)), buffers),
+        _each(lambda buffer: records.check(records.whole_records(buffer)), buffers),
         *map(parsing, {table.schema, pa.schema(_fixed(field, table) for field in table.schema)}),
-        rounds=_ROUNDS,
+        repeats=_REPEATS,
     )
     by_tfx = seconds(_each(example_coder.ExamplesToRecordBatchDecoder().DecodeBatch, payloads), 2)
-    speeds = [round(megabytes / each) for each in (as_bytes, decode, infer, min(parsed), by_tfx)]
+    speeds = [round(megabytes / each) for each in (as_bytes, decode, infer, frames, min(parsed), by_tfx)]
     fastest = min(*parsed, by_tfx)
     on_bytes = at_least(fastest / as_bytes, 5 if name in _MAIN else 1.5 if name == "blobs" else 4)
     return encoded, [name, *speeds, on_bytes, at_least(fastest / decode, 2.5) if name == "text" else fastest / decode]
@@ -122,6 +123,6 @@ def run(settings: Settings) -> None:
     for encoded, _ in results:
         row(*encoded)
     peers = "parse_example", "tfx-bsl", "ratio as bytes", "ratio as typed"
-    heading("Decode, MB/s on one core", "workload", "as bytes", "as typed", "inference", *peers)
+    heading("Decode, MB/s on one core", "workload", "as bytes", "as typed", "inference", "frames alone", *peers)
     for _, decoded in results:
         row(*decoded)

@@ -42,9 +42,11 @@ def seconds(work: Callable[[], object], repeats: int = 3) -> float:
     return best
 
 
-def in_turns(*works: Callable[[], object], rounds: int = 3, before: Callable[[], object] = lambda: None) -> list[float]:
+def in_turns(
+    *works: Callable[[], object], rounds: int = 3, repeats: int = 1, before: Callable[[], object] = lambda: None
+) -> list[float]:
     """The best time of each. They take turns, so that a slow spell of the machine falls on all alike."""
-    timed = [[(before(), seconds(work, 1))[1] for work in works] for _ in range(rounds)]
+    timed = [[(before(), seconds(work, repeats))[1] for work in works] for _ in range(rounds)]
     return [min(times) for times in zip(*timed, strict=True)]
 
 
