@@ -107,7 +107,9 @@ class Assembler:
         if len(values) == rows.offsets[-1]:
             return pa.py_buffer(arrays.numbers(values, np.int64))
         dense = np.zeros(rows.offsets[-1], np.int64)
-        dense[np.repeat(expected > 0, counts)] = arrays.numbers(values, np.int64)
+        filled = np.flatnonzero(expected)
+        shifts = np.repeat(rows.offsets[filled] - own.offsets[filled], counts[filled])
+        dense[np.arange(len(values)) + shifts] = arrays.numbers(values, np.int64)
         return pa.py_buffer(dense)
 
     def _scalars(self, node: Node, values: pa.Array, rows: Rows | None) -> pa.Array:
