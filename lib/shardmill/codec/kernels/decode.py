@@ -2,7 +2,7 @@
 
 from shardmill.codec.kernels.compiler import helper, inline, kernel
 from shardmill.codec.kernels.framing import FOOTER, is_intact, payload
-from shardmill.codec.kernels.keys import find_slot, is_ascii
+from shardmill.codec.kernels.keys import find_slot, has_key, is_ascii
 from shardmill.codec.kernels.memory import (
     at_least_mask,
     copy32,
@@ -316,10 +316,12 @@ def _read_usual_list(leaf: int, row: int, start: int, stop: int, limit: int) -> 
 
 
 @helper
-def _read_usual_entries(slots: int, mask: int, row: int, at: int, end: int, limit: int) -> int:
+def _read_usual_entries(
+    leaves: int, leaves_end: int, slots: int, mask: int, row: int, at: int, end: int, limit: int
+) -> int:
     """Most entries of most tables are a key and then one list, in the usual spelling. Stops at any other."""
     out_of_line()
-    last = min(end, limit - SHORT_ENTRY_REACH)
+    last, following = min(end, limit - SHORT_ENTRY_REACH), leaves
     while at < last:
         key, key_size, value, stop, kind = short_entry(at, end)
         values, value_tag = value - 2, VALUE
@@ -328,7 +330,11 @@ def _read_usual_entries(slots: int, mask: int, row: int, at: int, end: int, limi
             if not kind:
                 break
             value_tag, value = only_field(values, stop)
-        leaf, size = load64(find_slot(slots, mask, key, key_size, FEATURES), 0), stop - value
+        size = stop - value
+        # Keys mostly come in the schema's order, and a right guess need not wait for a hash.
+        leaf = following
+        if leaf == leaves_end or not has_key(leaf, key, key_size, FEATURES):
+            leaf = load64(find_slot(slots, mask, key, key_size, FEATURES), 0)
         if not leaf:
             if not is_ascii(key, key_size):
                 break
@@ -360,7 +366,7 @@ def _read_usual_entries(slots: int, mask: int, row: int, at: int, end: int, limi
             store32(load64(leaf, VALUES), row + 1, size)
         store8(load64(leaf, PRESENT), row, 1)
         store64(leaf, ROW, row)
-        at = stop
+        at, following = stop, leaf + STRIDE
     return at
 
 
@@ -381,6 +387,7 @@ def decode_rows(
 
     After NEEDS_ROOM, make room and call again from that row.
     """
+    leaves_end = leaves + count * STRIDE
     while row < rows:
         cursor, end = payload(at)
         if not is_intact(cursor, end):
@@ -401,7 +408,7 @@ def decode_rows(
             is_example = True
             while entry < cursor:
                 if map_tag == FEATURES:
-                    entry = _read_usual_entries(slots, mask, row, entry, cursor, limit)
+                    entry = _read_usual_entries(leaves, leaves_end, slots, mask, row, entry, cursor, limit)
                     if entry == cursor:
                         break
                 tag, start, entry = read_field(entry, cursor)
@@ -425,7 +432,7 @@ def decode_rows(
         if not is_example:
             return NOT_AN_EXAMPLE, row, at, 0
         if faults:
-            for leaf in range(leaves, leaves + count * STRIDE, STRIDE):
+            for leaf in range(leaves, leaves_end, STRIDE):
                 short_loop()
                 if load64(leaf, FAULT):
                     return load64(leaf, FAULT), row, at, leaf

@@ -28,10 +28,22 @@ def is_ascii(key: int, size: int) -> bool:
 
 
 @inline
+def has_key(row: int, key: int, size: int, map_tag: int) -> bool:
+    if load64(row, KEY_SIZE) != size or load64(row, MAP) != map_tag:
+        return False
+    known = load64(row, KEY)
+    difference, offset = _last_word(known, size) ^ _last_word(key, size), 0
+    while offset < size - 8:
+        short_loop()
+        difference |= load64(known + offset, 0) ^ load64(key + offset, 0)
+        offset += 8
+    return not difference
+
+
+@inline
 def find_slot(slots: int, mask: int, key: int, size: int, map_tag: int) -> int:
     """The address of the slot that holds the key's row, or of the empty slot where it belongs."""
-    last = _last_word(key, size)
-    mixed = wrapping_multiply(last ^ size, _MIXER)
+    mixed = wrapping_multiply(_last_word(key, size) ^ size, _MIXER)
     offset = 0
     while offset < size - 8:
         short_loop()
@@ -41,18 +53,8 @@ def find_slot(slots: int, mask: int, key: int, size: int, map_tag: int) -> int:
     while True:
         slot = slots + 8 * (index & mask)
         row = load64(slot, 0)
-        if not row:
+        if not row or has_key(row, key, size, map_tag):
             return slot
-        if load64(row, KEY_SIZE) == size and load64(row, MAP) == map_tag:
-            known = load64(row, KEY)
-            difference = _last_word(known, size) ^ last
-            offset = 0
-            while offset < size - 8:
-                short_loop()
-                difference |= load64(known + offset, 0) ^ load64(key + offset, 0)
-                offset += 8
-            if not difference:
-                return slot
         index += 1
 
 
