@@ -1,5 +1,6 @@
 """`shardmill.write` and `shardmill.read`."""
 
+from collections import defaultdict
 from datetime import UTC, date, datetime
 
 import numpy as np
@@ -146,11 +147,28 @@ def test_read_streams_chosen_columns(tmp_path):
         shardmill.read(tmp_path / "out", columns=["nmae"])
 
 
-@pytest.mark.parametrize("usual", [7, -(2**31)])
-@pytest.mark.parametrize("odd", [3, 2**31, -(2**40), 0.5, None, np.float32(0.25), np.int64(4)], ids=repr)
+@pytest.mark.parametrize("usual", [7, -1, 0.1])
+@pytest.mark.parametrize("odd", [3, -(2**40), 0.5, -np.inf, None, np.float32(0.25), np.int64(4)], ids=repr)
 def test_long_lists_of_numbers_are_typed_by_every_value(there_and_back, usual, odd):
     lists = [[usual] * 20, [], [*[usual] * 9, odd, usual]]
     assert_same(there_and_back([{"x": each} for each in lists]), pa.table({"x": pa.array(lists)}))
+
+
+def test_long_lists_keep_the_ends_of_int64_and_refuse_more(there_and_back, tmp_path):
+    rows = [{"x": [-(2**63), 2**63 - 1, -1, 0] * 5}]
+    assert there_and_back(rows).to_pylist() == rows
+    for beyond in 2**63, -(2**63) - 1:
+        with pytest.raises(DataError, match="Arrow cannot hold"):
+            shardmill.write([{"x": [-1] * 20 + [beyond, 1]}], tmp_path / "beyond")
+
+
+def test_rows_may_order_their_keys_as_they_like_or_have_others(there_and_back):
+    first = {"a": 1, "b": 2}
+    for row in {"b": 4, "a": 3}, {"a": 3, "c": 5}, {"a": 3, "b": 4, "c": 5}, defaultdict(int, a=3, c=5):
+        given = dict(row)
+        blank = dict.fromkeys(first | given)
+        assert there_and_back([first, row]).to_pylist() == [blank | first, blank | given]
+        assert row == given
 
 
 @pytest.mark.parametrize("odd", ["", "four", b"", [], (), {}])

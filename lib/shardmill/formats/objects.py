@@ -1,25 +1,25 @@
 """Python's and NumPy's values as Arrow tables."""
 
-import marshal
 import sys
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from datetime import datetime
+from functools import reduce
 from itertools import chain, islice
+from operator import iadd, itemgetter
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from shardmill.codec import arrays
+from shardmill.codec.kernels.python_lists import read_lists
 from shardmill.errors import DataError, UsageError
 from shardmill.formats.base import batch_bytes
 from shardmill.schema.model import Schema
 
 _MOST_DICTS = 8192
 _LONG_LIST = 16
-
-# In this version a small int is a tag and its value, and a list is a tag and its length, and then its items.
-_MARSHAL_VERSION, _MARSHALLED = 2, np.dtype([("tag", "u1"), ("value", "<i4")])
 
 
 def unwritable(data: Any) -> UsageError:
@@ -68,7 +68,7 @@ def _column(name: str, values: Any, type_: pa.DataType = None) -> pa.Array:
 
 
 def _from_python(values: Any, type_: pa.DataType) -> pa.Array:
-    if type_ is None and (lists := _id_lists(values)) is not None:
+    if type_ is None and (lists := _number_lists(values)) is not None:
         return lists
     try:
         array = pa.array(values, type_)
@@ -80,25 +80,19 @@ def _from_python(values: Any, type_: pa.DataType) -> pa.Array:
         return pa.array([_unstacked(value) for value in values], type_)
 
 
-def _id_lists(values: Any) -> pa.Array | None:
-    """Lists of only 32-bit ints, as token ids are. `marshal` reads them quicker than Arrow, and tags each."""
+def _number_lists(values: Any) -> pa.Array | None:
+    """Lists of only ints or only floats, as token ids and embeddings are. Arrow would visit each number twice."""
     first: Any = values[0] if type(values) is list and values else None
-    is_long = type(first) is list and len(first) >= _LONG_LIST
-    if not is_long or type(first[0]) is not int or set(map(type, values)) != {list}:
+    kind = type(first[0]) if type(first) is list and len(first) >= _LONG_LIST else None
+    if kind not in (int, float) or set(map(type, values)) != {list}:
         return None
-    offsets = arrays.offsets_from(np.array(list(map(len, values))))
-    try:
-        data = marshal.dumps(values, _MARSHAL_VERSION)
-    except ValueError:  # a type that it does not know
+    offsets, overflow = arrays.offsets_from(np.array(list(map(len, values)))), np.zeros(1, np.int32)
+    out = arrays.allocate(offsets[-1], np.float64 if kind is float else np.int64)
+    memory = arrays.address(out), len(out), arrays.address(overflow)
+    if read_lists(id(values), id(list), id(kind), int(kind is float), *memory) != len(out):
         return None
-    is_int = np.ones(len(values) + offsets[-1], bool)
-    is_int[offsets[:-1] + np.arange(len(values))] = False
-    if len(data) != (1 + len(is_int)) * _MARSHALLED.itemsize:
-        return None
-    items = np.frombuffer(data, _MARSHALLED)[1:]
-    if ((items["tag"] == ord("i")) != is_int).any():
-        return None
-    return arrays.make_list(pa.list_(pa.int64()), offsets, arrays.from_numbers(items["value"].astype(np.int64)[is_int]))
+    numbers = arrays.from_numbers(out)
+    return arrays.make_list(pa.list_(numbers.type), offsets, numbers)
 
 
 def _refuse_mixtures(values: Any, type_: pa.DataType) -> None:
@@ -120,6 +114,16 @@ def _unstacked(value: Any) -> Any:
     return [_unstacked(row) for row in value] if isinstance(value, np.ndarray) and value.ndim > 1 else value
 
 
+def _transposed(rows: list[Any]) -> Iterator[tuple[Any, list[Any]]]:
+    keys = list(rows[0])
+    # Rows that are alike are each visited once, which is twice as quick. Other mappings may invent a missing key.
+    if len(keys) > 1 and set(map(len, rows)) == {len(keys)} and set(map(type, rows)) == {dict}:
+        with suppress(KeyError):
+            cells: list[Any] = reduce(iadd, map(itemgetter(*keys), rows), [])
+            return ((key, cells[index :: len(keys)]) for index, key in enumerate(keys))
+    return ((key, [row.get(key) for row in rows]) for key in dict.fromkeys(chain.from_iterable(rows)))
+
+
 def tables_of(items: Iterable[Any], schema: Schema | None, count: int = 16) -> Iterator[pa.Table]:
     """`count` is how many dicts make the first table; later ones are sized by those before."""
     # Python's dicts would be taken for structs.
@@ -132,8 +136,7 @@ def tables_of(items: Iterable[Any], schema: Schema | None, count: int = 16) -> I
         rows = [first, *islice(source, count - 1)]
         if wrong := [row for row in rows if type(row) is not dict and not isinstance(row, Mapping)]:
             raise unwritable(wrong[0])
-        keys = dict.fromkeys(chain.from_iterable(rows))
-        table = pa.table({_name(key): _column(key, [row.get(key) for row in rows], maps.get(key)) for key in keys})
-        yield table if keys else pa.Table.from_struct_array(pa.array(rows, pa.struct([])))
-        fitting = batch_bytes(len(keys)) * len(rows) // max(table.get_total_buffer_size(), 1)
+        table = pa.table({_name(key): _column(key, values, maps.get(key)) for key, values in _transposed(rows)})
+        yield table if table.num_columns else pa.Table.from_struct_array(pa.array(rows, pa.struct([])))
+        fitting = batch_bytes(table.num_columns) * len(rows) // max(table.get_total_buffer_size(), 1)
         count = max(1, min(_MOST_DICTS, 8 * count, fitting))

@@ -27,12 +27,17 @@ def helper(function: F) -> F:
     return cast(F, numba.njit(function, forceinline=False, no_cpython_wrapper=True, **_OPTIONS))
 
 
-def kernel(function: F) -> F:
+def kernel(function: F, *, keeps_gil: bool = False) -> F:
     """An entry point from Python, compiled on first use."""
-    dispatcher = numba.njit(function, **_OPTIONS)
+    dispatcher = numba.njit(function, **_OPTIONS | {"nogil": not keeps_gil})
     with suppress(RuntimeError, OSError):  # nowhere is writable, so each process compiles for itself
         dispatcher._cache = _Cache(function)
     return cast(F, dispatcher)
+
+
+def kernel_with_gil(function: F) -> F:
+    """One that reads Python's objects, which no other thread may change meanwhile."""
+    return kernel(function, keeps_gil=True)
 
 
 @cache

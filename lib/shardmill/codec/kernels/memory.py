@@ -46,6 +46,15 @@ def call_llvm(builder: Any, name: str, returns: Any, *arguments: Any) -> Any:
     return builder.call(function, arguments)
 
 
+def python_function(name: str, returns: type, arity: int) -> Callable[..., Any]:
+    """One of CPython's, which takes only pointers and sizes."""
+
+    def emit(builder: Any, *arguments: Any) -> Any:
+        return call_llvm(builder, name, _F64 if returns is float else _I64, *arguments)
+
+    return _instruction(_REAL if returns is float else _INT, *[_INT] * arity)(emit)
+
+
 def _pointer(builder: Any, address: Any, element: Any, index: Any = None) -> Any:
     pointer = builder.inttoptr(address, element.as_pointer())
     return pointer if index is None else builder.gep(pointer, [index])
