@@ -16,6 +16,7 @@ from shardmill import Schema
 from shardmill.codec import Codec, records
 from shardmill.codec.inference import Surveyor
 from shardmill.formats.base import batch_bytes
+from shardmill.formats.categories import Categories
 from shardmill.schema import types
 
 _SHARE = 0.25  # of a workload, which is enough to leave the CPU's caches
@@ -59,7 +60,9 @@ def _measure(name: str, settings: Settings) -> tuple[list[object], list[object]]
     from shardmill.tensorflow import parse_spec
 
     table = workloads.table(name, settings.scale * _SHARE, settings.seed).combine_chunks()
-    codec = Codec(table.schema)
+    categories = Categories()
+    categories.add(table.to_batches()[0])
+    codec = Codec(categories.applied(Schema.from_arrow(table.schema)))  # the schema that a job would find
     row_bytes = codec.encode(table.slice(0, 100)).size / min(len(table), 100)
     batches = table.to_batches(max(1, int(batch_bytes(table.num_columns) / row_bytes)))
     buffers = [codec.encode(batch) for batch in batches]

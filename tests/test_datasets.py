@@ -1,6 +1,7 @@
 """Shards, manifests and commits."""
 
 import json
+import pickle
 import zlib
 
 import crc32c
@@ -13,6 +14,8 @@ import shardmill
 from oracles import assert_same, feature_lists_of, features_of, payloads_in, shards
 from shardmill import DataError, StorageError
 from shardmill.dataset import packing
+from shardmill.job.reading import open_input
+from shardmill.job.spec import ReadSpec
 
 RANGE = {"shard_size": "100kB-200kB"}
 
@@ -229,3 +232,12 @@ def test_a_stream_of_unknown_length_needs_no_packing(tmp_path, monkeypatch, comp
     assert len(sizes) > 1
     assert all(100_000 <= size <= 200_000 for size in sizes)
     assert_same(shardmill.read(tmp_path / "out").read_all(), table)
+
+
+def test_tasks_carry_a_wide_schema_lightly_and_share_it_on_arrival(tmp_path):
+    manifest = shardmill.write({f"feature_{index}": [1, 2] for index in range(2000)}, tmp_path / "out", num_shards=2)
+    sent = list(map(pickle.dumps, open_input(ReadSpec.of(input=tmp_path / "out")).splits))
+    assert max(map(len, sent)) < len(pickle.dumps(manifest.schema)) / 3
+    first, second = (pickle.loads(each).stored.schema for each in sent)
+    assert first is second
+    assert first == manifest.schema

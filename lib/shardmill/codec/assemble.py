@@ -165,7 +165,8 @@ def _from_wire(values: pa.Array, node: Node) -> pa.Array:
         offsets = values.buffers()[1].address
         if (row := first_invalid_string(offsets, len(values), arrays.data_address(values))) >= 0:
             raise DataError(f"{arrays.shown(values, row)} is not UTF-8 text", "Declare it as binary.", row=row)
-        return values.view(pa.string()).cast(type_)
+        text = values.view(pa.string())
+        return text if type_ == text.type else text.cast(type_)
     if isinstance(type_, pa.StructType):
         return arrays.make_struct(type_, [], len(values), arrays.valid_mask(values))
     if node.repeated and type_ == pa.null():

@@ -10,6 +10,7 @@ from shardmill.codec import arrays, records
 from shardmill.codec.arrays import Ints, Mask
 from shardmill.codec.kernels import decode, keys, outputs, status
 from shardmill.codec.kernels.wire import FEATURE_LISTS, FEATURES, SCALAR, STEPS
+from shardmill.codec.lookup import key_slots, key_table
 from shardmill.codec.records import Block
 from shardmill.errors import DataError
 from shardmill.schema.layout import Form, Kind, Leaf
@@ -27,13 +28,6 @@ class Decoded(NamedTuple):
     leaves: dict[Leaf, pa.Array]
     marked: Mask
     has_feature_lists: bool
-
-
-def key_slots(table: Ints, count: int) -> Ints:
-    """The hash table over the first rows of a kernel's table, with room for all of them."""
-    slots = np.zeros(1 << (4 * len(table) + 512).bit_length(), np.int64)
-    keys.fill_slots(arrays.address(slots), len(slots) - 1, arrays.address(table), count, 8 * table.shape[1])
-    return slots
 
 
 class _Memory:
@@ -63,11 +57,8 @@ class _Memory:
 class Decoder:
     def __init__(self, leaves: list[Leaf]) -> None:
         self._leaves = {leaf: (DECODED_TYPES[leaf.kind], int(leaf.form), leaf.kind == Kind.BYTES) for leaf in leaves}
-        names = [leaf.key.encode() for leaf in leaves]
-        self._keys = pa.py_buffer(bytes(8) + b"".join(names))
-        table = self._blank = np.zeros((len(leaves), len(outputs.FIELDS)), np.int64)
-        table[:, keys.KEY_SIZE] = [len(name) for name in names]
-        table[:, keys.KEY] = self._keys.address + 8 + arrays.offsets_from(table[:, keys.KEY_SIZE])[:-1]
+        table, self._keys = key_table([leaf.key.encode() for leaf in leaves], len(outputs.FIELDS))
+        self._blank = table
         table[:, outputs.KIND] = [leaf.kind for leaf in leaves]
         table[:, outputs.FORM] = [leaf.form for leaf in leaves]
         table[:, outputs.ROW] = -1

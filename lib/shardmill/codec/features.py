@@ -12,6 +12,7 @@ from shardmill.codec import arrays, spelling
 from shardmill.codec.casting import cast, fold
 from shardmill.codec.json_reading import from_json
 from shardmill.codec.json_writing import to_json
+from shardmill.codec.lookup import Lookup
 from shardmill.codec.plain import from_plain, to_plain
 from shardmill.errors import DataError
 from shardmill.schema import types
@@ -32,7 +33,8 @@ class Conversion:
         self._fill = None if feature.fill is None else scalar(feature.fill, self._element)
         self._categories = None
         if feature.categories is not None:
-            self._categories = pa.array([scalar(value, self._element) for value in feature.categories], self._element)
+            known = [scalar(value, self._element) for value in feature.categories]
+            self._categories = Lookup(pa.array(known, self._element))
         # Most features are their column as it is, and wide tables cannot afford to find that out each batch.
         special = feature.pack or feature.sparse or feature.encoding or feature.fill is not None
         self.is_direct = not special and self._plain == feature.value_type

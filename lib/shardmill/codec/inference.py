@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from shardmill.codec import arrays, records
-from shardmill.codec.decoder import key_slots
 from shardmill.codec.kernels import keys, status, survey
 from shardmill.codec.kernels.wire import FEATURE_LISTS
+from shardmill.codec.lookup import key_slots
 from shardmill.codec.records import Block
 from shardmill.errors import DataError
 from shardmill.schema.layout import Kind

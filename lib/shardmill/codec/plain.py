@@ -5,6 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill.codec import arrays
+from shardmill.codec.lookup import Lookup
 from shardmill.errors import BatchTooLongError
 from shardmill.schema import types
 
@@ -52,7 +53,7 @@ def _union_to_struct(array: pa.Array, target: pa.DataType) -> pa.Array:
     return arrays.make_struct(target, [arrays.from_numbers(codes), *members], len(array), None)
 
 
-def from_plain(array: pa.Array, type_: pa.DataType, categories: pa.Array = None) -> pa.Array:
+def from_plain(array: pa.Array, type_: pa.DataType, categories: Lookup | None = None) -> pa.Array:
     """`categories` fixes the values of a dictionary, and their order."""
     if array.type == type_:
         return array
@@ -88,32 +89,36 @@ def from_plain(array: pa.Array, type_: pa.DataType, categories: pa.Array = None)
     return array.view(type_) if pa.types.is_interval(type_) else array.cast(type_)
 
 
-def _dictionary(array: pa.Array, type_: pa.DataType, categories: pa.Array) -> pa.Array:
-    indices = None if categories is None else pc.index_in(array, categories)
+def _dictionary(array: pa.Array, type_: pa.DataType, lookup: Lookup | None) -> pa.Array:
+    categories: pa.Array = lookup and lookup.known
+    indices: pa.Array = lookup and lookup.places(array)
     if indices is not None and indices.null_count > array.null_count and not type_.ordered:
         # With no order to break, other values may follow.
         categories = pc.unique(pa.concat_arrays([categories, pc.unique(array).drop_null()]))
         indices = pc.index_in(array, categories)
     if indices is not None and (type_.ordered or len(categories) <= 2 ** (type_.index_type.bit_width - 1)):
         values = categories
-        arrays.refuse(
-            arrays.numbers(pc.xor(indices.is_null(), array.is_null()).cast(pa.int8()), bool),
-            lambda row: f"{arrays.shown(array, row)} is not one of the feature's categories",
-            "Add it to them.",
-        )
+        if indices.null_count != array.null_count:
+            arrays.refuse(
+                arrays.numbers(pc.xor(indices.is_null(), array.is_null()).cast(pa.int8()), bool),
+                lambda row: f"{arrays.shown(array, row)} is not one of the feature's categories",
+                "Add it to them.",
+            )
     elif array.type.num_fields or isinstance(array.type, pa.StructType) or array.type == pa.null():
         values, indices = array, arrays.from_numbers(np.arange(len(array)), arrays.valid_mask(array))
     else:
         encoded = array.dictionary_encode()
         values, indices = encoded.dictionary, encoded.indices
     try:
-        indices = indices.cast(type_.index_type)
+        indices = indices if indices.type == type_.index_type else indices.cast(type_.index_type)
     except pa.ArrowInvalid:
         raise BatchTooLongError(
             f"{len(values)} distinct values are too many for {types.spell(type_)}",
             "Read it with a schema that gives the dictionary int32 indices.",
         ) from None
-    return pa.DictionaryArray.from_arrays(indices, from_plain(values, type_.value_type), ordered=type_.ordered)
+    return pa.DictionaryArray.from_arrays(
+        indices, from_plain(values, type_.value_type), ordered=type_.ordered, safe=False
+    )
 
 
 def _struct_to_union(array: pa.Array, type_: pa.DataType) -> pa.Array:

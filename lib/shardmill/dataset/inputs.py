@@ -12,6 +12,7 @@ from shardmill.errors import DataError, ShardmillError, StorageError, UsageError
 from shardmill.formats.base import Mark, Stored
 from shardmill.formats.names import Format, format_of
 from shardmill.formats.record_files import is_tfrecord
+from shardmill.formats.shared_schema import SharedSchema
 from shardmill.storage import files
 from shardmill.storage.files import File
 from shardmill.storage.listing import expand, is_hidden, natural_order
@@ -140,11 +141,12 @@ class _Finder:
         if not place.outside_manifest and files.size(place.manifest) is None:
             return None
         manifest, listed = Manifest.load(place.manifest), {}
+        schema = SharedSchema(manifest.schema)
         for shard in manifest.shards:
             file = File(files.join(place.folder, shard.path), shard.bytes)
             end = Mark(shard.bytes, shard.records, shard.crc32c)
             listed[file.path] = Source(
-                file, manifest, Stored(manifest.schema, end, marks=shard.marks, split=manifest.split_of(shard))
+                file, manifest, Stored(schema, end, marks=shard.marks, split=manifest.split_of(shard))
             )
         return listed
 

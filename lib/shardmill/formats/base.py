@@ -11,6 +11,7 @@ import pyarrow as pa
 from shardmill.codec import Codec, arrays, records
 from shardmill.codec.records import Block
 from shardmill.errors import DataError, ShardmillError
+from shardmill.formats.shared_schema import SharedSchema
 from shardmill.schema import RecordType
 from shardmill.schema.binding import Binding, bind
 from shardmill.schema.model import Schema
@@ -45,11 +46,15 @@ class Mark(NamedTuple):
 class Stored:
     """What a manifest says about a file, or about a part of one."""
 
-    schema: Schema
+    shared: SharedSchema
     end: Mark
     start: Mark = Mark(0, 0, 0)  # noqa: RUF009
     marks: tuple[Mark, ...] = ()
     split: str | None = None  # train, test or the like
+
+    @property
+    def schema(self) -> Schema:
+        return self.shared.schema
 
     @property
     def records(self) -> int:

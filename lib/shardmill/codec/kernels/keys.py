@@ -5,10 +5,11 @@ bytes before its end.
 """
 
 from shardmill.codec.kernels.compiler import inline, kernel
-from shardmill.codec.kernels.memory import load64, shift_right, short_loop, store64, wrapping_multiply
+from shardmill.codec.kernels.memory import copy, load64, shift_right, short_loop, store32, store64, wrapping_multiply
 from shardmill.codec.kernels.wire import HIGH_BITS
 
 KEY, KEY_SIZE, MAP = range(3)  # MAP is the tag of the map that holds the key
+KEY_STRIDE = 24  # of a table that has nothing else
 _MIXER = 0x9E3779B97F4A7C15 - 2**64
 
 
@@ -63,4 +64,21 @@ def fill_slots(slots: int, mask: int, rows: int, count: int, stride: int) -> Non
     """`slots` is zeroed, and has mask + 1 entries: a power of two above `count`."""
     for index in range(count):
         row = rows + index * stride
-        store64(find_slot(slots, mask, load64(row, KEY), load64(row, KEY_SIZE), load64(row, MAP)), 0, row)
+        slot = find_slot(slots, mask, load64(row, KEY), load64(row, KEY_SIZE), load64(row, MAP))
+        store64(slot, 0, load64(slot, 0) or row)
+
+
+@kernel
+def look_up(slots: int, mask: int, rows: int, offsets: int, data: int, count: int, places: int) -> int:
+    """Gives each string its row as an int32, or -1, and counts those. `places` has 16 spare bytes at its end."""
+    misses = 0
+    for index in range(count):
+        key, stop = data + load64(offsets, index), data + load64(offsets, index + 1)
+        size = stop - key
+        if stop < data + 8:  # too near the buffer's start to read a word that ends there
+            copy(places + 4 * count + 8, key, size)
+            key = places + 4 * count + 8
+        row = load64(find_slot(slots, mask, key, size, 0), 0)
+        store32(places, index, (row - rows) // KEY_STRIDE if row else -1)
+        misses += not row
+    return misses

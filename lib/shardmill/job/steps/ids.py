@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from shardmill.codec import arrays, hashing, spelling
 from shardmill.codec.casting import cast
+from shardmill.codec.lookup import Lookup
 from shardmill.errors import DataError, SchemaError, excerpt, in_column
 from shardmill.job.steps.rows import Replacing, Rows, as_keys
 from shardmill.job.steps.tallies import MOST_VALUES, Learning
@@ -46,7 +47,7 @@ class Vocabulary(Replacing, Learning):
         if len(set(words)) < len(words):
             twice = pc.value_counts(pa.array(words)).sort("descending", by="counts")[0]["values"].as_py()
             raise SchemaError(f"its vocabulary has {excerpt(twice)} twice", "List each word once.", column=self.name)
-        self._words, self.is_ready = pa.array(words, pa.large_binary()), True
+        self._words, self.is_ready = Lookup(pa.array(words, pa.large_binary())), True
         self.settings |= {"words": len(words), "unknown_id": UNKNOWN}
 
     def seen(self, rows: Rows) -> pa.Array:
@@ -68,7 +69,7 @@ class Vocabulary(Replacing, Learning):
             raise
 
     def side_files(self) -> dict[str, bytes]:
-        words = self._words.cast(spelling.TEXT).to_pylist()
+        words = self._words.known.cast(spelling.TEXT).to_pylist()
         return {self.file_name: f"{json.dumps(words, indent=0, ensure_ascii=False)}\n".encode()}
 
     def apply(self, rows: Rows) -> Rows:
@@ -76,7 +77,7 @@ class Vocabulary(Replacing, Learning):
 
         def looked_up(values: pa.Array) -> pa.Array:
             nonlocal unknown
-            places = pc.index_in(as_keys(values), self._words)
+            places = self._words.places(as_keys(values))
             unknown += places.null_count - values.null_count
             ids = places.fill_null(UNKNOWN - 1).to_numpy().astype(np.int64) + 1
             return arrays.from_numbers(ids, arrays.valid_mask(values))
