@@ -123,6 +123,28 @@ def test_strings_that_parquet_holds_as_dictionaries_give_the_same_records(tmp_pa
     assert shards(tmp_path / "shards")[0].read_bytes() == Codec(table.schema).encode(table).to_pybytes()
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"split": "a=0.5,b=0.5", "split_by": "key"},
+        {"split": "a=0.5,b=0.5"},
+        {"split_column": "key"},
+        {"partition_by": "key"},
+    ],
+    ids=str,
+)
+def test_a_parquet_dictionary_routes_rows_as_its_strings_do(tmp_path, options):
+    rng = random.Random(1)
+    table = pa.table({"key": rng.choices("abcdefgh", k=3000), "word": rng.choices(["", "中", None], k=3000)})
+    pq.write_table(table, source := tmp_path / "in.parquet", 1000)
+    read = shardmill.convert(source, tmp_path / "read", **options)
+    given = shardmill.write(table, tmp_path / "given", **options)
+    assert len(given.shards) > 1
+    assert [(each.path.split("/")[0], each.crc32c) for each in read.shards] == [
+        (each.path.split("/")[0], each.crc32c) for each in given.shards
+    ]
+
+
 def test_a_dictionary_larger_than_a_batch_does_not_shrink_the_batches(tmp_path):
     words = pa.array([f"{index:0200}" for index in range(30_000)]).dictionary_encode()
     pq.write_table(pa.table({"word": words}), source := tmp_path / "in.parquet")

@@ -17,9 +17,8 @@ from shardmill.dataset.manifest import Manifest
 from shardmill.errors import ShardmillError, StorageError, UsageError
 from shardmill.job import stages
 from shardmill.job.destination import Outcome, Run
-from shardmill.job.local import cores
 from shardmill.job.progress import Progress
-from shardmill.job.spec import JobSpec
+from shardmill.job.spec import JobSpec, cores
 from shardmill.job.stages import MapTasks
 from shardmill.job.stats.spec import StatsSpec
 from shardmill.storage import files

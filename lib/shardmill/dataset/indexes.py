@@ -17,7 +17,7 @@ def name_for(shard: str) -> str:
 
 def write(shard: Piece, staging: str, advance: Callable[[int], None]) -> Piece:
     index, start = StagedFile(staging), 0
-    for data, entries in packing.read_span(packing.Span(shard.path, 0, shard.blocks)) if shard.rows else ():
+    for _, data, entries in packing.read_spans([packing.Span(shard.path, 0, shard.blocks)] if shard.rows else []):
         block = records.whole_records(data)
         if block.rows != sum(entry[ROWS] for entry in entries):
             raise packing.missing_piece(shard.path)

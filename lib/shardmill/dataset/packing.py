@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, groupby, pairwise
+from operator import attrgetter
 
 import numpy as np
 import pyarrow as pa
@@ -146,29 +147,34 @@ def assemble(
     spans: list[Span], staging: str, compression: Compression, header: bytes, advance: Callable[[int], None]
 ) -> Piece:
     shard = PieceFile(staging, compression, header)
-    for span in spans:
-        for stored, entries in read_span(span):
-            if span.rows or span.unended:
-                raw = stored if compression == "none" else pa.py_buffer(deflating.inflate(stored))
-                block = Block(raw.slice(0, raw.size - span.unended), entries[0][ROWS])
-                if span.rows:
-                    skipped = records.whole_records(raw, span.rows[0]).data.size
-                    block = records.whole_records(raw.slice(skipped), int(span.rows[1] - span.rows[0]))
-                shard.add(*stored_form(block, compression))
-            else:
-                shard.add(stored, entries)
-            advance(stored.size)
+    for span, stored, entries in read_spans(spans):
+        if span.rows or span.unended:
+            raw = stored if compression == "none" else pa.py_buffer(deflating.inflate(stored))
+            block = Block(raw.slice(0, raw.size - span.unended), entries[0][ROWS])
+            if span.rows:
+                skipped = records.whole_records(raw, span.rows[0]).data.size
+                block = records.whole_records(raw.slice(skipped), int(span.rows[1] - span.rows[0]))
+            shard.add(*stored_form(block, compression))
+        else:
+            shard.add(stored, entries)
+        advance(stored.size)
     return shard.close()
 
 
-def read_span(span: Span) -> Iterator[tuple[pa.Buffer, list[list[int]]]]:
-    ends = offsets_from(span.blocks[:, SIZE])
-    if (files.size(span.path) or 0) < span.start + ends[-1]:
-        raise missing_piece(span.path)
-    with files.reporting(span.path, "read"), files.open_read(span.path) as source:
-        source.seek(span.start)
-        reads = 1 + int(ends[-1]) // _COPY_BYTES
-        for first, stop in pairwise(
-            cutting.even_cuts(span.blocks[:, SIZE], reads) if reads > 1 else (0, len(ends) - 1)
-        ):
-            yield source.read_buffer(int(ends[stop] - ends[first])), span.blocks[first:stop].tolist()
+def read_spans(spans: list[Span]) -> Iterator[tuple[Span, pa.Buffer, list[list[int]]]]:
+    """Their blocks, a few at a time. Neighbours in one file, as a partition's stretches are, open it once."""
+    for path, neighbours in groupby(spans, attrgetter("path")):
+        size = files.size(path)
+        if size is None:
+            raise missing_piece(path)
+        with files.reporting(path, "read"), files.open_read(path) as source:
+            for span in neighbours:
+                entries = span.blocks.tolist()
+                ends = [0, *accumulate(entry[SIZE] for entry in entries)]
+                if size < span.start + ends[-1]:
+                    raise missing_piece(path)
+                source.seek(span.start)
+                reads = 1 + ends[-1] // _COPY_BYTES
+                cuts = cutting.even_cuts(span.blocks[:, SIZE], reads) if reads > 1 else (0, len(entries))
+                for first, stop in pairwise(cuts):
+                    yield span, source.read_buffer(ends[stop] - ends[first]), entries[first:stop]

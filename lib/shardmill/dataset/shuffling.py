@@ -149,9 +149,8 @@ class Buckets:
 
 
 def read(spans: list[Span]) -> Iterator[Block]:
-    for span in spans:
-        for stored, entries in packing.read_span(span):
-            yield Block(stored, sum(entry[ROWS] for entry in entries))
+    for _, stored, entries in packing.read_spans(spans):
+        yield Block(stored, sum(entry[ROWS] for entry in entries))
 
 
 def in_order(load: Load, block_bytes: int) -> Iterator[Block]:

@@ -10,7 +10,7 @@ import pyarrow as pa
 from shardmill.codec import records
 from shardmill.codec.arrays import Ints
 from shardmill.codec.records import Block
-from shardmill.dataset.packing import Span, read_span
+from shardmill.dataset.packing import Span, read_spans
 from shardmill.dataset.pieces import Piece, PieceFile, StagedFile, stored_form
 from shardmill.formats.names import Compression
 
@@ -94,7 +94,7 @@ class PieceWriter:
         ends = [] if self._current is None else [self._current.close()]
         if self._previous is not None and self._previous.size + ends[0].size <= self._most:
             end = ends.pop()
-            for stored, entries in read_span(Span(end.path, end.start, end.blocks)):
+            for _, stored, entries in read_spans([Span(end.path, end.start, end.blocks)]):
                 self._previous.add(stored, entries)
         self._close_previous()
         return self._pieces + ends

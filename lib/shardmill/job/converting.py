@@ -101,7 +101,7 @@ class Converter:
             return iter(())
         if self._writing.copies_records and isinstance(reader, TFRecordReader):
             return reader.read_blocks(splits, self._writing.schema)
-        if self._writing.format == "tfrecord" and not self._steps.steps and not self._keys:
+        if self._writing.format == "tfrecord" and self._steps.only_route:
             reader = reader.with_dictionaries(self.codec.dictionary_columns)
         return (
             part for chunk in reader.read(splits, self._writing.source_schema) for part in self._steps.slices(chunk)

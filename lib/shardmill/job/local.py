@@ -1,6 +1,5 @@
 """The local engine. Its workers are threads, as the kernels and Arrow both run without the GIL."""
 
-import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import CancelledError, ThreadPoolExecutor
@@ -11,12 +10,9 @@ from shardmill.job import stages
 from shardmill.job.destination import Outcome, Run
 from shardmill.job.progress import Progress
 from shardmill.job.reading import Reading
+from shardmill.job.spec import cores
 from shardmill.job.stages import MapTasks, Stage
 from shardmill.schema.model import Schema
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def map_tasks(

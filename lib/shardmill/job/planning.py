@@ -36,6 +36,7 @@ class WriteTask(NamedTuple):
     first_row: int = 0
     expected_bytes: int | None = None  # of its largest split
     expected_total: int | None = None
+    has_spare_core: bool = False
 
 
 class Estimate(NamedTuple):

@@ -18,6 +18,7 @@ from shardmill.job.converting import Converter, Writing
 from shardmill.job.destination import Destination, Outcome
 from shardmill.job.reading import Reading
 from shardmill.job.resuming import Receipts
+from shardmill.job.spec import cores
 from shardmill.job.state import Job
 from shardmill.job.steps import chain
 from shardmill.job.steps.chain import Steps
@@ -194,9 +195,11 @@ def _schedule_writing(job: Job) -> None:
         job.shared = replace(writing, receipts=Receipts(folder, basis, resuming.may_have_receipts(folder)))
     # Parquet files do not concatenate, so one task writes a single one.
     in_one = spec.is_single_file and writing.format == "parquet"
-    job.schedule(
-        "write", planning.write_tasks(job.shared, source.splits, spec.sizes, in_one=in_one, estimates=spec.dry_run)
-    )
+    tasks = planning.write_tasks(job.shared, source.splits, spec.sizes, in_one=in_one, estimates=spec.dry_run)
+    # A caller's own iterator may have to stay in its thread.
+    if spec.engine == "local" and writing.reader.can_reread and len(tasks) < (spec.workers or cores()):
+        tasks = [task._replace(has_spare_core=True) for task in tasks]
+    job.schedule("write", tasks)
     if spec.dry_run:
         expected = [task.expected_total for task in job.tasks]
         size = "" if None in expected else f" about {sum(each or 0 for each in expected) / 1e6:,.1f} MB with"

@@ -26,6 +26,11 @@ _SMALLEST_SHARD = 1000
 _DEFAULT_SIZES = "100MB-200MB"
 
 
+def cores() -> int:
+    """The default number of workers."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 class SizeRange(NamedTuple):
     least: int
     most: int

@@ -1,6 +1,7 @@
 """The write stage: a task's splits to staged pieces."""
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import chain, repeat
@@ -14,6 +15,7 @@ from shardmill.dataset.shuffling import RunWriter
 from shardmill.dataset.writers import GroupWriter, PieceWriter
 from shardmill.formats.base import Advance, BadRow, Chunk
 from shardmill.job.converting import Converter, Outputs, Writing
+from shardmill.job.lookahead import one_ahead
 from shardmill.job.planning import WriteTask
 from shardmill.job.quarantine import Quarantine
 from shardmill.job.reading import unchanged
@@ -66,8 +68,9 @@ class TaskWriter:
 def write(writing: Writing, task: WriteTask, advance: Advance) -> Receipt:
     def work() -> Receipt:
         writer = TaskWriter(writing, task.first_row, task.expected_bytes)
-        with unchanged(task.splits):
-            for chunk in writer.converter.chunks(task.splits):
+        reading = one_ahead if task.has_spare_core else nullcontext
+        with unchanged(task.splits), reading(writer.converter.chunks(task.splits)) as chunks:
+            for chunk in chunks:
                 writer.add(chunk)
                 advance(chunk.weight)
         return writer.close()

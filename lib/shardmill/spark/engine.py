@@ -19,9 +19,8 @@ from pyspark.sql import DataFrame, SparkSession
 from shardmill.errors import ShardmillError, UsageError, needs_extra
 from shardmill.job import remote, stages
 from shardmill.job.destination import Outcome, Run
-from shardmill.job.local import cores
 from shardmill.job.progress import Progress
-from shardmill.job.spec import JobSpec
+from shardmill.job.spec import JobSpec, cores
 from shardmill.job.stages import MapTasks, Stage
 from shardmill.job.stats.spec import StatsSpec
 

@@ -24,7 +24,7 @@ from shardmill.job.engines import tidied
 from shardmill.job.preparing import weigh_splits
 from shardmill.job.progress import Progress
 from shardmill.job.resuming import Receipt
-from shardmill.job.spec import JobSpec, ReadSpec
+from shardmill.job.spec import JobSpec, ReadSpec, cores
 from shardmill.job.tables import joined
 from shardmill.spark.plans import ReadPlan, WritePlan, write_partition
 
@@ -94,7 +94,7 @@ class _Reader(DataSourceReader):
     def partitions(self) -> Sequence[InputPartition]:
         # Spark takes longer over a task than decoding a small one does. A data source is not told its cluster's size.
         sizes = np.array([weigh_splits(task.splits) + 1 for task in self._tasks], np.int64)
-        count = min(max(local.cores(), int(sizes.sum()) // _PARTITION_BYTES), len(sizes))
+        count = min(max(cores(), int(sizes.sum()) // _PARTITION_BYTES), len(sizes))
         cuts = cutting.even_cuts(sizes, count).tolist() if count else []
         return [InputPartition(joined(self._tasks[first:stop])) for first, stop in pairwise(cuts)]
 

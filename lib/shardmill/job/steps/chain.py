@@ -53,6 +53,11 @@ class Steps:
         return all(isinstance(step, splitting.ByFile) for step in self.steps) and self.late_splitting is None
 
     @property
+    def only_route(self) -> bool:
+        """Whether they at most choose each row's split."""
+        return all(isinstance(step, splitting.Splitting) for step in self.steps)
+
+    @property
     def learners(self) -> list[Learning]:
         return [step for step in self.steps if isinstance(step, Learning) and not step.is_ready]
 
