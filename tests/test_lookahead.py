@@ -46,6 +46,18 @@ def test_a_reading_error_names_its_line_and_no_thread_outlives_it(saved, tmp_pat
     assert [thread.is_alive() for thread in reading_threads - {threading.current_thread()}] == [False]
 
 
+def test_a_row_that_is_set_aside_keeps_its_place(saved, tmp_path):
+    source = saved("in.csv", table_text(bad_row=6000))
+    manifest = shardmill.convert(source, tmp_path / "out", schema=SCHEMA, workers=2, on_bad_rows="quarantine")
+    assert (manifest.records, manifest.quarantined) == (19_999, 1)
+    assert "line 6002" in next((tmp_path / "out").glob("_quarantine*")).read_text()
+
+
+def test_tiny_files_are_read_in_place(saved, tmp_path, reading_threads):
+    shardmill.convert([saved(f"{name}.csv", "id,text\n1,a\n") for name in "abc"], tmp_path / "out", workers=2)
+    assert reading_threads == {threading.current_thread()}
+
+
 def test_an_error_ahead_waits_its_turn():
     has_failed = threading.Event()
 

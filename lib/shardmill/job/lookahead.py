@@ -4,7 +4,14 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-from shardmill.formats.base import Chunk
+from shardmill.formats.base import Chunk, Split
+
+_LEAST_WEIGHT = 1 << 20
+
+
+def is_worth_a_thread(splits: list[Split]) -> bool:
+    """Tiny files are mostly Python's work, and two threads would only pass the GIL to and fro."""
+    return sum(split.weight for split in splits) > _LEAST_WEIGHT * len(splits)
 
 
 @contextmanager

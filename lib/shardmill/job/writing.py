@@ -15,7 +15,7 @@ from shardmill.dataset.shuffling import RunWriter
 from shardmill.dataset.writers import GroupWriter, PieceWriter
 from shardmill.formats.base import Advance, BadRow, Chunk
 from shardmill.job.converting import Converter, Outputs, Writing
-from shardmill.job.lookahead import one_ahead
+from shardmill.job.lookahead import is_worth_a_thread, one_ahead
 from shardmill.job.planning import WriteTask
 from shardmill.job.quarantine import Quarantine
 from shardmill.job.reading import unchanged
@@ -68,7 +68,7 @@ class TaskWriter:
 def write(writing: Writing, task: WriteTask, advance: Advance) -> Receipt:
     def work() -> Receipt:
         writer = TaskWriter(writing, task.first_row, task.expected_bytes)
-        reading = one_ahead if task.has_spare_core else nullcontext
+        reading = one_ahead if task.has_spare_core and is_worth_a_thread(task.splits) else nullcontext
         with unchanged(task.splits), reading(writer.converter.chunks(task.splits)) as chunks:
             for chunk in chunks:
                 writer.add(chunk)
