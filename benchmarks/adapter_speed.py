@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import shardmill
-from job_speed import PARQUET, convert, drain, spark_session
+from job_speed import PARQUET, SPARK_ROUNDS, convert, drain, spark_session
 from measuring import Settings, at_least, at_most, heading, in_turns, row
 
 _DICTS_SHARE = 0.25  # of a workload, as rows in Python are slow on every side
@@ -33,7 +33,7 @@ def _time_spark(session: Any, source: Path, folder: Path) -> list[float]:
         partial(shardmill.spark.write_tfrecords, frame, out, mode="overwrite"),
         partial(frame.write.format("tfrecord").mode("overwrite").save, out),
     ]
-    times = in_turns(*writing, before=partial(shutil.rmtree, out, ignore_errors=True))
+    times = in_turns(*writing, rounds=SPARK_ROUNDS, before=partial(shutil.rmtree, out, ignore_errors=True))
     batches, paths = list(shardmill.read(out)), [folder / f"{half}.arrow" for half in range(2)]
     for half, path in enumerate(paths):
         with pa.ipc.new_stream(path, batches[0].schema) as writer:
@@ -44,7 +44,7 @@ def _time_spark(session: Any, source: Path, folder: Path) -> list[float]:
         lambda: shardmill.spark.read_tfrecords(session, out),
         lambda: session.read.format("tfrecord").load(out),
     ]
-    return times + in_turns(*(lambda each=each: _use_every_column(each()) for each in reading))
+    return times + in_turns(*(lambda each=each: _use_every_column(each()) for each in reading), rounds=SPARK_ROUNDS)
 
 
 def spark(settings: Settings) -> None:

@@ -20,6 +20,7 @@ from shardmill.dataset import packing
 
 PARQUET = ["clicks.parquet", "wide.parquet", "embeddings.parquet", "tokens.parquet"]
 TWO_PROCESSES = ["--runner=FnApiRunner", "--direct_num_workers=2", "--direct_running_mode=multi_processing"]
+SPARK_ROUNDS = 5  # as the JVM is still compiling in the first
 QUIET = ["--default_sdk_harness_log_level=ERROR"]
 
 
@@ -71,16 +72,15 @@ def local(settings: Settings) -> None:
                 at_most(job / floor, target),
             )
         if not name.endswith(".csv"):
-            works = (
-                partial(convert, kept, out, to="parquet"),
-                partial(pq.write_table, shardmill.read(kept).read_all(), out),
-            )
+            theirs = partial(pq.write_table, shardmill.read(kept).read_all(), out)
+            works = partial(convert, kept, out, to="parquet"), theirs, partial(theirs, write_page_checksum=True)
             returns.append((source.stem.rpartition("-")[2], *in_turns(*works, rounds=2, before=settings.clear)))
-            del works
+            del works, theirs
     shutil.rmtree(kept)
-    heading("Local engine, back to Parquet, seconds", "workload", "job", "pyarrow from memory", "ratio")
-    for name, job, floor in returns:
-        row(name, job, floor, at_most(job / floor, 1.5))
+    columns = "job", "pyarrow from memory", "ratio", "pyarrow with page checksums, as the job has"
+    heading("Local engine, back to Parquet, seconds", "workload", *columns)
+    for name, job, floor, checked in returns:
+        row(name, job, floor, at_most(job / floor, 1.5), checked)
 
 
 def _tensorflows_gzip(payloads: list[bytes], output: Path) -> None:
@@ -92,7 +92,7 @@ def _tensorflows_gzip(payloads: list[bytes], output: Path) -> None:
 
 
 def gzip(settings: Settings) -> None:
-    columns = "job", "TensorFlow's writer", "ratio", "size over TensorFlow's"
+    columns = "job", "reading alone", "TensorFlow's writer", "ratio", "size over TensorFlow's"
     heading(f"gzip on one core, scale {settings.scale / 4:g}, seconds", "input", *columns)
     out, theirs = settings.output(), settings.output("theirs")
     for name in settings.chosen([*PARQUET, "text.txt"]):
@@ -100,7 +100,8 @@ def gzip(settings: Settings) -> None:
         payloads = shardmill.read(out, record_type="bytes").read_all().column(0).to_pylist()
         ours = partial(convert, source, out, compression="gzip", workers=1)
         job, peer = seconds(ours), seconds(partial(_tensorflows_gzip, payloads, theirs), 1)
-        row(name, job, peer, at_least(peer / job, 5), at_most(ours().bytes / theirs.stat().st_size, 1.35))
+        reading = seconds(partial(pq.read_table, source, use_threads=False)) if name in PARQUET else "-"
+        row(name, job, reading, peer, at_least(peer / job, 5), at_most(ours().bytes / theirs.stat().st_size, 1.35))
 
 
 def _count(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
@@ -124,7 +125,8 @@ def spark(settings: Settings) -> None:
     for name in settings.chosen(PARQUET):
         source = settings.file(name, 2)
         ours = partial(convert, source, settings.output(), engine="spark")
-        job, floor = in_turns(ours, partial(drain, session.read.parquet(str(source))), before=settings.clear)
+        theirs = partial(drain, session.read.parquet(str(source)))
+        job, floor = in_turns(ours, theirs, rounds=SPARK_ROUNDS, before=settings.clear)
         row(name, job, floor, at_most(job / floor, 0.5))
     session.stop()
 
