@@ -21,6 +21,7 @@ from shardmill.dataset import packing
 PARQUET = ["clicks.parquet", "wide.parquet", "embeddings.parquet", "tokens.parquet"]
 TWO_PROCESSES = ["--runner=FnApiRunner", "--direct_num_workers=2", "--direct_running_mode=multi_processing"]
 SPARK_ROUNDS = 5  # as the JVM is still compiling in the first
+_SMALL = 0.25  # a scale that gives one shard, or two
 QUIET = ["--default_sdk_harness_log_level=ERROR"]
 
 
@@ -51,36 +52,43 @@ def _copied_share(source: Path, output: Path) -> tuple[shardmill.Manifest, float
     return manifest, sum(packing.size_of(call.args[0]) for call in assemble.call_args_list) / manifest.bytes
 
 
+def _there(settings: Settings, source: Path, manifest: shardmill.Manifest) -> list[float]:
+    """The floor and the job. A CSV has two jobs: with a schema, and inferred."""
+    out, ways = settings.output(), [{"schema": manifest.schema}, {}] if source.suffix == ".csv" else [{}]
+    jobs = [partial(convert, source, out, **options) for options in ways]
+    return in_turns(partial(_read_and_write, source, out, manifest.bytes), *jobs, before=settings.clear)
+
+
+def _back(settings: Settings, shards: Path) -> list[float]:
+    """The job, pyarrow, and pyarrow with page checksums."""
+    theirs = partial(pq.write_table, shardmill.read(shards).read_all(), settings.output())
+    works = partial(convert, shards, settings.output(), to="parquet"), theirs, partial(theirs, write_page_checksum=True)
+    return in_turns(*works, rounds=2, before=settings.clear)
+
+
 def local(settings: Settings) -> None:
-    out, kept, returns = settings.output(), settings.folder / "shards", []
-    columns = "MB out", "% written once", "job", "pyarrow's floor", "ratio"
+    kept, kept_small, returns = settings.folder / "shards", settings.folder / "small-shards", []
+    at_small = f"ratio at scale {_SMALL * settings.scale:g}"
+    columns = "MB out", "% written once", "job", "pyarrow's floor", "ratio", at_small
     heading(f"Local engine to TFRecord, scale {4 * settings.scale:g}, seconds", "input", *columns)
     for name in settings.chosen([*PARQUET, "blobs.parquet", "sessions.parquet", "clicks.csv", "wide.csv", "text.txt"]):
-        source = settings.file(name, 4)
+        source, small = settings.file(name, 4), settings.file(name, _SMALL)
         manifest, copied = _copied_share(source, kept)
-        ways = {f"{name}, schema": ({"schema": manifest.schema}, 1.5), f"{name}, inferred": ({}, 2.5)}
-        ways = ways if name.endswith(".csv") else {name: ({}, 1.5)}
-        jobs = [partial(convert, source, out, **options) for options, _ in ways.values()]
-        floor, *times = in_turns(partial(_read_and_write, source, out, manifest.bytes), *jobs, before=settings.clear)
-        for (label, (_, target)), job in zip(ways.items(), times, strict=True):
-            row(
-                label,
-                manifest.bytes // 10**6,
-                at_least(100 - 100 * copied, 80),
-                job,
-                floor,
-                at_most(job / floor, target),
-            )
+        floor, *jobs = _there(settings, source, manifest)
+        small_floor, *small_jobs = _there(settings, small, convert(small, kept_small))
+        targets = {f"{name}, schema": 1.5, f"{name}, inferred": 2.5} if name.endswith(".csv") else {name: 1.5}
+        for (label, target), job, small_job in zip(targets.items(), jobs, small_jobs, strict=True):
+            written = manifest.bytes // 10**6, at_least(100 - 100 * copied, 80)
+            row(label, *written, job, floor, at_most(job / floor, target), small_job / small_floor)
         if not name.endswith(".csv"):
-            theirs = partial(pq.write_table, shardmill.read(kept).read_all(), out)
-            works = partial(convert, kept, out, to="parquet"), theirs, partial(theirs, write_page_checksum=True)
-            returns.append((source.stem.rpartition("-")[2], *in_turns(*works, rounds=2, before=settings.clear)))
-            del works, theirs
-    shutil.rmtree(kept)
-    columns = "job", "pyarrow from memory", "ratio", "pyarrow with page checksums, as the job has"
+            (job, floor, checked), (small_job, small_floor, _) = _back(settings, kept), _back(settings, kept_small)
+            returns.append((Path(name).stem, job, floor, checked, at_most(job / floor, 1.5), small_job / small_floor))
+    for folder in kept, kept_small:
+        shutil.rmtree(folder)
+    columns = "job", "pyarrow from memory", "with page checksums, as the job has", "ratio to the first", at_small
     heading("Local engine, back to Parquet, seconds", "workload", *columns)
-    for name, job, floor, checked in returns:
-        row(name, job, floor, at_most(job / floor, 1.5), checked)
+    for cells in returns:
+        row(*cells)
 
 
 def _tensorflows_gzip(payloads: list[bytes], output: Path) -> None:
