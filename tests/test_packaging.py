@@ -114,9 +114,7 @@ def test_the_install_script_leaves_nothing_to_compile(unpacked, source, tmp_path
     done = run(unpacked / "bin/shardmill", "run", "pipeline.yaml", cwd=tmp_path)
     assert COMPILING not in done.stderr
     assert (tmp_path / "out/lines.txt").read_bytes() == (source / "schemas/samples/lines.txt").read_bytes()
-    kernels = sum(
-        path.read_text().count("\n@kernel\n") for path in (source / "lib/shardmill/codec/kernels").glob("*.py")
-    )
+    kernels = sum(path.read_text().count("\n@kernel") for path in (source / "lib/shardmill/codec/kernels").glob("*.py"))
     assert len(list(unpacked.glob(f"{KERNEL_CACHE}/*.nbi"))) == kernels > 0
 
 
