@@ -5,6 +5,7 @@ import shutil
 import time
 from collections.abc import Iterator
 from functools import partial
+from math import inf
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -155,21 +156,23 @@ def _beams_own_path(source: Path, output: Path) -> None:
 
 
 def beam(settings: Settings) -> None:
-    """Start-up is what each side takes on a few rows."""
+    """Start-up is the least that each side ever takes on a few rows, so that a slow spell cannot flatter a job."""
     here = partial(convert, output=settings.output())
     ours = partial(here, engine="beam", engine_args=TWO_PROCESSES + QUIET)
     theirs = partial(_beams_own_path, output=settings.output())
-    few = settings.file("clicks.parquet", 0.002)
-    start, peer_start = in_turns(partial(ours, few), partial(theirs, few), rounds=3, before=settings.clear)
-    title = f"Beam file job, two processes, scale {4 * settings.scale:g}, seconds less start-up"
-    columns = "job", "Beam's own path", "ratio", "local engine", "ratio to that"
-    heading(f"{title} ({start:.1f}, and {peer_start:.1f} for Beam's own)", "input", *columns)
+    few, start, peer_start, results = settings.file("clicks.parquet", 0.002), inf, inf, {}
     for name in settings.chosen(PARQUET):
         source = settings.file(name, 4)
-        (job,) = in_turns(partial(ours, source), rounds=3, before=settings.clear)
+        empty, job = in_turns(partial(ours, few), partial(ours, source), before=settings.clear)
+        peer_empty, peer = in_turns(partial(theirs, few), partial(theirs, source), rounds=1, before=settings.clear)
+        start, peer_start = min(start, empty), min(peer_start, peer_empty)
         # It too waits as long before it writes, as memory that has lain free is slower to fill in a virtual machine.
-        (local,) = in_turns(partial(here, source), rounds=3, before=lambda: (settings.clear(), time.sleep(start)))
-        (peer,) = in_turns(partial(theirs, source), rounds=1, before=settings.clear)
-        job, peer = job - start, peer - peer_start
+        (local,) = in_turns(partial(here, source), before=lambda pause=start: (settings.clear(), time.sleep(pause)))
+        results[name] = job, peer, local
+    title = f"Beam file job, two processes, scale {4 * settings.scale:g}, seconds less start-up"
+    columns = "job", "Beam's own path", "ratio", "ratio with start-up", "local engine", "ratio to that"
+    heading(f"{title} ({start:.1f}, and {peer_start:.1f} for Beam's own)", "input", *columns)
+    for name, (whole, peer_whole, local) in results.items():
+        job, peer = whole - start, peer_whole - peer_start
         ratio = at_least(peer / job, 6) if name in PARQUET[:2] else peer / job
-        row(name, job, peer, ratio, local, at_most(job / local, 1.2))
+        row(name, job, peer, ratio, peer_whole / whole, local, at_most(job / local, 1.2))
