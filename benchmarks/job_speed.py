@@ -166,13 +166,13 @@ def beam(settings: Settings) -> None:
         empty, job = in_turns(partial(ours, few), partial(ours, source), before=settings.clear)
         peer_empty, peer = in_turns(partial(theirs, few), partial(theirs, source), rounds=1, before=settings.clear)
         start, peer_start = min(start, empty), min(peer_start, peer_empty)
-        # It too waits as long before it writes, as memory that has lain free is slower to fill in a virtual machine.
-        (local,) = in_turns(partial(here, source), before=lambda pause=start: (settings.clear(), time.sleep(pause)))
-        results[name] = job, peer, local
+        # These wait as long before they write, as memory that has lain free is slower to fill in a virtual machine.
+        works = partial(here, source), partial(write_plainly, settings.output(), here(source).bytes)
+        results[name] = job, peer, *in_turns(*works, before=lambda pause=start: (settings.clear(), time.sleep(pause)))
     title = f"Beam file job, two processes, scale {4 * settings.scale:g}, seconds less start-up"
-    columns = "job", "Beam's own path", "ratio", "ratio with start-up", "local engine", "ratio to that"
+    columns = "job", "Beam's own path", "ratio", "ratio with start-up", "local engine", "ratio to that", "a plain write"
     heading(f"{title} ({start:.1f}, and {peer_start:.1f} for Beam's own)", "input", *columns)
-    for name, (whole, peer_whole, local) in results.items():
+    for name, (whole, peer_whole, local, plain) in results.items():
         job, peer = whole - start, peer_whole - peer_start
         ratio = at_least(peer / job, 6) if name in PARQUET[:2] else peer / job
-        row(name, job, peer, ratio, peer_whole / whole, local, at_most(job / local, 1.2))
+        row(name, job, peer, ratio, peer_whole / whole, local, at_most(job / local, 1.2), plain)
