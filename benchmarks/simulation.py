@@ -16,7 +16,7 @@ from shardmill.dataset.pieces import MARK_BYTES, Piece
 from shardmill.formats.base import Mark
 from shardmill.job import planning, stages
 from shardmill.job.destination import Run
-from shardmill.job.resuming import Receipt
+from shardmill.job.resume import Receipt
 from shardmill.job.spec import JobSpec
 from shardmill.storage import files
 from shardmill.storage.files import File
@@ -72,8 +72,8 @@ def run(settings: Settings) -> None:
     source, shards = settings.file("clicks.parquet", 0.01), int(_SHARDS * settings.scale)
     job = stages.plan(run := Run.of(JobSpec.of(input=source, output=settings.output())))
     driver, start = _Driver(run.staging, settings.seed), time.perf_counter()
-    split = replace(job.reading.splits[0], weight=_SHARD_BYTES // _SPLITS_IN_A_SHARD)
-    job.reading.splits = [replace(split, start=index, stop=index + 1) for index in range(shards * _SPLITS_IN_A_SHARD)]
+    split = replace(job.reading.sections[0], weight=_SHARD_BYTES // _SPLITS_IN_A_SHARD)
+    job.reading.sections = [replace(split, start=index, stop=index + 1) for index in range(shards * _SPLITS_IN_A_SHARD)]
     driver.seconds = time.perf_counter() - start
     storage = {name: driver.counted(name) for name in ("children", "size", "move")}
     with patch.multiple(files, **storage), patch.object(planning, "_estimate", lambda *_: planning.Estimate()):

@@ -27,7 +27,7 @@ def pin_cpu() -> None:
 def compile_kernels() -> None:
     import numba  # reads the CPU's name on import
 
-    from shardmill.codec import kernels
+    from shardmill import kernels
 
     for module in pkgutil.iter_modules(kernels.__path__, f"{kernels.__name__}."):
         for member in vars(import_module(module.name)).values():

@@ -12,7 +12,7 @@ RUN --mount=type=bind,target=/source \
     && python3 -m pip install --no-cache-dir --constraint /source/constraints.txt uv \
     && uv venv --managed-python --python 3.11 /opt/shardmill \
     && /source/docker/install /opt/shardmill/bin/python pandas \
-    && chown -R spark:spark /opt/shardmill/lib/python3.11/site-packages/shardmill/codec/kernels/__pycache__
+    && chown -R spark:spark /opt/shardmill/lib/python3.11/site-packages/shardmill/kernels/__pycache__
 COPY jobs/spark_job.py /opt/shardmill/jobs/
 
 ENV PATH=/opt/shardmill/bin:$PATH \

@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, Any
 from shardmill.errors import DataError, SchemaError, ShardmillError, StorageError, UsageError
 
 if TYPE_CHECKING:
-    from shardmill.cli.stats.api import stats
+    from shardmill.api import convert, read, stats, write
     from shardmill.dataset.manifest import Manifest
-    from shardmill.job.api import convert, read, write
     from shardmill.schema.model import Schema
 
 __all__ = [
@@ -29,10 +28,10 @@ __all__ = [
 _EXPORTS = {
     "Manifest": "dataset.manifest",
     "Schema": "schema.model",
-    "convert": "job.api",
-    "read": "job.api",
-    "stats": "cli.stats.api",
-    "write": "job.api",
+    "convert": "api",
+    "read": "api",
+    "stats": "api",
+    "write": "api",
 }
 _SUBPACKAGES = ("airflow", "beam", "codec", "spark", "tensorflow")
 

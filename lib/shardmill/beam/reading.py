@@ -13,9 +13,8 @@ from shardmill.codec import Codec
 from shardmill.errors import UsageError
 from shardmill.job import local, remote
 from shardmill.job.progress import Progress
-from shardmill.job.reading import given_schema, open_input
+from shardmill.job.source import Tables, given_schema, open_input, read_tasks
 from shardmill.job.spec import ReadSpec
-from shardmill.job.tables import Tables, read_tasks
 from shardmill.storage import files
 
 Output = Literal["rows", "dicts", "batches"]

@@ -11,9 +11,9 @@ from apache_beam.portability.api import schema_pb2
 from apache_beam.typehints import schemas
 from apache_beam.utils.timestamp import Timestamp
 
-from shardmill.codec import spelling
-from shardmill.codec.casting import cast
-from shardmill.codec.plain import from_plain
+from shardmill.arrays.plain import from_plain
+from shardmill.cells import spelling
+from shardmill.cells.casting import cast
 from shardmill.errors import SchemaError
 from shardmill.schema import types
 

@@ -18,7 +18,7 @@ from shardmill.formats import memory, objects
 from shardmill.job import stages, streams
 from shardmill.job.destination import Destination, Run
 from shardmill.job.engines import tidied
-from shardmill.job.resuming import Receipt
+from shardmill.job.resume import Receipt
 from shardmill.job.spec import JobSpec
 from shardmill.job.stages import Job
 from shardmill.job.streams import StreamWriter

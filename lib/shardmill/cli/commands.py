@@ -123,7 +123,7 @@ def run(
 def infer(inputs: Inputs, **options: Any) -> None:
     """Print the schema that holds the whole input, as YAML."""
     from shardmill.job.local import settle
-    from shardmill.job.reading import open_input
+    from shardmill.job.source import open_input
 
     source = open_input(ReadSpec.of(input=inputs, **options))
     with shown_progress() as progress:
@@ -142,8 +142,8 @@ def export(
     ],
 ) -> None:
     """Print a schema in another tool's language."""
-    from shardmill.job.checking import schema_at
     from shardmill.schema import spark_export, tf_export, tfmd
+    from shardmill.summaries.verification import schema_at
 
     exporters = {"tf": tf_export.to_python, "tfmd": tfmd.to_pbtxt, "spark": spark_export.to_spark_json}
     sys.stdout.write(exporters[target](schema_at(schema)))
@@ -159,9 +159,9 @@ def inspect(
 ) -> None:
     """Show a dataset's schema, its splits, its shards and its first records."""
     from shardmill.cli import inspection
-    from shardmill.job import inspecting
+    from shardmill.summaries.inspection import inspect
 
-    found = inspecting.inspect(ReadSpec.of(input=inputs, **options), head)
+    found = inspect(ReadSpec.of(input=inputs, **options), head)
     (inspection.print_json if as_json else inspection.print_tables)(found)
 
 
@@ -172,12 +172,13 @@ def stats(context: typer.Context, inputs: Inputs, as_json: AsJson = False, **opt
 
     Arguments after -- go to the engine.
     """
-    from shardmill.cli.stats import api, terminal
+    from shardmill import api
+    from shardmill.cli import statistics
 
     spec = context.obj.applied(StatsSpec, {**options, "input": inputs})
     with shown_progress() as progress:
         report = api.run(spec, progress)
-    print(json.dumps(report, allow_nan=False) if as_json else terminal.text(report))
+    print(json.dumps(report, allow_nan=False) if as_json else statistics.text(report))
     if spec.html:
         rendering.say(f"Wrote {rendering.printable(spec.html)}")
 
@@ -192,10 +193,10 @@ def verify(
     as_json: AsJson = False,
 ) -> None:
     """Check every checksum, and every shard against its manifest."""
-    from shardmill.job import checking
+    from shardmill.summaries import verification
 
     with shown_progress() as progress:
-        verdict = checking.verify(inputs, input_manifest, workers, progress)
+        verdict = verification.verify(inputs, input_manifest, workers, progress)
     if as_json:
         print(json.dumps(verdict._asdict() | {"faults": list(map(str, verdict.faults))}))
     else:

@@ -12,12 +12,12 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from shardmill.arrays.plain import to_plain
+from shardmill.cells.json_writing import json_objects, to_json
 from shardmill.cli.rendering import counted, printable, size_text
-from shardmill.codec.json_writing import json_objects, to_json
-from shardmill.codec.plain import to_plain
 from shardmill.errors import DataError
-from shardmill.job.inspecting import FileSummary, Inspection
 from shardmill.schema import types
+from shardmill.summaries.inspection import FileSummary, Inspection
 
 _MOST_FILES = 10
 _MOST_CHARACTERS = 200

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from shardmill.dataset.places import Place
-    from shardmill.job.checking import Verdict
     from shardmill.job.destination import Outcome
+    from shardmill.summaries.verification import Verdict
 
 
 def say(text: str) -> None:

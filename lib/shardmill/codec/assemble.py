@@ -6,13 +6,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardmill.codec import arrays
-from shardmill.codec.arrays import Mask
-from shardmill.codec.casting import cast
-from shardmill.codec.flatten import Rows
-from shardmill.codec.kernels.exact import xor_decimals, xor_doubles
-from shardmill.codec.kernels.utf8 import first_invalid_string
+from shardmill import arrays
+from shardmill.arrays import Mask
+from shardmill.arrays.text import first_not_utf8
+from shardmill.cells.casting import cast
+from shardmill.codec.flatten import Slots
 from shardmill.errors import DataError
+from shardmill.kernels.exact import xor_decimals, xor_doubles
 from shardmill.schema import types
 from shardmill.schema.layout import Leaf, Node
 
@@ -20,9 +20,9 @@ _DOUBLE = pa.float64()
 _MISFIT = "Check the feature's type and shape against the records."
 
 
-def _split(lists: pa.Array) -> tuple[Rows, pa.Array]:
+def _split(lists: pa.Array) -> tuple[Slots, pa.Array]:
     """The decoder's lists start at 0, and its null lists are empty."""
-    return Rows(arrays.offsets_of(lists), arrays.valid_mask(lists)), lists.values
+    return Slots(arrays.offsets_of(lists), arrays.valid_mask(lists)), lists.values
 
 
 class Assembler:
@@ -58,7 +58,7 @@ class Assembler:
         valid = None if any(mask is None for mask in masks) else np.logical_or.reduce(masks)  # type: ignore[arg-type]
         return arrays.make_struct(node.type, fields, len(self._marked), valid)
 
-    def _repeated(self, node: Node) -> tuple[Rows, pa.Array]:
+    def _repeated(self, node: Node) -> tuple[Slots, pa.Array]:
         if node.values:
             rows, values = _split(self._leaves[node.values])
             array = self._scalars(node, values, rows)
@@ -76,13 +76,13 @@ class Assembler:
             array = arrays.with_valid(array, np.frombuffer(nulls, np.int64, len(array)) == 0)
         return rows, array
 
-    def _inner_lists(self, node: Node) -> tuple[Rows, pa.Array]:
+    def _inner_lists(self, node: Node) -> tuple[Slots, pa.Array]:
         inner, values = self._repeated(node.children[0])
         if node.lengths is None:
             size, counts = node.type.list_size, np.diff(inner.offsets)
             arrays.refuse(counts % size != 0, lambda row: f"its {counts[row]} values do not fill the shape", _MISFIT)
             array = pa.Array.from_buffers(node.type, len(values) // size, [None], children=[values])
-            return Rows(inner.offsets // size, inner.present), array
+            return Slots(inner.offsets // size, inner.present), array
         rows, stored = _split(self._leaves[node.lengths])
         lengths = arrays.numbers(stored, np.int64)
         cause = f"the row lengths in {node.lengths.key!r} do not add up to its values"
@@ -93,7 +93,7 @@ class Assembler:
         with arrays.inside_lists(rows.offsets):
             return rows, arrays.make_list(node.type, offsets, values)
 
-    def _companion(self, leaf: Leaf | None, rows: Rows | None) -> pa.Buffer | None:
+    def _companion(self, leaf: Leaf | None, rows: Slots | None) -> pa.Buffer | None:
         """An int64 for each slot, zero where the key is absent. None where no row has it."""
         stored = self._leaves[leaf] if leaf else None
         if leaf is None or stored is None or stored.null_count == len(stored):
@@ -112,7 +112,7 @@ class Assembler:
         dense[np.arange(len(values)) + shifts] = arrays.numbers(values, np.int64)
         return pa.py_buffer(dense)
 
-    def _scalars(self, node: Node, values: pa.Array, rows: Rows | None) -> pa.Array:
+    def _scalars(self, node: Node, values: pa.Array, rows: Slots | None) -> pa.Array:
         if values.type == node.type:
             return values
         if node.rest:
@@ -120,12 +120,12 @@ class Assembler:
         with arrays.inside_lists(rows.offsets if rows else None):
             return _from_wire(values, node)
 
-    def _exact(self, node: Node, singles: pa.Array, rows: Rows | None) -> pa.Array:
+    def _exact(self, node: Node, singles: pa.Array, rows: Slots | None) -> pa.Array:
         """Doubles and decimals: predicted and corrected where we wrote them, and cast where others did."""
         type_, count = node.type, len(singles)
         words = type_.byte_width // 8
         is_double = type_ == _DOUBLE
-        slots = rows if is_double else Rows((rows.offsets if rows else np.arange(count + 1)) * words, None)
+        slots = rows if is_double else Slots((rows.offsets if rows else np.arange(count + 1)) * words, None)
         rest, result = self._companion(node.rest, slots), pa.allocate_buffer(8 * count * words)
         bitmap, source = singles.buffers()
         if is_double:
@@ -147,7 +147,7 @@ class Assembler:
             return array if is_double else arrays.checked(_validated, array, type_, _MISFIT)
 
 
-def _outer_list(type_: pa.DataType, rows: Rows, values: pa.Array) -> pa.Array:
+def _outer_list(type_: pa.DataType, rows: Slots, values: pa.Array) -> pa.Array:
     present = rows.present
     if types.list_size(type_):  # other writers spell null as an empty list
         present = np.diff(rows.offsets) > 0
@@ -162,8 +162,7 @@ def _validated(array: pa.Array) -> pa.Array:
 def _from_wire(values: pa.Array, node: Node) -> pa.Array:
     type_ = node.type
     if types.is_text(type_):
-        offsets = values.buffers()[1].address
-        if (row := first_invalid_string(offsets, len(values), arrays.data_address(values))) >= 0:
+        if (row := first_not_utf8(values)) >= 0:
             raise DataError(f"{arrays.shown(values, row)} is not UTF-8 text", "Declare it as binary.", row=row)
         text = values.view(pa.string())
         return text if type_ == text.type else text.cast(type_)

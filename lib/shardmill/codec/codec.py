@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from shardmill.codec import arrays, records
+from shardmill import arrays
+from shardmill.cells.casting import cast
+from shardmill.codec import records
 from shardmill.codec.assemble import Assembler
-from shardmill.codec.casting import cast
 from shardmill.codec.decoder import DECODED_TYPES, Decoder
-from shardmill.codec.encoder import Columns, Encoder
+from shardmill.codec.encoder import Encoder, LeafBatch
 from shardmill.codec.features import Conversion, derived
 from shardmill.codec.flatten import WIRE_TYPES, flatten, flatten_steps
 from shardmill.codec.records import Block, Pending
@@ -165,7 +166,7 @@ class Codec:
         if sorting.required and batch.select(sorting.required).drop_null().num_rows < batch.num_rows:
             self._store(batch, first_row, self._written)  # which says where
         stored = self._store(batch.select(sorting.inputs), first_row, sorting.others)
-        parts = [Columns(sorting.numbers, batch.select(sorting.ready)), *self._encoder.columns(self._leaves(stored))]
+        parts = [LeafBatch(sorting.numbers, batch.select(sorting.ready)), *self._encoder.columns(self._leaves(stored))]
         return self._encoder.pending(parts, batch.num_rows)
 
     def _sorted(self, schema: pa.Schema, *, takes_dictionaries: bool = True) -> _Sorting:

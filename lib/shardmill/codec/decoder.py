@@ -6,13 +6,14 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shardmill.codec import arrays, records
-from shardmill.codec.arrays import Ints, Mask
-from shardmill.codec.kernels import decode, keys, outputs, status
-from shardmill.codec.kernels.wire import FEATURE_LISTS, FEATURES, SCALAR, STEPS
-from shardmill.codec.lookup import key_slots, key_table
+from shardmill import arrays
+from shardmill.arrays import Ints, Mask
+from shardmill.arrays.lookup import key_slots, key_table
+from shardmill.codec import records
 from shardmill.codec.records import Block
 from shardmill.errors import DataError
+from shardmill.kernels import decode, keys, outputs, status
+from shardmill.kernels.wire import FEATURE_LISTS, FEATURES, SCALAR, STEPS
 from shardmill.schema.layout import Form, Kind, Leaf
 
 DECODED_TYPES = {Kind.BYTES: pa.binary(), Kind.FLOAT: pa.float32(), Kind.INT64: pa.int64()}

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from shardmill.codec import arrays
-from shardmill.codec.arrays import Ints
-from shardmill.codec.kernels import encode, leaves
-from shardmill.codec.kernels.wire import ENTRY_KEY
+from shardmill import arrays
+from shardmill.arrays import Ints
 from shardmill.codec.records import Pending
+from shardmill.kernels import encode, leaves
+from shardmill.kernels.wire import ENTRY_KEY
 from shardmill.schema.layout import Form, Leaf
 
 _inside_capsule = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -19,7 +19,7 @@ _inside_capsule = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_
 )
 
 
-class Columns(NamedTuple):
+class LeafBatch(NamedTuple):
     """Leaf arrays as one batch, which Arrow describes with no Python for each."""
 
     numbers: Ints  # of each column's leaf
@@ -50,11 +50,11 @@ class Encoder:
     def numbers(self, chosen: Iterable[Leaf]) -> Ints:
         return np.array([self._numbers[leaf] for leaf in chosen], np.int64)
 
-    def columns(self, given: Iterable[tuple[Leaf, pa.Array]]) -> list[Columns]:
+    def columns(self, given: Iterable[tuple[Leaf, pa.Array]]) -> list[LeafBatch]:
         held = dict(given)
-        return [Columns(self.numbers(held), pa.record_batch(list(held.values()), [""] * len(held)))] if held else []
+        return [LeafBatch(self.numbers(held), pa.record_batch(list(held.values()), [""] * len(held)))] if held else []
 
-    def pending(self, parts: list[Columns], rows: int) -> Pending:
+    def pending(self, parts: list[LeafBatch], rows: int) -> Pending:
         table = self._blank[:0]
         if parts and rows:
             ranks = self._ranks[np.concatenate([part.numbers for part in parts])]
@@ -63,7 +63,7 @@ class Encoder:
         fixed = arrays.address(table), len(table) - lists, lists if self._is_sequence else -1, int(self._marked)
         return Pending(rows, lambda *range_: encode.encode_rows(*fixed, *range_), held=(self, table, parts))
 
-    def _described(self, part: Columns) -> Ints:
+    def _described(self, part: LeafBatch) -> Ints:
         table = self._blank[part.numbers]
         type_, batch = part.batch.__arrow_c_array__()
         structs = _inside_capsule(type_, b"arrow_schema"), _inside_capsule(batch, b"arrow_array")

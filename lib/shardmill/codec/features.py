@@ -8,12 +8,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardmill.codec import arrays, spelling
-from shardmill.codec.casting import cast, fold
-from shardmill.codec.json_reading import from_json
-from shardmill.codec.json_writing import to_json
-from shardmill.codec.lookup import Lookup
-from shardmill.codec.plain import from_plain, to_plain
+from shardmill import arrays
+from shardmill.arrays.lookup import Lookup
+from shardmill.arrays.plain import from_plain, to_plain
+from shardmill.cells import spelling
+from shardmill.cells.casting import cast, fold
+from shardmill.cells.json_reading import from_json
+from shardmill.cells.json_writing import to_json
 from shardmill.errors import DataError
 from shardmill.schema import types
 from shardmill.schema.model import Feature, scalar

@@ -11,9 +11,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shardmill.codec import arrays
-from shardmill.codec.arrays import Ints, Mask
-from shardmill.codec.kernels.exact import xor_decimals, xor_doubles
+from shardmill import arrays
+from shardmill.arrays import Ints, Mask
+from shardmill.kernels.exact import xor_decimals, xor_doubles
 from shardmill.schema import types
 from shardmill.schema.layout import Kind, Leaf, Node
 
@@ -25,7 +25,7 @@ WIRE_TYPES = frozenset(
 )
 
 
-class Rows(NamedTuple):
+class Slots(NamedTuple):
     """How the slots of a node inside a list fall into rows."""
 
     offsets: Ints
@@ -43,10 +43,10 @@ def flatten_steps(node: Node, array: pa.Array) -> Leaves:
         present = arrays.valid_mask(array)
         if leaf.is_companion and (needed := arrays.valid_mask(cells)) is not None:
             present = _any_in_rows(needed, offsets)
-        yield leaf, Rows(offsets, present).of(cells)
+        yield leaf, Slots(offsets, present).of(cells)
 
 
-def flatten(node: Node, array: pa.Array, rows: Rows | None) -> Leaves:
+def flatten(node: Node, array: pa.Array, rows: Slots | None) -> Leaves:
     if node.values:
         yield from _scalars(node, node.values, array, rows)
     elif types.is_list(node.type):
@@ -64,23 +64,23 @@ def flatten(node: Node, array: pa.Array, rows: Rows | None) -> Leaves:
         yield from _companion(node.nulls, (~valid).astype(np.int64), rows)
 
 
-def _list(node: Node, array: pa.Array, rows: Rows | None) -> Leaves:
+def _list(node: Node, array: pa.Array, rows: Slots | None) -> Leaves:
     offsets, values = arrays.list_parts(array)
     valid = arrays.valid_mask(array)
     if rows is None:
-        inner = Rows(offsets, valid)
+        inner = Slots(offsets, valid)
     elif node.lengths:
-        inner = Rows(offsets[rows.offsets], rows.present)
+        inner = Slots(offsets[rows.offsets], rows.present)
     else:  # a null keeps its places, so that the shape holds
         size = node.type.list_size
         values = values if valid is None else arrays.spread(values, np.repeat(valid, size))
-        inner = Rows(rows.offsets * size, rows.present)
+        inner = Slots(rows.offsets * size, rows.present)
     yield from flatten(node.children[0], values, inner)
     if rows and node.lengths:
         yield node.lengths, rows.of(arrays.from_numbers(np.diff(offsets)))
 
 
-def _scalars(node: Node, leaf: Leaf, array: pa.Array, rows: Rows | None) -> Leaves:
+def _scalars(node: Node, leaf: Leaf, array: pa.Array, rows: Slots | None) -> Leaves:
     values = _wire_values(array, leaf.kind)
     if rows and values.null_count:
         width = node.type.byte_width if pa.types.is_fixed_size_binary(node.type) else 0
@@ -106,7 +106,7 @@ def _wire_values(array: pa.Array, kind: Kind) -> pa.Array:
     return array.cast(pa.int64())
 
 
-def _rest(array: pa.Array, singles: NDArray[np.float32], rows: Rows | None) -> tuple[Ints, Rows | None, Any]:
+def _rest(array: pa.Array, singles: NDArray[np.float32], rows: Slots | None) -> tuple[Ints, Slots | None, Any]:
     """What the float32s lack, how it falls into rows, and where a reader could not do without it."""
     count, words = len(array), array.type.byte_width // 8
     given, rest = arrays.numbers(array, np.int64, words), arrays.allocate(count * words, np.int64)
@@ -118,7 +118,7 @@ def _rest(array: pa.Array, singles: NDArray[np.float32], rows: Rows | None) -> t
         wild = np.empty(count, bool)
         xor_decimals(*places, count, words, array.type.scale, arrays.address(wild))
         needed = (rest != 0) | np.repeat(wild, words)
-        rows = Rows((rows.offsets if rows else np.arange(count + 1)) * words, None)
+        rows = Slots((rows.offsets if rows else np.arange(count + 1)) * words, None)
     if (valid := arrays.valid_mask(array)) is not None:
         valid = np.repeat(valid, words)
         rest *= valid
@@ -126,7 +126,7 @@ def _rest(array: pa.Array, singles: NDArray[np.float32], rows: Rows | None) -> t
     return rest, rows, needed
 
 
-def _companion(leaf: Leaf, values: Ints, rows: Rows | None, needed: Mask | None = None) -> Leaves:
+def _companion(leaf: Leaf, values: Ints, rows: Slots | None, needed: Mask | None = None) -> Leaves:
     """A value for each slot, written only in the rows that need any."""
     needed = values != 0 if needed is None else needed
     if not needed.any():
@@ -134,7 +134,7 @@ def _companion(leaf: Leaf, values: Ints, rows: Rows | None, needed: Mask | None 
     if rows is None:
         yield leaf, arrays.from_numbers(values, needed)
     else:
-        yield leaf, Rows(rows.offsets, _any_in_rows(needed, rows.offsets)).of(arrays.from_numbers(values))
+        yield leaf, Slots(rows.offsets, _any_in_rows(needed, rows.offsets)).of(arrays.from_numbers(values))
 
 
 def _any_in_rows(flags: Mask, offsets: Ints) -> Mask:

@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from shardmill.codec import arrays, records
-from shardmill.codec.kernels import keys, status, survey
-from shardmill.codec.kernels.wire import FEATURE_LISTS
-from shardmill.codec.lookup import key_slots
+from shardmill import arrays
+from shardmill.arrays.lookup import key_slots
+from shardmill.codec import records
 from shardmill.codec.records import Block
 from shardmill.errors import DataError
+from shardmill.kernels import keys, status, survey
+from shardmill.kernels.wire import FEATURE_LISTS
 from shardmill.schema.layout import Kind
 from shardmill.schema.model import Feature, Schema
 

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from shardmill.codec import arrays
-from shardmill.codec.kernels import framing, ordering, status
-from shardmill.codec.kernels.encode import SLACK
-from shardmill.codec.kernels.wire import MOST_RECORD_BYTES
+from shardmill import arrays
+from shardmill.arrays import hashing
 from shardmill.errors import DataError
+from shardmill.kernels import framing, ordering, status
+from shardmill.kernels.encode import SLACK
+from shardmill.kernels.wire import MOST_RECORD_BYTES
 
 _RESTORE = "Restore the file from its source, or write it again."
 _NOT_EXAMPLES = "If the records are not Examples, read them with --record-type bytes."
@@ -24,6 +25,8 @@ _FAULTS = {
     status.KEY_NOT_UTF8: ("it is not an Example, as a key is not UTF-8", _NOT_EXAMPLES),
 }
 _UNLIMITED = 2**62
+HEADER_BYTES = framing.HEADER
+MOST_FRAMED_BYTES = framing.HEADER + MOST_RECORD_BYTES + framing.FOOTER
 
 
 class Block(NamedTuple):
@@ -91,7 +94,7 @@ def grouped(blocks: list[Block], groups: arrays.Ints) -> Iterator[tuple[int, Blo
         yield group, Block(data, stop - first), order[first:stop]
 
 
-def split(block: Block, size: int) -> Iterator[Block]:
+def smaller_blocks(block: Block, size: int) -> Iterator[Block]:
     """Smaller blocks: each of at most `size` bytes, or one record."""
     if 0 < block.data.size <= size:
         yield block
@@ -155,3 +158,58 @@ class Pending:
                 expected = int(1.1 * used * self._rows / row) if row else 0
                 buffer.resize(min(max(expected, int(1.5 * buffer.size)), 256 * buffer.size))
         return buffer.slice(0, used)
+
+
+def fingerprints(block: Block) -> hashing.Hashes:
+    """The hash of each record's payload."""
+    return hashing.of_ranges(offsets(block), block.data.address, framing.HEADER, framing.FOOTER)
+
+
+class Cutter:
+    """Takes whole records from the start of a buffer, with their lengths checked."""
+
+    def __init__(self, most_rows: int) -> None:
+        self._most_rows = most_rows
+        self.unread = pa.py_buffer(b"")
+        self.taken: Block | DataError = Block(self.unread, 0)
+
+    def __call__(self, buffer: pa.Buffer, is_last: bool) -> int:
+        self.unread = buffer
+        self.taken = block = whole_records(buffer, self._most_rows)
+        if is_last and not block.rows:
+            raise cut_short(0)
+        return int(block.data.size)
+
+
+class Salvager(Cutter):
+    """Takes intact records, or else the damaged bytes up to where a record may start."""
+
+    _is_lost = False  # between a damaged length and the next record
+
+    def __call__(self, buffer: pa.Buffer, is_last: bool) -> int:
+        self.unread, start = buffer, buffer.address
+        code, whole, _ = framing.count_records(start, start + buffer.size, self._most_rows)
+        if intact := framing.unframe(start, whole, 0, 0)[1]:
+            self.taken, self._is_lost = whole_records(buffer, intact), False
+            return int(self.taken.data.size)
+        if not (whole or code or is_last):
+            return 0
+        if not self._is_lost:
+            self.taken = fault(status.BAD_PAYLOAD_CRC if whole else code, 0) if whole or code else cut_short(0)
+        if whole:
+            size = int(whole_records(buffer, 1).data.size)
+            after = buffer[size : size + framing.HEADER].to_pybytes()
+            if len(after) < framing.HEADER and not is_last:
+                return 0
+            # Its length holds if a record follows. A search could find records that its payload only quotes.
+            if not after or starts_with_record(after):
+                self.taken, self._is_lost = fault(status.BAD_PAYLOAD_CRC, 0), False
+                return size
+        skipped = 1 + framing.next_header(start + 1, buffer.size - 1)
+        self._is_lost = buffer.size - skipped < framing.HEADER
+        return int(buffer.size if is_last and self._is_lost else skipped)
+
+
+def payload_at(data: pa.Buffer, row: int) -> bytes:
+    record = whole_records(data.slice(whole_records(data, row).data.size), 1).data
+    return bytes(record[framing.HEADER : record.size - framing.FOOTER].to_pybytes())

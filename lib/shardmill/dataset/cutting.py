@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from shardmill.codec.arrays import Ints, offsets_from
+from shardmill.arrays import Ints, offsets_from
 
 
 def even_cuts(sizes: Ints, count: int) -> Ints:

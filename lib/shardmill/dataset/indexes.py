@@ -4,7 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from shardmill.codec import arrays, records, spelling
+from shardmill import arrays
+from shardmill.cells import spelling
+from shardmill.codec import records
 from shardmill.dataset import packing
 from shardmill.dataset.pieces import ROWS, Piece, StagedFile
 

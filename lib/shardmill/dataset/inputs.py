@@ -9,10 +9,9 @@ from shardmill.dataset import partitions
 from shardmill.dataset.manifest import Manifest
 from shardmill.dataset.places import INTENT, MANIFEST, WORK, Place
 from shardmill.errors import DataError, ShardmillError, StorageError, UsageError, did_you_mean
-from shardmill.formats.base import Mark, Stored
+from shardmill.formats.base import Mark, SharedSchema, Stored
 from shardmill.formats.names import Format, format_of
-from shardmill.formats.record_files import is_tfrecord
-from shardmill.formats.shared_schema import SharedSchema
+from shardmill.formats.tfrecord.framing import is_tfrecord
 from shardmill.storage import files
 from shardmill.storage.files import File
 from shardmill.storage.listing import expand, is_hidden, natural_order
@@ -28,7 +27,7 @@ _REWRITE = "Restore the dataset, or write it again."
 
 
 @dataclass(frozen=True)
-class Source:
+class InputFile:
     file: File
     manifest: Manifest | None = None
     stored: Stored | None = None
@@ -38,7 +37,7 @@ class Source:
 
 @dataclass
 class Inputs:
-    sources: list[Source] = field(default_factory=list)
+    entries: list[InputFile] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)  # side files in folders
 
 
@@ -60,37 +59,37 @@ def discover(
     """
     every = list(paths)
     finder = _Finder(output, on_fault, {every[0]: files.absolute(manifest)} if manifest else {}, checks_sizes)
-    found: dict[str, Source] = {}
+    found: dict[str, InputFile] = {}
     for path in every:
         named, folders = expand(path)
         is_literal = folders == [path] or [file.path for file in named] == [path]
         if not is_literal:
             named = [file for file in named if not finder.is_output(file.path)]
-        sources = [
+        entries = [
             *map(finder.file if is_literal else finder.matched, named),
-            *(source for folder in folders for source in finder.folder(folder)),
+            *(entry for folder in folders for entry in finder.folder(folder)),
         ]
-        if not sources and not finder.faults:
+        if not entries and not finder.faults:
             if any(files.is_folder(files.join(folder, WORK)) for folder in folders):
                 raise _incomplete(path)
             cause = "it holds no data files" if folders else "no file, folder or glob matches this"
             raise StorageError(cause, "Check the path.", path=path)
         # As in Spark, only the folders below what was named give columns.
         root = path if is_literal else files.parent(re.split(r"[*?\[]", path)[0])
-        for source in sorted(sources, key=lambda source: natural_order(source.file.path)):
-            found.setdefault(source.file.path, _with_folders(source, root))
+        for entry in sorted(entries, key=lambda entry: natural_order(entry.file.path)):
+            found.setdefault(entry.file.path, _with_folders(entry, root))
     return Inputs(list(found.values()), finder.skipped)
 
 
-def of_split(sources: list[Source], name: str) -> list[Source]:
-    if chosen := [source for source in sources if source.stored and source.stored.split == name]:
+def of_split(entries: list[InputFile], name: str) -> list[InputFile]:
+    if chosen := [entry for entry in entries if entry.stored and entry.stored.split == name]:
         return chosen
-    known = {source.stored.split: None for source in sources if source.stored and source.stored.split}
+    known = {entry.stored.split: None for entry in entries if entry.stored and entry.stored.split}
     raise UsageError(f"the input has no split {name!r}", did_you_mean(name, filter(None, known)) or "It has no splits.")
 
 
-def _with_folders(source: Source, root: str) -> Source:
-    path, manifest = source.file.path, source.manifest
+def _with_folders(entry: InputFile, root: str) -> InputFile:
+    path, manifest = entry.file.path, entry.manifest
     name = files.name(path) if path == root else files.relative(path, root)
     values = partitions.values_in(name.rpartition("/")[0])
     if manifest is not None:
@@ -100,7 +99,7 @@ def _with_folders(source: Source, root: str) -> Source:
             for pair in dict([*values, *own]).items()
             if pair[0] in manifest.folder_columns or pair[0] not in manifest.partition_by
         )
-    return replace(source, folders=values, name=name)
+    return replace(entry, folders=values, name=name)
 
 
 def _incomplete(path: str) -> DataError:
@@ -134,7 +133,7 @@ class _Finder:
     def is_output(self, path: str) -> bool:
         return self._output is not None and f"{path}/".startswith(f"{self._output}/")
 
-    def _read_manifest(self, path: str, is_file: bool) -> dict[str, Source] | None:
+    def _read_manifest(self, path: str, is_file: bool) -> dict[str, InputFile] | None:
         place = Place(path, is_file, self._outside.get(path))
         if files.size(place.intent) is not None:
             raise _incomplete(place.path)
@@ -145,7 +144,7 @@ class _Finder:
         for shard in manifest.shards:
             file = File(files.join(place.folder, shard.path), shard.bytes)
             end = Mark(shard.bytes, shard.records, shard.crc32c)
-            listed[file.path] = Source(
+            listed[file.path] = InputFile(
                 file, manifest, Stored(schema, end, marks=shard.marks, split=manifest.split_of(shard))
             )
         return listed
@@ -154,7 +153,7 @@ class _Finder:
         found, folders = files.children(folder)
         return {*(file.path for file in found), *folders}
 
-    def _dataset(self, folder: str, may_be_split: bool) -> dict[str, Source] | None:
+    def _dataset(self, folder: str, may_be_split: bool) -> dict[str, InputFile] | None:
         """The shards of the dataset that a folder is, or is a split or a partition of."""
         if (listed := self._listed(folder, False)) is not None:
             return listed
@@ -162,7 +161,7 @@ class _Finder:
             return self._dataset(files.parent(folder), may_be_split)
         return self._around(folder) if may_be_split else None
 
-    def _dataset_around(self, split: str) -> dict[str, Source] | None:
+    def _dataset_around(self, split: str) -> dict[str, InputFile] | None:
         try:
             listed = self._listed(files.parent(split), False)
         except StorageError:  # a user may be allowed only the folder itself
@@ -170,24 +169,24 @@ class _Finder:
         manifest = next(iter(listed.values())).manifest if listed else None
         return listed if manifest and files.name(split) in manifest.splits else None
 
-    def file(self, file: File, neighbours: Container[str] | None = None) -> Source:
+    def file(self, file: File, neighbours: Container[str] | None = None) -> InputFile:
         """`neighbours` has the paths beside it, which saves asking after each file's own manifest."""
         place, listed = Place(file.path, is_file=True), None
         if neighbours is None or place.manifest in neighbours or place.intent in neighbours or place.work in neighbours:
             listed = self._listed(file.path, True)
         listed = listed or self._dataset(files.parent(file.path), bool(_OUR_SHARD.search(file.path)))
         if listed is None or file.path not in listed:
-            return Source(file)
-        source = listed[file.path]
-        if source.file.size != file.size and (self._checks_sizes or format_of(file.path) not in (None, "tfrecord")):
-            cause = f"it has {file.size} bytes, but its manifest says {source.file.size}"
+            return InputFile(file)
+        entry = listed[file.path]
+        if entry.file.size != file.size and (self._checks_sizes or format_of(file.path) not in (None, "tfrecord")):
+            cause = f"it has {file.size} bytes, but its manifest says {entry.file.size}"
             self._fault(DataError(cause, _REWRITE, path=file.path))
-        return replace(source, file=file)
+        return replace(entry, file=file)
 
-    def matched(self, file: File) -> Source:
+    def matched(self, file: File) -> InputFile:
         return self.file(file, self._names(files.parent(file.path)))
 
-    def folder(self, folder: str) -> list[Source]:
+    def folder(self, folder: str) -> list[InputFile]:
         # An output inside the input folder is no input, unless it is that very folder.
         excludes = not self.is_output(folder)
         every = files.children(folder, recursive=True)[0]
@@ -200,43 +199,43 @@ class _Finder:
         for shard in sorted({shard for home in homes for shard in self._dataset(home, has_ours) or ()} - paths):
             if shard.startswith(f"{folder}/"):
                 self._fault(DataError("its manifest lists this shard, but it is missing", _REWRITE, path=shard))
-        sources = []
+        entries = []
         for file in every:
             if is_hidden(files.relative(file.path, folder)):
                 continue
-            source = self.file(file, paths)
-            if source.manifest is None and _SIDE_FILE.fullmatch(files.name(file.path)):
+            entry = self.file(file, paths)
+            if entry.manifest is None and _SIDE_FILE.fullmatch(files.name(file.path)):
                 self.skipped.append(file.path)
-            elif source.manifest is None and self._dataset(files.parent(file.path), has_ours) is not None:
+            elif entry.manifest is None and self._dataset(files.parent(file.path), has_ours) is not None:
                 remedy = "Move it away, or name the files to read with a glob."
                 self._fault(DataError("it lies in a dataset whose manifest does not list it", remedy, path=file.path))
             else:
-                sources.append(source)
-        return sources
+                entries.append(entry)
+        return entries
 
 
-def _format(source: Source) -> Format | None:
-    if source.manifest:
-        return source.manifest.format
-    if (named := format_of(source.file.path)) or not source.file.size:
+def _format(entry: InputFile) -> Format | None:
+    if entry.manifest:
+        return entry.manifest.format
+    if (named := format_of(entry.file.path)) or not entry.file.size:
         return named
-    with files.open_read(source.file.path) as stream:
+    with files.open_read(entry.file.path) as stream:
         if stream.read(4) == b"PAR1":
             return "parquet"
-    if is_tfrecord(source.file):
+    if is_tfrecord(entry.file):
         return "tfrecord"
     raise DataError(
         "neither its name nor its content tells its format",
         "Say which it is with --from, or leave it out with a glob.",
-        path=source.file.path,
+        path=entry.file.path,
     )
 
 
-def common_format(sources: list[Source]) -> Format:
+def common_format(entries: list[InputFile]) -> Format:
     first: dict[Format, str] = {}
-    for source, format in zip(sources, files.in_parallel(_format, sources), strict=True):
+    for entry, format in zip(entries, files.in_parallel(_format, entries), strict=True):
         if format:
-            first.setdefault(format, source.file.path)
+            first.setdefault(format, entry.file.path)
     if len(first) > 1:
         raise DataError(
             "the input mixes formats: " + " but ".join(f"{path} is {format}" for format, path in first.items()),

@@ -12,9 +12,9 @@ from shardmill.dataset import Mode, indexes, partitions
 from shardmill.dataset.manifest import Manifest, Shard
 from shardmill.dataset.places import MANIFEST, SUCCESS, WORK, Place
 from shardmill.errors import DataError, StorageError, listing
-from shardmill.formats import tfrecord
-from shardmill.formats.base import ReadOptions, Split, batch_bytes
-from shardmill.formats.record_files import compression_of
+from shardmill.formats.base import ReadOptions, Section, batch_bytes
+from shardmill.formats.tfrecord.framing import compression_of
+from shardmill.formats.tfrecord.reader import TFRecordReader
 from shardmill.storage import files
 from shardmill.storage.files import File
 from shardmill.storage.listing import is_hidden, natural_order
@@ -157,11 +157,11 @@ def _folder(name: str) -> str:
 
 def _adopted(place: Place, sizes: dict[str, int]) -> Manifest:
     """A manifest for shards that another tool wrote. It takes a read of them all."""
-    reader = tfrecord.TFRecordReader(ReadOptions(0))
+    reader = TFRecordReader(ReadOptions(0))
 
     def describe(name: str) -> tuple[Shard, RecordFacts, str]:
         file = File(files.join(place.folder, name), sizes[name])
-        records, facts = reader.survey(Split(file, 0, -1, 0), lambda _: None)
+        records, facts = reader.survey(Section(file, 0, -1, 0), lambda _: None)
         return Shard(name, records, file.size, file_checksum(file.path)), facts, compression_of(file)
 
     shards, facts, compressions = zip(*files.in_parallel(describe, sorted(sizes, key=natural_order)), strict=True)

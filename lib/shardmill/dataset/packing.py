@@ -8,8 +8,8 @@ from operator import attrgetter
 import numpy as np
 import pyarrow as pa
 
+from shardmill.arrays import Ints, offsets_from
 from shardmill.codec import records
-from shardmill.codec.arrays import Ints, offsets_from
 from shardmill.codec.records import Block
 from shardmill.dataset import cutting
 from shardmill.dataset.pieces import ROWS, SIZE, Piece, PieceFile, stored_form
@@ -33,14 +33,14 @@ class Span:
 
 
 # A shard is a piece as it stands, or spans to copy.
-Recipe = Piece | list[Span]
+ShardPlan = Piece | list[Span]
 
 
 def size_of(spans: list[Span]) -> int:
     return sum(int(span.blocks[:, SIZE].sum()) for span in spans)
 
 
-class _Run:
+class _Neighbours:
     """Consecutive pieces, seen as one list of blocks."""
 
     def __init__(self, pieces: list[Piece]) -> None:
@@ -60,27 +60,27 @@ class _Run:
             first, index = first + len(blocks), index + 1
         return spans
 
-    def recipe(self, first: int, stop: int) -> Recipe:
+    def plan(self, first: int, stop: int) -> ShardPlan:
         index = int(np.searchsorted(self._firsts, first))
         is_whole = first < stop and self._firsts[index : index + 2].tolist() == [first, stop]
         return self._pieces[index] if is_whole and self._pieces[index].is_shard else self.spans(first, stop)
 
 
-def by_size(pieces: list[Piece], least: int, most: int, compression: Compression) -> list[Recipe]:
+def by_size(pieces: list[Piece], least: int, most: int, compression: Compression) -> list[ShardPlan]:
     """Pieces in range stay as they are. The others are joined and cut anew, with as few neighbours as will do."""
     overhead = deflating.overhead(compression)
     bounds = least - overhead, most - overhead
     misfits = [not (piece.is_shard and least <= piece.size <= most) for piece in pieces]
-    done: list[tuple[int, list[Recipe]]] = []  # each with the index of its first piece
+    done: list[tuple[int, list[ShardPlan]]] = []  # each with the index of its first piece
     stop = 0
     while stop < len(pieces):
         first, stop, reach = stop, stop + 1, 1
-        recipes: list[Recipe] = [pieces[first]]
+        plans: list[ShardPlan] = [pieces[first]]
         while misfits[first] or reach > 1:
             while stop < len(pieces) and misfits[stop]:
                 stop += 1
-            run = _Run(pieces[first:stop])
-            sizes = run.column(SIZE)
+            neighbours = _Neighbours(pieces[first:stop])
+            sizes = neighbours.column(SIZE)
             is_all = first == 0 and stop == len(pieces)
             cuts = cutting.cuts_in_range(sizes, *bounds)
             if cuts is None and (is_all or sizes.sum() >= least):
@@ -88,7 +88,7 @@ def by_size(pieces: list[Piece], least: int, most: int, compression: Compression
                 if not is_all and np.diff(offsets_from(sizes)[cuts]).min() < bounds[0]:
                     cuts = None
             if cuts is not None:
-                recipes = [run.recipe(*pair) for pair in pairwise(cuts.tolist())]
+                plans = [neighbours.plan(*pair) for pair in pairwise(cuts.tolist())]
                 break
             # Take in neighbours, from each side in turn and twice as many each time.
             for step in range(reach, 2 * reach):
@@ -97,48 +97,50 @@ def by_size(pieces: list[Piece], least: int, most: int, compression: Compression
                 else:
                     stop = min(stop + 1, len(pieces))
             reach *= 2
-        done.append((first, recipes))
-    return [recipe for _, recipes in done for recipe in recipes] or [[]]
+        done.append((first, plans))
+    return [plan for _, plans in done for plan in plans] or [[]]
 
 
-def by_count(pieces: list[Piece], count: int) -> list[Recipe]:
+def by_count(pieces: list[Piece], count: int) -> list[ShardPlan]:
     """Shards whose numbers of records differ by at most one."""
-    run = _Run(pieces)
-    ends = offsets_from(run.column(ROWS))
+    neighbours = _Neighbours(pieces)
+    ends = offsets_from(neighbours.column(ROWS))
     total = int(ends[-1])
-    recipes: list[Recipe] = []
+    plans: list[ShardPlan] = []
     for start, stop in pairwise(-(-index * total // count) for index in range(count + 1)):
         first, last = int(np.searchsorted(ends, start)), int(np.searchsorted(ends, stop, "right")) - 1
 
         def part(block: int, start: int = start, stop: int = stop) -> list[Span]:
-            (span,) = run.spans(block, block + 1)
+            (span,) = neighbours.spans(block, block + 1)
             base = int(ends[block])
             return [Span(span.path, span.start, span.blocks, (max(start - base, 0), min(stop, ends[block + 1]) - base))]
 
         if start == stop:
-            recipes.append([])
+            plans.append([])
         elif first > last:
-            recipes.append(part(last))
+            plans.append(part(last))
         elif (ends[first], ends[last]) == (start, stop):
-            recipes.append(run.recipe(first, last))
+            plans.append(neighbours.plan(first, last))
         else:
             before = part(first - 1) if ends[first] > start else []
-            recipes.append([*before, *run.spans(first, last), *(part(last) if ends[last] < stop else [])])
-    return recipes
+            plans.append([*before, *neighbours.spans(first, last), *(part(last) if ends[last] < stop else [])])
+    return plans
 
 
 def without_ending(pieces: list[Piece], size: int) -> list[Span]:
     """All the blocks, less their last bytes."""
-    run = _Run(pieces)
-    count = len(run.column(ROWS))
-    last = [Span(span.path, span.start, span.blocks, unended=size) for span in run.spans(max(count - 1, 0), count)]
-    return [*run.spans(0, count - 1), *last] if count else []
+    neighbours = _Neighbours(pieces)
+    count = len(neighbours.column(ROWS))
+    last = [
+        Span(span.path, span.start, span.blocks, unended=size) for span in neighbours.spans(max(count - 1, 0), count)
+    ]
+    return [*neighbours.spans(0, count - 1), *last] if count else []
 
 
 def missing_piece(path: str) -> StorageError:
     return StorageError(
         "a worker staged this file, but it is missing or has changed",
-        "Give an output that every worker and the driver share, and run one job at a time on it.",
+        "Give an output that every worker and the driver share, and neighbours one job at a time on it.",
         path=path,
     )
 

@@ -7,10 +7,10 @@ from urllib.parse import unquote
 import numpy as np
 import pyarrow as pa
 
-from shardmill.codec import arrays
-from shardmill.codec.arrays import Ints
-from shardmill.codec.casting import spell_cells
-from shardmill.codec.plain import to_plain
+from shardmill import arrays
+from shardmill.arrays import Ints
+from shardmill.arrays.plain import to_plain
+from shardmill.cells.casting import spell_cells
 from shardmill.errors import DataError, excerpt, in_column
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"

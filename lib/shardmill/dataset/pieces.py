@@ -9,7 +9,7 @@ import crc32c
 import numpy as np
 import pyarrow as pa
 
-from shardmill.codec.arrays import Ints
+from shardmill.arrays import Ints
 from shardmill.codec.records import Block
 from shardmill.formats import compression as deflating
 from shardmill.formats.base import Mark

@@ -1,30 +1,27 @@
 """A shuffle as a sort by random keys, on disk.
 
-Write tasks stage runs, whose records lie in buckets by the first bits of their keys. A load is some neighbouring
-buckets from every run, and is sorted in memory. Where one bucket is too large, it is first spread over finer ones.
+Write tasks stage spills, whose records lie in buckets by the first bits of their keys. A load is some neighbouring
+buckets from every spill, and is sorted in memory. Where one bucket is too large, it is first spread over finer ones.
 """
 
 from collections.abc import Iterator
-from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
-from shardmill.codec import arrays
-from shardmill.codec.arrays import Ints, offsets_from
-from shardmill.codec.hashing import Hashes
-from shardmill.codec.kernels import ordering
-from shardmill.codec.records import Block, Pending
+from shardmill.arrays import Ints, offsets_from
+from shardmill.arrays.hashing import Hashes
+from shardmill.codec.records import Block
+from shardmill.codec.sort_keys import KeyedRecords, with_keys
 from shardmill.dataset import cutting, packing
 from shardmill.dataset.packing import Span
 from shardmill.dataset.pieces import CHECKSUM, ROWS, SIZE, Piece, StagedFile
 
 BUCKET_BITS = 9
-RUN_BYTES = 96 << 20
+SPILL_BYTES = 96 << 20
 LOAD_BYTES = 200 << 20
-BUCKET = CHECKSUM  # a run's index has a row for each bucket, with its number in this column
+BUCKET = CHECKSUM  # a spill's index has a row for each bucket, with its number in this column
 
 _BLOCK_BYTES = 1 << 20
 _RECORD_OVERHEAD = 64  # what sorting spends on each
@@ -37,59 +34,28 @@ class Keyed(NamedTuple):
     keys: Hashes
 
 
-class _Located(NamedTuple):
-    """Records that carry their keys."""
-
-    buffers: list[pa.Buffer]  # which the addresses lie in
-    addresses: Ints
-    sizes: Ints
-    keys: Hashes
-
-    @classmethod
-    def of(cls, block: Block, path: str) -> "_Located":
-        """Called at once for each block, while that is in the CPU's cache."""
-        (data, rows), start = block, block.data.address
-        addresses, keys = np.full(rows + 1, start + data.size), np.empty(rows, np.uint64)
-        if not ordering.find_keys(start, start + data.size, rows, arrays.address(addresses), arrays.address(keys)):
-            raise packing.missing_piece(path)
-        return cls([data], addresses[:-1], addresses[1:] - addresses[:-1], keys)
-
-    @classmethod
-    def joined(cls, parts: list["_Located"]) -> "_Located":
-        _, *columns = zip(*parts, strict=True)
-        return cls([buffer for part in parts for buffer in part.buffers], *map(np.concatenate, columns))
-
-    def blocks(self, order: Ints, size: int, *, keeps_keys: bool) -> Iterator[Block]:
-        addresses = self.addresses[order]
-        write = partial(ordering.gather, arrays.address(addresses), int(keeps_keys))
-        yield from Pending(len(order), write).blocks(size)
-
-
-class RunWriter:
+class SpillWriter:
     def __init__(self, staging: str, depth: int = 1) -> None:
         self._staging, self._shift = staging, np.uint64(64 - depth * BUCKET_BITS)
         self._file: StagedFile | None = None
-        self._held: dict[str, list[_Located]] = {}
+        self._held: dict[str, list[KeyedRecords]] = {}
         self._held_bytes = 0
-        self._runs: list[Piece] = []
+        self._spills: list[Piece] = []
 
     def add(self, group: str, keyed: Keyed) -> None:
-        (data, rows), keys = keyed
-        copy = pa.allocate_buffer(data.size)
-        ordering.copy_with_keys(data.address, data.size, rows, arrays.address(keys), copy.address)
-        self.hold(group, Block(copy, rows))
+        self.hold(group, with_keys(*keyed))
 
     def hold(self, group: str, block: Block) -> None:
         """Records that have their keys, in memory of their own."""
-        self._held.setdefault(group, []).append(_Located.of(block, self._staging))
+        self._held.setdefault(group, []).append(_located(block, self._staging))
         self._held_bytes += block.data.size + _RECORD_OVERHEAD * (block.rows + 16)
-        if self._held_bytes >= RUN_BYTES:
+        if self._held_bytes >= SPILL_BYTES:
             self._flush()
 
     def _flush(self) -> None:
         for group, parts in self._held.items():
             file = self._file = self._file or StagedFile(self._staging)
-            located, start = _Located.joined(parts), file.size
+            located, start = KeyedRecords.joined(parts), file.size
             buckets = (located.keys >> self._shift).astype(np.int64)
             lowest = int(buckets.min())
             buckets -= lowest
@@ -98,7 +64,7 @@ class RunWriter:
                 file.write(block.data)
             rows, sizes = np.bincount(buckets), np.bincount(buckets, located.sizes).astype(np.int64)
             index = np.stack([rows, sizes, sizes, lowest + np.arange(len(rows))], 1)[rows > 0]
-            self._runs.append(
+            self._spills.append(
                 Piece(file.path, file.size - start, 0, len(order), start, index, group=group, is_shard=False)
             )
         self._held, self._held_bytes = {}, 0
@@ -107,23 +73,23 @@ class RunWriter:
         self._flush()
         if self._file:
             self._file.close()
-        return self._runs
+        return self._spills
 
 
 class Buckets:
-    """One group's buckets, over all its runs."""
+    """One group's buckets, over all its spills."""
 
-    def __init__(self, runs: list[Piece]) -> None:
-        self._runs = runs
-        self._numbers = np.unique(np.concatenate([run.blocks[:, BUCKET] for run in runs]))
+    def __init__(self, spills: list[Piece]) -> None:
+        self._spills = spills
+        self._numbers = np.unique(np.concatenate([spill.blocks[:, BUCKET] for spill in spills]))
         self.sizes, self._memory = np.zeros((2, len(self._numbers)), np.int64)
-        for run in runs:
-            places = self._places(run)
-            self.sizes[places] += run.blocks[:, SIZE]
-            self._memory[places] += run.blocks[:, SIZE] + _RECORD_OVERHEAD * run.blocks[:, ROWS]
+        for spill in spills:
+            places = self._places(spill)
+            self.sizes[places] += spill.blocks[:, SIZE]
+            self._memory[places] += spill.blocks[:, SIZE] + _RECORD_OVERHEAD * spill.blocks[:, ROWS]
 
-    def _places(self, run: Piece) -> Ints:
-        return np.searchsorted(self._numbers, run.blocks[:, BUCKET])
+    def _places(self, spill: Piece) -> Ints:
+        return np.searchsorted(self._numbers, spill.blocks[:, BUCKET])
 
     @property
     def fit_memory(self) -> bool:
@@ -140,11 +106,13 @@ class Buckets:
 
     def spans(self, cuts: Ints) -> list[Load]:
         loads: list[Load] = [[] for _ in cuts[1:]]
-        for run in self._runs:
-            starts = run.start + offsets_from(run.blocks[:, SIZE])
-            which, firsts = np.unique(np.searchsorted(cuts, self._places(run), "right") - 1, return_index=True)
-            for load, (first, stop) in zip(which.tolist(), pairwise([*firsts.tolist(), len(run.blocks)]), strict=True):
-                loads[load].append(Span(run.path, int(starts[first]), run.blocks[first:stop]))
+        for spill in self._spills:
+            starts = spill.start + offsets_from(spill.blocks[:, SIZE])
+            which, firsts = np.unique(np.searchsorted(cuts, self._places(spill), "right") - 1, return_index=True)
+            for load, (first, stop) in zip(
+                which.tolist(), pairwise([*firsts.tolist(), len(spill.blocks)]), strict=True
+            ):
+                loads[load].append(Span(spill.path, int(starts[first]), spill.blocks[first:stop]))
         return loads
 
 
@@ -155,5 +123,11 @@ def read(spans: list[Span]) -> Iterator[Block]:
 
 def in_order(load: Load, block_bytes: int) -> Iterator[Block]:
     """A load's records by their keys, whole again."""
-    located = _Located.joined([_Located.of(block, span.path) for span in load for block in read([span])])
+    located = KeyedRecords.joined([_located(block, span.path) for span in load for block in read([span])])
     yield from located.blocks(np.argsort(located.keys), block_bytes, keeps_keys=False)
+
+
+def _located(block: Block, path: str) -> KeyedRecords:
+    if (found := KeyedRecords.of(block)) is None:
+        raise packing.missing_piece(path)
+    return found

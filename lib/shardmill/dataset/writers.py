@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from shardmill.arrays import Ints
 from shardmill.codec import records
-from shardmill.codec.arrays import Ints
 from shardmill.codec.records import Block
 from shardmill.dataset.packing import Span, read_spans
 from shardmill.dataset.pieces import Piece, PieceFile, StagedFile, stored_form
@@ -70,7 +70,7 @@ class PieceWriter:
         self._pieces: list[Piece] = []
 
     def add(self, _: str, block: Block) -> None:
-        for part in records.split(block, self._most_block_bytes):
+        for part in records.smaller_blocks(block, self._most_block_bytes):
             self._joiner.add(part)
 
     def _write(self, block: Block) -> None:
@@ -139,7 +139,7 @@ class GroupWriter:
 
     def _stretch(self, file: StagedFile, group: str, block: Block) -> Piece:
         start, index = file.size, []
-        for part in records.split(block, self._block_bytes):
+        for part in records.smaller_blocks(block, self._block_bytes):
             stored, entries = stored_form(part, self._compression)
             file.write(stored)
             index += entries

@@ -1,1 +1,1 @@
-"""One module for each file format, which splits, reads and writes it."""
+"""One module for each file format, which sections, reads and writes it."""

@@ -1,29 +1,52 @@
-"""What every format's reader offers to the job."""
+"""A dataset's schema, as its thousands of tasks carry it to other processes."""
 
+import pickle
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, Protocol, Self
 
 import pyarrow as pa
 
-from shardmill.codec import Codec, arrays, records
+from shardmill import arrays
+from shardmill.codec import Codec, records
 from shardmill.codec.records import Block
 from shardmill.errors import DataError, ShardmillError
-from shardmill.formats.shared_schema import SharedSchema
 from shardmill.schema import RecordType
 from shardmill.schema.binding import Binding, bind
 from shardmill.schema.model import Schema
 from shardmill.schema.types import axes, plain, shaped
 from shardmill.storage.files import File
 
-Advance = Callable[[int], None]  # reports progress, in the weight of splits
+
+class SharedSchema:
+    """It is pickled once and kept small. All its copies in a process are one, so tasks can share a decoder."""
+
+    def __init__(self, schema: Schema) -> None:
+        self.schema = schema
+
+    @cached_property
+    def _packed(self) -> bytes:
+        return zlib.compress(pickle.dumps(self.schema), 1)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpacked, (self._packed,)
+
+
+@lru_cache(maxsize=16)
+def _unpacked(packed: bytes) -> SharedSchema:
+    return SharedSchema(pickle.loads(zlib.decompress(packed)))
+
+
+Advance = Callable[[int], None]  # reports progress, in the weight of sections
 
 
 @dataclass(frozen=True)
 class ReadOptions:
-    split_bytes: int
+    section_bytes: int
     record_type: RecordType | None = None
     text_field: str = "text"
     text_unit: str = "line"
@@ -62,7 +85,7 @@ class Stored:
 
 
 @dataclass(frozen=True)
-class Split:
+class Section:
     """A part of a file that can be read by itself. Its format gives `start` and `stop` their meaning."""
 
     file: File
@@ -70,12 +93,12 @@ class Split:
     stop: int
     weight: int  # about its bytes
     rows: int | None = None
-    detail: Any = None  # the same for all of a file's splits
+    detail: Any = None  # the same for all of a file's sections
     stored: Stored | None = None
     folders: tuple[tuple[str, str | None], ...] = ()  # what the `column=value` folders above it say
 
 
-Surveying = Callable[[Split, Advance], tuple[int, Any]]
+Surveying = Callable[[Section, Advance], tuple[int, Any]]
 
 
 class BadRow(NamedTuple):
@@ -125,13 +148,13 @@ class Facts(Protocol):
 
 
 class Batches(ABC):
-    """Reads splits under a settled schema. Instances are pickled to workers."""
+    """Reads sections under a settled schema. Instances are pickled to workers."""
 
     can_reread = True
     derives = True  # whether its batches still lack a schema's derived columns and casts
 
     @abstractmethod
-    def read(self, splits: list[Split], schema: Schema) -> Iterator[Chunk]:
+    def read(self, sections: list[Section], schema: Schema) -> Iterator[Chunk]:
         """Batches with each of the schema's source columns."""
 
     def with_dictionaries(self, columns: frozenset[str]) -> "Batches":
@@ -139,11 +162,11 @@ class Batches(ABC):
         return self
 
     def tables(
-        self, splits: list[Split], schema: Schema, columns: list[str] | None, first_row: int = 0
+        self, sections: list[Section], schema: Schema, columns: list[str] | None, first_row: int = 0
     ) -> Iterator[pa.RecordBatch]:
         """The table that the schema gives back, or some of its columns."""
         codec = Codec(schema, columns)
-        for chunk in self.read(splits, schema):
+        for chunk in self.read(sections, schema):
             with chunk.located():
                 batch = codec.conform(chunk.data, first_row)
             yield batch
@@ -151,62 +174,62 @@ class Batches(ABC):
 
 
 class Reader(Batches):
-    """A format: it also splits files, and finds their schema."""
+    """A format: it also sections files, and finds their schema."""
 
     def __init__(self, options: ReadOptions) -> None:
         self.options = options
         self.sifts = options.most_bad_rows is not None
 
     @abstractmethod
-    def split(self, file: File) -> list[Split]: ...
+    def sections(self, file: File) -> list[Section]: ...
 
-    def needs_scan(self, split: Split) -> bool:
-        """Whether the split's true start depends on the bytes before it."""
+    def needs_scan(self, section: Section) -> bool:
+        """Whether the section's true start depends on the bytes before it."""
         return False
 
-    def scan(self, split: Split) -> Any:
+    def scan(self, section: Section) -> Any:
         raise NotImplementedError
 
-    def align(self, splits: list[Split], scans: list[Any]) -> list[Split]:
-        """The splits at their true starts, given a scan for each that needs one."""
-        return splits
+    def align(self, sections: list[Section], scans: list[Any]) -> list[Section]:
+        """The sections at their true starts, given a scan for each that needs one."""
+        return sections
 
     @abstractmethod
-    def needs_survey(self, splits: list[Split], schema: Schema | None) -> bool: ...
+    def needs_survey(self, sections: list[Section], schema: Schema | None) -> bool: ...
 
     @abstractmethod
-    def survey(self, split: Split, advance: Advance) -> tuple[int, Any]:
-        """The split's count of rows, and its facts or None."""
+    def survey(self, section: Section, advance: Advance) -> tuple[int, Any]:
+        """The section's count of rows, and its facts or None."""
 
     def surveyor(self, schema: Schema | None) -> Surveying:
         """`survey`, less any work that the schema makes needless."""
         return self.survey
 
-    def count(self, split: Split, advance: Advance) -> tuple[int, None]:
+    def count(self, section: Section, advance: Advance) -> tuple[int, None]:
         """A survey that is only for the count."""
-        return self.survey(split, advance)[0], None
+        return self.survey(section, advance)[0], None
 
     @abstractmethod
-    def found(self, splits: list[Split], facts: Any, wanted: Callable[[str], bool]) -> Schema:
+    def found(self, sections: list[Section], facts: Any, wanted: Callable[[str], bool]) -> Schema:
         """The schema that the input gets by itself. Only wanted columns need their true types."""
 
-    def resolve(self, splits: list[Split], facts: Any, schema: Schema | None) -> Binding:
+    def resolve(self, sections: list[Section], facts: Any, schema: Schema | None) -> Binding:
         """The job's schema: the given one, fitted to the input, or else the input's own."""
         if schema is None:
-            found = self.found(splits, facts, lambda _: True)
+            found = self.found(sections, facts, lambda _: True)
             record = self.options.record_type
             return Binding(found.as_record(record) if record else found, [])
         packed = {member.column for feature in schema.features.values() for member in feature.members}
         declared = schema.sources().keys() - packed
         ranged = any(".." in column for column in packed) or schema.extra_columns == "include"
-        found = self.found(splits, facts, lambda column: column in packed or (ranged and column not in declared))
-        return bind(schema, self.renamed(found, schema), (splits[0].file.path or None) if splits else None)
+        found = self.found(sections, facts, lambda column: column in packed or (ranged and column not in declared))
+        return bind(schema, self.renamed(found, schema), (sections[0].file.path or None) if sections else None)
 
     def renamed(self, found: Schema, schema: Schema) -> Schema:
         """`found` with its columns spelt as the schema spells them."""
         return found
 
-    def notes(self, splits: list[Split], facts: Any) -> list[str]:
+    def notes(self, sections: list[Section], facts: Any) -> list[str]:
         """What was detected, for the summary."""
         return []
 
@@ -232,16 +255,16 @@ def located(path: str | None, place: Callable[[int], str] | None = None) -> Iter
         raise
 
 
-def coalesced(splits: list[Split]) -> list[Split]:
-    """Neighbouring splits joined, so that their file is opened once."""
-    joined: list[Split] = []
-    for split in splits:
+def coalesced(sections: list[Section]) -> list[Section]:
+    """Neighbouring sections joined, so that their file is opened once."""
+    joined: list[Section] = []
+    for section in sections:
         last = joined[-1] if joined else None
-        if last and last.file is split.file and last.stop == split.start:
-            rows = None if last.rows is None or split.rows is None else last.rows + split.rows
-            joined[-1] = replace(last, stop=split.stop, weight=last.weight + split.weight, rows=rows)
+        if last and last.file is section.file and last.stop == section.start:
+            rows = None if last.rows is None or section.rows is None else last.rows + section.rows
+            joined[-1] = replace(last, stop=section.stop, weight=last.weight + section.weight, rows=rows)
         else:
-            joined.append(split)
+            joined.append(section)
     return joined
 
 

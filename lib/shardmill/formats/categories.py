@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 import pyarrow as pa
 
-from shardmill.codec.plain import to_plain
-from shardmill.codec.spelling import to_text
+from shardmill.arrays.plain import to_plain
+from shardmill.cells.spelling import to_text
 from shardmill.schema import types
 from shardmill.schema.model import Schema
 

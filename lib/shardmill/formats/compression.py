@@ -9,8 +9,8 @@ import pyarrow as pa
 from isal import isal_zlib
 
 from shardmill.errors import DataError
+from shardmill.formats.buffers import Stream
 from shardmill.formats.names import Compression
-from shardmill.formats.streams import Stream
 
 _LEVEL = 1
 _RAW = -15

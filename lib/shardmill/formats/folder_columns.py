@@ -6,19 +6,19 @@ from itertools import groupby
 import numpy as np
 import pyarrow as pa
 
-from shardmill.codec import arrays
-from shardmill.codec.casting import parse_cells
-from shardmill.codec.cell_types import CellFacts
-from shardmill.codec.plain import from_plain
+from shardmill import arrays
+from shardmill.arrays.plain import from_plain
+from shardmill.cells.casting import parse_cells
+from shardmill.cells.inference import CellFacts
 from shardmill.errors import in_column
-from shardmill.formats.base import BadRow, Batches, Chunk, Reader, Split, located
+from shardmill.formats.base import BadRow, Batches, Chunk, Reader, Section, located
 from shardmill.schema import types
 from shardmill.schema.binding import Binding, refuse_extra
 from shardmill.schema.model import Feature, Schema
 
 
-def names(splits: list[Split]) -> list[str]:
-    return list({column: None for split in splits for column, _ in split.folders})
+def names(sections: list[Section]) -> list[str]:
+    return list({column: None for section in sections for column, _ in section.folders})
 
 
 def relaxed(schema: Schema, columns: list[str]) -> Schema:
@@ -32,22 +32,22 @@ def relaxed(schema: Schema, columns: list[str]) -> Schema:
 
 
 def extend(
-    reader: Reader, splits: list[Split], given: Schema | None, own: Binding, known: Mapping[str, Feature | None]
+    reader: Reader, sections: list[Section], given: Schema | None, own: Binding, known: Mapping[str, Feature | None]
 ) -> tuple[Batches, Binding]:
     """Add the folders' columns to what the files have. `known` has the types that a manifest gives."""
-    columns, sources = names(splits), own.schema.sources()
+    columns, sources = names(sections), own.schema.sources()
     asked = [column for column in columns if given is not None and column in given.sources()]
     extra = [column for column in columns if column not in sources and column not in own.left_out]
     features = dict(own.schema.features)
     if given is not None:
         features |= {name: given.features[name] for name in map(sources.__getitem__, asked) if not features[name].pack}
         if given.extra_columns != "include":
-            refuse_extra(given, extra, splits[0].file.path)
+            refuse_extra(given, extra, sections[0].file.path)
             own, extra = own._replace(left_out=own.left_out + extra), []
     if own.schema.record == "bytes" or not (asked or extra):
         return reader, own
     for column in extra:
-        texts = pa.array(list({dict(split.folders).get(column) for split in splits}), pa.string())
+        texts = pa.array(list({dict(section.folders).get(column) for section in sections}), pa.string())
         features[column] = known.get(column) or Feature.from_arrow(pa.field(column, CellFacts.of(texts).type()))
     schema = Schema.of(features, record=own.schema.record)
     return _WithFolders(reader, own.schema, asked + extra), Binding(schema, own.left_out)
@@ -60,9 +60,9 @@ class _WithFolders(Batches):
     def with_dictionaries(self, columns: frozenset[str]) -> Batches:
         return _WithFolders(self._inner.with_dictionaries(columns), self._inner_schema, self._columns)
 
-    def read(self, splits: list[Split], schema: Schema) -> Iterator[Chunk]:
+    def read(self, sections: list[Section], schema: Schema) -> Iterator[Chunk]:
         givers = schema.givers()
-        for folders, group in groupby(splits, lambda split: split.folders):
+        for folders, group in groupby(sections, lambda section: section.folders):
             own = list(group)
             values = {}
             for column in self._columns:

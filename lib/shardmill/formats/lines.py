@@ -13,16 +13,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from shardmill.codec import arrays, spelling
-from shardmill.codec.kernels import lines as kernels
-from shardmill.codec.kernels.utf8 import valid_prefix
-from shardmill.codec.plain import to_plain
+from shardmill import arrays
+from shardmill.arrays.plain import to_plain
+from shardmill.arrays.text import after_last_line_feed, count_line_feeds, utf8_prefix
+from shardmill.cells import spelling
 from shardmill.codec.records import Block
 from shardmill.errors import DataError
-from shardmill.formats.base import Chunk, Reader, ReadOptions, Split, batch_bytes, coalesced, located, source_readings
+from shardmill.formats.base import Chunk, Reader, ReadOptions, Section, batch_bytes, coalesced, located, source_readings
+from shardmill.formats.buffers import whole_rows
 from shardmill.formats.names import without_codec
 from shardmill.formats.sifting import converted, within_limit
-from shardmill.formats.streams import whole_rows
 from shardmill.schema.model import Schema
 from shardmill.storage import files
 from shardmill.storage.files import File
@@ -30,6 +30,7 @@ from shardmill.storage.files import File
 Readings = dict[str, tuple[pa.DataType, str | None]]
 
 BOM = codecs.BOM_UTF8
+_LF, _CR = b"\n\r"
 _ENCODING_REMEDY = "Name its encoding with --encoding, such as cp1252 or utf-16."
 _NOT_TEXT = (
     (rb"\xff\xfe|\xfe\xff", "it is not UTF-8 text", _ENCODING_REMEDY),
@@ -58,14 +59,14 @@ class Lines(NamedTuple):
     """Whole rows of a file."""
 
     data: pa.Buffer
-    split_line: Callable[[], int]  # slow: it counts from the start of the file
-    passed: int  # lines of the split before these
+    section_line: Callable[[], int]  # slow: it counts from the start of the file
+    passed: int  # lines of the section before these
 
     def first_line(self) -> int:
-        return self.split_line() + self.passed
+        return self.section_line() + self.passed
 
 
-class Span(NamedTuple):
+class RowBounds(NamedTuple):
     """Where a row lies among some lines."""
 
     line: int
@@ -74,9 +75,9 @@ class Span(NamedTuple):
 
 
 class LineReader(Reader):
-    """A split is a range of bytes, and holds the lines that start in it.
+    """A section is a range of bytes, and holds the lines that start in it.
 
-    A compressed or transcoded file is one split, whose `start` counts decoded bytes. So is text with CR line ends.
+    A compressed or transcoded file is one section, whose `start` counts decoded bytes. So is text with CR line ends.
     """
 
     def __init__(self, options: ReadOptions) -> None:
@@ -86,11 +87,11 @@ class LineReader(Reader):
     def is_seekable(self, file: File) -> bool:
         return without_codec(file.path)[1] is None and codecs.lookup(self.options.encoding).name == "utf-8"
 
-    def ranges(self, file: File, start: int, detail: object) -> list[Split]:
+    def ranges(self, file: File, start: int, detail: object) -> list[Section]:
         if not self.is_seekable(file) or _has_cr_ends(detail):
-            return [Split(file, start, -1, file.size, detail=detail)]
-        cuts = [*range(start, max(file.size, start + 1), self.options.split_bytes), file.size]
-        return [Split(file, a, b, b - a, detail=detail) for a, b in pairwise(cuts)]
+            return [Section(file, start, -1, file.size, detail=detail)]
+        cuts = [*range(start, max(file.size, start + 1), self.options.section_bytes), file.size]
+        return [Section(file, a, b, b - a, detail=detail) for a, b in pairwise(cuts)]
 
     @contextmanager
     def opened(self, file: File) -> Iterator[pa.NativeFile]:
@@ -141,102 +142,106 @@ class LineReader(Reader):
             with self.opened(file) as stream:
                 start = stream.seek(start) if self.is_seekable(file) else 0
                 for part in whole_rows(stream, offset - start, batch_bytes(1), lambda buffer, _: int(buffer.size)):
-                    feeds += kernels.count_lines(part.address, part.size)
+                    feeds += count_line_feeds(part)
                     returns += 0 if feeds else part.to_pybytes().count(b"\r")
         return known.setdefault(offset, known[start] + (feeds or returns))
 
-    def bounds(self, stream: pa.NativeFile, split: Split) -> tuple[int, int]:
-        return line_start(stream, split.start), line_start(stream, split.stop)
+    def bounds(self, stream: pa.NativeFile, section: Section) -> tuple[int, int]:
+        return line_start(stream, section.start), line_start(stream, section.stop)
 
     def whole_lines(self, buffer: pa.Buffer, is_last: bool) -> int:
-        return int(buffer.size if is_last else kernels.after_last_line(buffer.address, buffer.size))
+        return int(buffer.size if is_last else after_last_line_feed(buffer))
 
-    def _blocks(self, split: Split, size: int, cut: Callable[[pa.Buffer, bool], int]) -> Iterator[tuple[Lines, int]]:
+    def _blocks(
+        self, section: Section, size: int, cut: Callable[[pa.Buffer, bool], int]
+    ) -> Iterator[tuple[Lines, int]]:
         """Each with its weight."""
-        file = split.file
+        file = section.file
         with self.opened(file) as stream:
-            if split.stop < 0:
-                offset, limit = len(stream.read(split.start)), None
+            if section.stop < 0:
+                offset, limit = len(stream.read(section.start)), None
             else:
-                offset, stop = self.bounds(stream, split)
+                offset, stop = self.bounds(stream, section)
                 limit = stop - stream.seek(offset)
             first_line, passed = partial(self.line_at, file, offset), 0
             with located(file.path, lambda lines: f"line {first_line() + passed + lines}"):
-                source = _WithLineFeeds(stream) if _has_cr_ends(split.detail) else stream
+                source = _WithLineFeeds(stream) if _has_cr_ends(section.detail) else stream
                 for data in whole_rows(source, limit, size, cut):
                     skipped = len(BOM) if offset == 0 and data[:3].to_pybytes() == BOM else 0
                     weight = data.size // 4 if limit is None else data.size  # a guess, where compressed
                     yield Lines(data.slice(skipped), first_line, passed), weight
                     offset += data.size
-                    passed += kernels.count_lines(data.address, data.size)
+                    passed += count_line_feeds(data)
 
-    def row_spans(self, split: Split, lines: Lines) -> list[Span]:
+    def row_bounds(self, section: Section, lines: Lines) -> list[RowBounds]:
         """Slow, so only for bad rows."""
-        ends = (np.flatnonzero(np.frombuffer(lines.data, np.uint8) == kernels.NEWLINE) + 1).tolist()
-        return [Span(line, *ends) for line, ends in enumerate(pairwise(dict.fromkeys([0, *ends, lines.data.size])))]
+        ends = (np.flatnonzero(np.frombuffer(lines.data, np.uint8) == _LF) + 1).tolist()
+        return [
+            RowBounds(line, *ends) for line, ends in enumerate(pairwise(dict.fromkeys([0, *ends, lines.data.size])))
+        ]
 
     def parsed(
         self,
-        split: Split,
+        section: Section,
         parse: Callable[[Lines], Any],
         size: int = batch_bytes(1),
         cut: Callable[[pa.Buffer, bool], int] | None = None,
     ) -> Iterator[Chunk]:
-        """A split's rows, as `parse` gives them. Its errors count lines for their `row`."""
+        """A section's rows, as `parse` gives them. Its errors count lines for their `row`."""
 
         def convert(chunk: Chunk) -> Any:
             lines = chunk.data.lines
             try:
-                if (valid := valid_prefix(lines.data.address, lines.data.size)) < lines.data.size:
+                if (valid := utf8_prefix(lines.data)) < lines.data.size:
                     cause = f"the byte {lines.data[valid]:#04x} is not UTF-8 text"
-                    raise DataError(cause, _ENCODING_REMEDY, row=kernels.count_lines(lines.data.address, valid))
+                    raise DataError(cause, _ENCODING_REMEDY, row=count_line_feeds(lines.data[:valid]))
                 return parse(lines)
             except DataError as error:
                 error.place = None if error.row is None else f"line {lines.first_line() + error.row}"
                 raise
 
         def chunks() -> Iterator[Chunk]:
-            for lines, weight in self._blocks(split, size, cut or self.whole_lines):
-                rows = _Rows(lines, cache(partial(self.row_spans, split, lines)))
-                yield Chunk(rows, weight, split.file.path, rows.place, rows.original)
+            for lines, weight in self._blocks(section, size, cut or self.whole_lines):
+                rows = _LazyLines(lines, cache(partial(self.row_bounds, section, lines)))
+                yield Chunk(rows, weight, section.file.path, rows.place, rows.original)
 
         return within_limit(converted(chunks(), convert, sifts=self.sifts), self.options.most_bad_rows)
 
 
-class _Rows:
+class _LazyLines:
     """Lines that can be halved. Where their rows lie is found only when it is asked."""
 
-    def __init__(self, lines: Lines, spans: Callable[[], list[Span]]) -> None:
-        self.lines, self._spans = lines, spans
+    def __init__(self, lines: Lines, bounds: Callable[[], list[RowBounds]]) -> None:
+        self.lines, self._bounds = lines, bounds
 
     def __len__(self) -> int:
-        return len(self._spans())
+        return len(self._bounds())
 
-    def __getitem__(self, part: slice) -> "_Rows":
-        spans = self._spans()[part]
-        line, start, _ = spans[0]
-        moved = [Span(each.line - line, each.start - start, each.stop - start) for each in spans]
+    def __getitem__(self, part: slice) -> "_LazyLines":
+        bounds = self._bounds()[part]
+        line, start, _ = bounds[0]
+        moved = [RowBounds(each.line - line, each.start - start, each.stop - start) for each in bounds]
         data, first, passed = self.lines
-        return _Rows(Lines(data[start : spans[-1].stop], first, passed + line), lambda: moved)
+        return _LazyLines(Lines(data[start : bounds[-1].stop], first, passed + line), lambda: moved)
 
     def place(self, row: int) -> str:
-        return f"line {self.lines.first_line() + self._spans()[row].line}"
+        return f"line {self.lines.first_line() + self._bounds()[row].line}"
 
     def original(self, row: int) -> bytes:
-        _, start, stop = self._spans()[row]
+        _, start, stop = self._bounds()[row]
         return bytes(self.lines.data[start:stop].to_pybytes().rstrip(b"\r\n"))
 
 
-def with_readings(splits: list[Split], schema: Schema) -> Iterator[tuple[Split, Readings]]:
-    """Neighbouring splits joined, each with the type and format of each column. A file's manifest knows its formats."""
+def with_readings(sections: list[Section], schema: Schema) -> Iterator[tuple[Section, Readings]]:
+    """Neighbouring sections joined, with each column's type and format. A file's manifest knows its formats."""
     declared = source_readings(schema)
-    for _, group in groupby(coalesced(splits), lambda split: id(split.stored and split.stored.schema)):
+    for _, group in groupby(coalesced(sections), lambda section: id(section.stored and section.stored.schema)):
         own, readings = list(group), dict(declared)
         if stored := own[0].stored:
             for column, (_, name) in stored.schema.givers().items():
                 if column in readings and (feature := stored.schema.features[name]).takes_format:
                     readings[column] = readings[column][0], feature.format
-        yield from ((split, readings) for split in own)
+        yield from ((section, readings) for section in own)
 
 
 def _has_cr_ends(detail: object) -> bool:
@@ -252,7 +257,7 @@ class _WithLineFeeds:
     def readinto(self, buffer: memoryview, /) -> int:
         count = int(self._stream.readinto(buffer))
         data = np.frombuffer(buffer, np.uint8, count)
-        data[data == kernels.RETURN] = kernels.NEWLINE
+        data[data == _CR] = _LF
         return count
 
 
@@ -281,13 +286,6 @@ def line_start(stream: pa.NativeFile, offset: int) -> int:
             return int(position + found + 1)
         position += len(window)
     return int(position)
-
-
-def split_lines(data: pa.Buffer) -> pa.Array:
-    count = kernels.count_lines(data.address, data.size) + (data.size > 0 and data[data.size - 1] != kernels.NEWLINE)
-    offsets, text = np.zeros(count + 1, np.int64), arrays.allocate(data.size + 1, np.uint8)
-    kernels.split_lines(data.address, data.size, arrays.address(offsets), arrays.address(text))
-    return arrays.make_strings(pa.string(), offsets, text)
 
 
 class LineWriter(ABC):

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.errors import DataError
-from shardmill.formats.base import Advance, Chunk, Reader, ReadOptions, Split, batch_bytes, rows_from, with_columns
+from shardmill.formats.base import Advance, Chunk, Reader, ReadOptions, Section, batch_bytes, rows_from, with_columns
 from shardmill.formats.categories import Categories
 from shardmill.formats.objects import is_pandas, table_of, tables_of, unwritable
 from shardmill.schema.binding import missing_column, needs_types, refuse_extra
@@ -46,18 +46,18 @@ class _MemoryReader(Reader):
         super().__init__(options)
         self._found = schema
 
-    def needs_survey(self, splits: list[Split], schema: Schema | None) -> bool:
+    def needs_survey(self, sections: list[Section], schema: Schema | None) -> bool:
         return False
 
-    def survey(self, split: Split, advance: Advance) -> tuple[int, Any]:
-        return split.rows or 0, None
+    def survey(self, section: Section, advance: Advance) -> tuple[int, Any]:
+        return section.rows or 0, None
 
-    def found(self, splits: list[Split], facts: Any, wanted: Callable[[str], bool]) -> Schema:
+    def found(self, sections: list[Section], facts: Any, wanted: Callable[[str], bool]) -> Schema:
         return self._found
 
 
 class _TableReader(_MemoryReader):
-    """A split is a range of rows, so that all cores share a table."""
+    """A section is a range of rows, so that all cores share a table."""
 
     def __init__(self, options: ReadOptions, table: pa.Table) -> None:
         categories = Categories()
@@ -66,15 +66,15 @@ class _TableReader(_MemoryReader):
         super().__init__(options, categories.applied(Schema.from_arrow(table.schema)))
         self._table = table
 
-    def split(self, file: File) -> list[Split]:
+    def sections(self, file: File) -> list[Section]:
         rows, size = self._table.num_rows, max(_size(self._table), self._table.num_rows, 1)
-        step = max(1, self.options.split_bytes * rows // size)
-        spans = [(start, min(start + step, rows)) for start in range(0, rows, step)]
-        return [Split(file, start, stop, (stop - start) * size // rows, stop - start) for start, stop in spans]
+        step = max(1, self.options.section_bytes * rows // size)
+        bounds = [(start, min(start + step, rows)) for start in range(0, rows, step)]
+        return [Section(file, start, stop, (stop - start) * size // rows, stop - start) for start, stop in bounds]
 
-    def read(self, splits: list[Split], schema: Schema) -> Iterator[Chunk]:
-        start, stop = splits[0].start, splits[-1].stop
-        weight = sum(split.weight for split in splits) / (stop - start)
+    def read(self, sections: list[Section], schema: Schema) -> Iterator[Chunk]:
+        start, stop = sections[0].start, sections[-1].stop
+        weight = sum(section.weight for section in sections) / (stop - start)
         for chunk in chunks([self._table.slice(start, stop - start)], list(schema.sources()), start):
             yield chunk._replace(weight=int(weight * chunk.data.num_rows))
 
@@ -86,10 +86,10 @@ class _StreamReader(_MemoryReader):
         super().__init__(options, schema)
         self.tables_given = tables
 
-    def split(self, file: File) -> list[Split]:
-        return [Split(file, 0, -1, 0, rows=0)]
+    def sections(self, file: File) -> list[Section]:
+        return [Section(file, 0, -1, 0, rows=0)]
 
-    def read(self, splits: list[Split], schema: Schema) -> Iterator[Chunk]:
+    def read(self, sections: list[Section], schema: Schema) -> Iterator[Chunk]:
         return chunks(self.tables_given, list(schema.sources()), 0)
 
 
@@ -99,9 +99,9 @@ def chunks(tables: Iterable[pa.Table | pa.RecordBatch], wanted: list[str], first
         first += batch.num_rows
 
 
-def open_stream(found: Schema, tables: Iterable[pa.Table], options: ReadOptions) -> tuple[Reader, list[Split]]:
+def open_stream(found: Schema, tables: Iterable[pa.Table], options: ReadOptions) -> tuple[Reader, list[Section]]:
     reader = _StreamReader(options, found, tables)
-    return reader, reader.split(_NOWHERE)
+    return reader, reader.sections(_NOWHERE)
 
 
 def named_columns(schema: Schema) -> Schema:
@@ -111,7 +111,7 @@ def named_columns(schema: Schema) -> Schema:
 
 def open_data(
     data: Any, schema: Schema | None, options: ReadOptions, spool: Any, *, rereads: bool
-) -> tuple[Reader, list[Split]]:
+) -> tuple[Reader, list[Section]]:
     """`spool` is an empty binary file, for a one-shot input that must be typed first, or that a job `rereads`."""
     reader: Reader
     if isinstance(data, pa.Table | pa.RecordBatch | Mapping):
@@ -133,7 +133,7 @@ def open_data(
         reader = _StreamReader(options, named_columns(schema), _watched(tables_of(data, schema), schema))
     if rereads and isinstance(reader, _StreamReader) and not isinstance(reader.tables_given, _Spool):
         reader.tables_given = _Spool(reader.tables_given, spool)
-    return reader, reader.split(_NOWHERE)
+    return reader, reader.sections(_NOWHERE)
 
 
 def _pandas_reader(frame: Any, options: ReadOptions) -> Reader:

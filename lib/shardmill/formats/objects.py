@@ -12,14 +12,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from shardmill.codec import arrays
-from shardmill.codec.kernels.python_lists import read_lists
+from shardmill.arrays.python_lists import number_lists
 from shardmill.errors import DataError, UsageError
 from shardmill.formats.base import batch_bytes
 from shardmill.schema.model import Schema
 
 _MOST_DICTS = 8192
-_LONG_LIST = 16
 
 
 def unwritable(data: Any) -> UsageError:
@@ -68,7 +66,7 @@ def _column(name: str, values: Any, type_: pa.DataType = None) -> pa.Array:
 
 
 def _from_python(values: Any, type_: pa.DataType) -> pa.Array:
-    if type_ is None and (lists := _number_lists(values)) is not None:
+    if type_ is None and (lists := number_lists(values)) is not None:
         return lists
     try:
         array = pa.array(values, type_)
@@ -78,21 +76,6 @@ def _from_python(values: Any, type_: pa.DataType) -> pa.Array:
         return pa.array(values, pa.uint64())
     except pa.ArrowInvalid:
         return pa.array([_unstacked(value) for value in values], type_)
-
-
-def _number_lists(values: Any) -> pa.Array | None:
-    """Lists of only ints or only floats, as token ids and embeddings are. Arrow would visit each number twice."""
-    first: Any = values[0] if type(values) is list and values else None
-    kind = type(first[0]) if type(first) is list and len(first) >= _LONG_LIST else None
-    if kind not in (int, float) or set(map(type, values)) != {list}:
-        return None
-    offsets, overflow = arrays.offsets_from(np.array(list(map(len, values)))), np.zeros(1, np.int32)
-    out = arrays.allocate(offsets[-1], np.float64 if kind is float else np.int64)
-    memory = arrays.address(out), len(out), arrays.address(overflow)
-    if read_lists(id(values), id(list), id(kind), int(kind is float), *memory) != len(out):
-        return None
-    numbers = arrays.from_numbers(out)
-    return arrays.make_list(pa.list_(numbers.type), offsets, numbers)
 
 
 def _refuse_mixtures(values: Any, type_: pa.DataType) -> None:

@@ -10,11 +10,17 @@ _PREFIXES = {"tfrecord": "TFRecord", "csv": "Csv", "parquet": "Parquet", "jsonl"
 
 
 def reader_class(format: Format, text_unit: str = "line") -> type[Reader]:
-    module, prefix = (format, _PREFIXES[format]) if text_unit == "line" else ("documents", text_unit.capitalize())
-    found: type[Reader] = getattr(import_module(f"shardmill.formats.{module}"), f"{prefix}Reader")
+    module, prefix = (format, _PREFIXES[format]) if text_unit == "line" else ("text", text_unit.capitalize())
+    found: type[Reader] = getattr(
+        import_module("shardmill.formats." + {"jsonl": "json.lines", "text": "text"}.get(module, module + ".reader")),
+        f"{prefix}Reader",
+    )
     return found
 
 
 def line_writer_class(format: Format) -> type[LineWriter]:
-    found: type[LineWriter] = getattr(import_module(f"shardmill.formats.{format}"), f"{_PREFIXES[format]}Writer")
+    found: type[LineWriter] = getattr(
+        import_module("shardmill.formats." + {"jsonl": "json.lines", "text": "text"}.get(format, format + ".reader")),
+        f"{_PREFIXES[format]}Writer",
+    )
     return found

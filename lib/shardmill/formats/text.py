@@ -1,16 +1,21 @@
 """Text files, a row for each line."""
 
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardmill.codec import arrays, spelling
-from shardmill.codec.casting import cast
+from shardmill import arrays
+from shardmill.arrays.text import split_lines
+from shardmill.cells import spelling
+from shardmill.cells.casting import cast
 from shardmill.errors import SchemaError, in_column, listing
-from shardmill.formats.base import Advance, Chunk, Split, batch_of, coalesced, counted
-from shardmill.formats.lines import BOM, LineReader, LineStyle, LineWriter, split_lines
+from shardmill.formats.base import Advance, Chunk, Section, batch_of, coalesced, counted
+from shardmill.formats.buffers import MOST_LINE_BYTES
+from shardmill.formats.lines import BOM, LineReader, Lines, LineStyle, LineWriter, RowBounds, line_start
 from shardmill.schema.model import Schema
 from shardmill.storage.files import File
 
@@ -19,7 +24,7 @@ _BREAKS = {"\n": r"\n|\r$", "\r\n": r"\n", "\r": r"\n|\r"}
 
 
 class TextReader(LineReader):
-    def split(self, file: File) -> list[Split]:
+    def sections(self, file: File) -> list[Section]:
         head = self.head(file, 1 << 16)
         ending = head
         if len(head) == 1 << 16:
@@ -32,19 +37,19 @@ class TextReader(LineReader):
         is_ended = ending[-1:] in (b"", b"\n", b"\r" if cr else b"\n")
         return self.ranges(file, 0, LineStyle(head.startswith(BOM), crlf, is_ended, cr))
 
-    def needs_survey(self, splits: list[Split], schema: Schema | None) -> bool:
+    def needs_survey(self, sections: list[Section], schema: Schema | None) -> bool:
         return False
 
-    def survey(self, split: Split, advance: Advance) -> tuple[int, Any]:
-        return counted(self._texts(split, lambda texts: texts), advance)
+    def survey(self, section: Section, advance: Advance) -> tuple[int, Any]:
+        return counted(self._texts(section, lambda texts: texts), advance)
 
-    def _texts(self, split: Split, make: Callable[[pa.Array], Any]) -> Iterator[Chunk]:
-        return self.parsed(split, lambda lines: make(self.units(lines.data)))
+    def _texts(self, section: Section, make: Callable[[pa.Array], Any]) -> Iterator[Chunk]:
+        return self.parsed(section, lambda lines: make(self.units(lines.data)))
 
     def units(self, data: pa.Buffer) -> pa.Array:
         return split_lines(data)
 
-    def found(self, splits: list[Split], facts: Any, wanted: Callable[[str], bool]) -> Schema:
+    def found(self, sections: list[Section], facts: Any, wanted: Callable[[str], bool]) -> Schema:
         return Schema.of({self.options.text_field: {"type": "string", "required": True}})
 
     def renamed(self, found: Schema, schema: Schema) -> Schema:
@@ -55,11 +60,11 @@ class TextReader(LineReader):
         sources = list(schema.sources())
         return sources[0] if len(sources) == 1 else self.options.text_field
 
-    def read(self, splits: list[Split], schema: Schema) -> Iterator[Chunk]:
+    def read(self, sections: list[Section], schema: Schema) -> Iterator[Chunk]:
         column, wanted = self._column(schema), list(schema.sources())
 
-        for split in coalesced(splits):
-            yield from self._texts(split, lambda texts: batch_of({column: texts}, wanted, len(texts)))
+        for section in coalesced(sections):
+            yield from self._texts(section, lambda texts: batch_of({column: texts}, wanted, len(texts)))
 
 
 class TextWriter(LineWriter):
@@ -85,3 +90,69 @@ class TextWriter(LineWriter):
                 broken = pc.match_substring_regex(text, _BREAKS[self.newline]).to_numpy(False)
                 arrays.refuse(broken, "it holds a line break, so it would not come back as it is", "Write JSON Lines.")
         return text
+
+
+_BLANK = " \t\r\f"
+_BLANK_LINE = re.compile(f"(?m)^[{_BLANK}]*\n".encode())
+_TO_LAST_BLANK_LINE = re.compile(f"(?s).*\n[{_BLANK}]*\n".encode())
+_PARAGRAPH = re.compile(f"(?m)(?:^[{_BLANK}]*[^\n{_BLANK}].*\n?)+".encode())
+
+
+class ParagraphReader(TextReader):
+    """Blank lines part paragraphs. A paragraph's own lines are joined by LF, whatever ended them."""
+
+    def bounds(self, stream: pa.NativeFile, section: Section) -> tuple[int, int]:
+        return _after_blank_line(stream, section.start), _after_blank_line(stream, section.stop)
+
+    def whole_lines(self, buffer: pa.Buffer, is_last: bool) -> int:
+        match = None if is_last else _TO_LAST_BLANK_LINE.match(buffer)
+        return int(buffer.size) if is_last else match.end() if match else 0
+
+    def units(self, data: pa.Buffer) -> pa.Array:
+        lines = split_lines(data)
+        is_filled = np.diff(arrays.offsets_of(pc.ascii_ltrim(lines, _BLANK))) > 0
+        starts = np.flatnonzero(np.diff(is_filled.astype(np.int8), prepend=0)[is_filled] > 0)
+        filled = lines.filter(arrays.from_numbers(is_filled))
+        return pc.binary_join(arrays.make_list(pa.list_(lines.type), np.append(starts, len(filled)), filled), "\n")
+
+    def row_bounds(self, section: Section, lines: Lines) -> list[RowBounds]:
+        text, bounds = lines.data.to_pybytes(), [RowBounds(0, 0, 0)]
+        for match in _PARAGRAPH.finditer(text):
+            bounds.append(
+                RowBounds(bounds[-1].line + text.count(b"\n", bounds[-1].start, match.start()), *match.span())
+            )
+        return bounds[1:]
+
+
+def _after_blank_line(stream: pa.NativeFile, offset: int) -> int:
+    if offset == 0:
+        return 0
+    start, size = line_start(stream, offset), 1 << 14
+    while True:
+        window = stream.read_at(size, start)
+        if match := _BLANK_LINE.search(window):
+            return start + match.end()
+        if len(window) < size or size > MOST_LINE_BYTES:  # a paragraph over the limit fails when it is read
+            return start + len(window)
+        size = min(4 * size, MOST_LINE_BYTES + 1)
+
+
+class FileReader(TextReader):
+    """A row is a file's whole text, with its own line ends."""
+
+    def sections(self, file: File) -> list[Section]:
+        self.head(file, 16)  # which refuses what is not text
+        return [Section(file, 0, file.size if self.is_seekable(file) else -1, max(file.size, 1), rows=1)]
+
+    def whole_lines(self, buffer: pa.Buffer, is_last: bool) -> int:
+        return int(buffer.size) * is_last
+
+    def units(self, data: pa.Buffer) -> pa.Array:
+        return arrays.make_strings(pa.string(), np.array([0, data.size]), data)
+
+    def row_bounds(self, section: Section, lines: Lines) -> list[RowBounds]:
+        return [RowBounds(0, 0, lines.data.size)]
+
+    def _texts(self, section: Section, make: Callable[[pa.Array], Any]) -> Iterator[Chunk]:
+        empty = Chunk(make(self.units(pa.py_buffer(b""))), 1, section.file.path, lambda _: "line 1")
+        return iter(list(super()._texts(section, make)) or [empty])

@@ -8,24 +8,24 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from shardmill.codec import Codec, hashing, records
-from shardmill.codec.arrays import Ints
+from shardmill.arrays import Ints, hashing
+from shardmill.codec import Codec, records
 from shardmill.codec.records import Block
 from shardmill.dataset import partitions
 from shardmill.dataset.shuffling import Keyed
 from shardmill.dataset.writers import Mixed
-from shardmill.formats.base import BadRow, Batches, Chunk, Split
+from shardmill.formats.base import BadRow, Batches, Chunk, Section
 from shardmill.formats.lines import LineStyle, LineWriter
 from shardmill.formats.names import Compression, Format
 from shardmill.formats.registry import line_writer_class
 from shardmill.formats.sifting import converted
-from shardmill.formats.tfrecord import TFRecordReader
-from shardmill.job.resuming import Receipt, Receipts
+from shardmill.formats.tfrecord.reader import TFRecordReader
+from shardmill.job.resume import Receipt, Receipts
 from shardmill.job.spec import SizeRange
-from shardmill.job.steps.chain import Counts, Steps, numbered, traced
-from shardmill.job.steps.rows import Rows
-from shardmill.job.steps.tokens import Packer
 from shardmill.schema.model import Schema
+from shardmill.steps.base import Rows
+from shardmill.steps.chain import Counts, Steps, numbered, traced
+from shardmill.steps.tokens import Packer
 
 Outputs = Iterable[tuple[str, Any]]  # each with its folder
 
@@ -95,16 +95,16 @@ class Converter:
         self.companion_share: float | None = None
         self.counts = Counts()
 
-    def chunks(self, splits: list[Split]) -> Iterator[Chunk]:
+    def chunks(self, sections: list[Section]) -> Iterator[Chunk]:
         reader = self._writing.reader
-        if not splits:
+        if not sections:
             return iter(())
         if self._writing.copies_records and isinstance(reader, TFRecordReader):
-            return reader.read_blocks(splits, self._writing.schema)
+            return reader.read_blocks(sections, self._writing.schema)
         if self._writing.format == "tfrecord" and self._steps.only_route:
             reader = reader.with_dictionaries(self.codec.dictionary_columns)
         return (
-            part for chunk in reader.read(splits, self._writing.source_schema) for part in self._steps.slices(chunk)
+            part for chunk in reader.read(sections, self._writing.source_schema) for part in self._steps.slices(chunk)
         )
 
     def _sifted(self, chunk: Chunk, convert: Callable[[Chunk], Any]) -> Iterator[Chunk]:
@@ -171,7 +171,7 @@ class Converter:
         is_regrouped = len(folders) > 1 or self._steps.late_splitting or writing.shuffle_seed is not None
         size = _BLOCK_BYTES if is_regrouped else writing.block_bytes
         if writing.copies_records:
-            blocks = records.split(batch, size)
+            blocks = records.smaller_blocks(batch, size)
         else:
             if partitioned:  # in one block with memory of its own, as it is held
                 blocks = iter([Block(self.codec.encode(batch), len(rows))])

@@ -12,7 +12,7 @@ from shardmill.dataset.modes import Target
 from shardmill.dataset.places import Place
 from shardmill.errors import SchemaError, StorageError, did_you_mean
 from shardmill.formats.names import Compression
-from shardmill.job import reading, resuming
+from shardmill.job import resume, source
 from shardmill.job.spec import JobSpec
 from shardmill.schema import types
 from shardmill.schema.appending import appended
@@ -34,9 +34,9 @@ class Run:
 
     @classmethod
     def of(cls, spec: JobSpec, *, reads_files: bool = True) -> "Run":
-        spec = spec.with_paths(files.absolute).model_copy(update={"given_schema": reading.given_schema(spec)})
+        spec = spec.with_paths(files.absolute).model_copy(update={"given_schema": source.given_schema(spec)})
         can_resume = reads_files and not spec.dry_run and spec.transform is None  # nothing shows if a function changed
-        return cls(spec, key=resuming.job_key(spec) if can_resume else None)
+        return cls(spec, key=resume.job_key(spec) if can_resume else None)
 
     @property
     def place(self) -> Place:
@@ -60,8 +60,8 @@ class Run:
         return self.place.staging(self.own_folder)
 
     @property
-    def split_bytes(self) -> int:
-        most = _PATHS_SPLIT if self.spec.load_files else reading.SPLIT_BYTES
+    def section_bytes(self) -> int:
+        most = _PATHS_SPLIT if self.spec.load_files else source.SECTION_BYTES
         return max(_SMALLEST_SPLIT, min(most, self.spec.sizes.most // 2 // _SPLITS_IN_A_SHARD))
 
 
@@ -81,7 +81,7 @@ class Destination:
     @classmethod
     def open(cls, run: Run) -> "Destination":
         spec = run.spec
-        if run.key and (done := commit.unacknowledged(run.target, run.key, lambda: resuming.inputs_now(spec))):
+        if run.key and (done := commit.unacknowledged(run.target, run.key, lambda: resume.inputs_now(spec))):
             return cls(run, {}, outcome=Outcome(done, ["An earlier run had already committed this."], done.runs[-1]))
         with nullcontext() if spec.dry_run else commit.settled(run.place):
             return cls._found(run)

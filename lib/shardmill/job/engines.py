@@ -8,13 +8,13 @@ from typing import Any
 
 from shardmill.dataset import commit
 from shardmill.errors import ShardmillError, needs_extra
-from shardmill.job import local, resuming
+from shardmill.job import local, resume
 from shardmill.job.destination import Outcome, Run
 from shardmill.job.progress import Progress
-from shardmill.job.reading import open_input
+from shardmill.job.source import open_input
 from shardmill.job.spec import Engine, JobSpec
 from shardmill.job.stats.spec import StatsSpec
-from shardmill.job.stats.survey import statistics
+from shardmill.summaries.statistics import statistics
 
 # Each module has run_job(run, progress). It returns None where it has only submitted the job.
 # Those that start something also have mapping(spec, progress), a context that gives a MapTasks.
@@ -28,11 +28,11 @@ def tidied(run: Run) -> Iterator[Run]:
     try:
         yield run
     except BaseException as error:
-        if run.key and resuming.is_passing(error) and resuming.may_have_receipts(run.place.staging(run.key)):
+        if run.key and resume.is_passing(error) and resume.may_have_receipts(run.place.staging(run.key)):
             if isinstance(error, ShardmillError):
                 error.remedy += " The same command resumes from the tasks that finished."
         else:
-            commit.abandon(run.place, run.own_folder if resuming.is_passing(error) else run.home, new_folders)
+            commit.abandon(run.place, run.own_folder if resume.is_passing(error) else run.home, new_folders)
         raise
     commit.abandon(run.place, run.own_folder, new_folders)
 

@@ -7,18 +7,18 @@ from dataclasses import replace
 from shardmill.dataset import commit as publishing
 from shardmill.dataset import indexes, packing, tfds
 from shardmill.dataset.manifest import Shard
-from shardmill.dataset.packing import Recipe, Span
+from shardmill.dataset.packing import ShardPlan, Span
 from shardmill.dataset.pieces import Piece, staged_bytes
 from shardmill.dataset.places import QUARANTINE
 from shardmill.errors import DataError, listing
 from shardmill.formats.base import Advance
 from shardmill.formats.sifting import too_many
-from shardmill.job import reading, resuming, shuffling
+from shardmill.job import resume, shuffling, source
 from shardmill.job.converting import Writing
 from shardmill.job.destination import Outcome
-from shardmill.job.resuming import Receipt
+from shardmill.job.resume import Receipt
 from shardmill.job.state import Job
-from shardmill.job.steps import splitting
+from shardmill.steps import splitting
 from shardmill.storage import files
 from shardmill.storage.listing import natural_order
 
@@ -113,10 +113,10 @@ def _schedule_packing(job: Job, written: list[Piece]) -> None:
     job.recipes = [(group, recipe) for group, pieces in groups.items() for recipe in _recipes(job, pieces)]
     # Thousands of small shards are not worth a task each.
     shards = [recipe for _, recipe in job.recipes if not isinstance(recipe, Piece)]
-    job.schedule("pack", reading.in_groups(shards, list(map(packing.size_of, shards))))
+    job.schedule("pack", source.in_groups(shards, list(map(packing.size_of, shards))))
 
 
-def _recipes(job: Job, pieces: list[Piece]) -> Sequence[Recipe]:
+def _recipes(job: Job, pieces: list[Piece]) -> Sequence[ShardPlan]:
     shared, spec = job.shared, job.run.spec
     if shared.sizes:
         return packing.by_size(pieces, shared.sizes.least, shared.sizes.most, shared.compression)
@@ -140,7 +140,7 @@ def after_pack(job: Job, assembled: list[list[Piece]]) -> None:
     fresh = (piece for pieces in assembled for piece in pieces)
     job.recipes = [(group, recipe if isinstance(recipe, Piece) else next(fresh)) for group, recipe in job.recipes]
     shards = _shards(job) if job.run.spec.index else []
-    job.schedule("index", reading.in_groups(shards, [shard.size for shard in shards]))
+    job.schedule("index", source.in_groups(shards, [shard.size for shard in shards]))
 
 
 def index(shared: Writing, shards: list[Piece], advance: Advance) -> list[Piece]:
@@ -179,6 +179,6 @@ def commit(job: Job) -> Outcome:
         job.indexes,
         list(side_files.values()),
         sorted(job.reading.paths),
-        run.key and resuming.fingerprint(job.reading.files),
+        run.key and resume.fingerprint(job.reading.files),
     )
     return Outcome(publishing.commit(run.target, job.destination.base, staged), job.reading.notes, run.id)

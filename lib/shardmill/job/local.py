@@ -9,7 +9,7 @@ from shardmill.formats.base import Advance
 from shardmill.job import stages
 from shardmill.job.destination import Outcome, Run
 from shardmill.job.progress import Progress
-from shardmill.job.reading import Reading
+from shardmill.job.source import Source
 from shardmill.job.spec import cores
 from shardmill.job.stages import MapTasks, Stage
 from shardmill.schema.model import Schema
@@ -44,9 +44,9 @@ def mapper(workers: int | None, progress: Progress) -> MapTasks:
     return map_stage
 
 
-def run_job(run: Run, progress: Progress, source: Reading | None = None) -> Outcome:
+def run_job(run: Run, progress: Progress, source: Source | None = None) -> Outcome:
     return stages.run_stages(stages.plan(run, source), mapper(run.spec.workers, progress))
 
 
-def settle(source: Reading, progress: Progress) -> Schema:
+def settle(source: Source, progress: Progress) -> Schema:
     return stages.settle(source, mapper(source.spec.workers, progress))

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-from shardmill.formats.base import Chunk, Split
+from shardmill.formats.base import Chunk, Section
 
 _LEAST_WEIGHT = 1 << 20
 
 
-def is_worth_a_thread(splits: list[Split]) -> bool:
+def is_worth_a_thread(sections: list[Section]) -> bool:
     """Tiny files are mostly Python's work, and two threads would only pass the GIL to and fro."""
-    return sum(split.weight for split in splits) > _LEAST_WEIGHT * len(splits)
+    return sum(section.weight for section in sections) > _LEAST_WEIGHT * len(sections)
 
 
 @contextmanager

@@ -7,17 +7,17 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from shardmill.codec.arrays import Ints, offsets_from
+from shardmill.arrays import Ints, offsets_from
 from shardmill.codec.records import Block
 from shardmill.dataset import cutting
 from shardmill.dataset.pieces import stored_form
 from shardmill.dataset.shuffling import Keyed
 from shardmill.dataset.writers import Mixed
-from shardmill.formats.base import Split
-from shardmill.job import reading
+from shardmill.formats.base import Section
+from shardmill.job import source
 from shardmill.job.converting import Converter, Writing
 from shardmill.job.spec import SizeRange
-from shardmill.job.steps.splitting import ByFile
+from shardmill.steps.splitting import ByFile
 
 _SAMPLE_BYTES = 1 << 20
 _SAMPLE_WEIGHT = 16 << 20  # a filter may leave no bytes to judge by
@@ -32,7 +32,7 @@ _FEW_TASKS = 4
 
 
 class WriteTask(NamedTuple):
-    splits: list[Split]
+    sections: list[Section]
     first_row: int = 0
     expected_bytes: int | None = None  # of its largest split
     expected_total: int | None = None
@@ -40,21 +40,21 @@ class WriteTask(NamedTuple):
 
 
 class Estimate(NamedTuple):
-    """Output bytes for each unit of a split's weight."""
+    """Output bytes for each unit of a section's weight."""
 
     raw: float = 1.0
     stored: float = 1.0
     largest_share: float = 1.0  # of a split of the output
 
 
-def _estimate(writing: Writing, splits: list[Split]) -> Estimate:
+def _estimate(writing: Writing, sections: list[Section]) -> Estimate:
     weight = deflated = sampled = 0
     raw: Counter[str] = Counter()
-    for index in sorted({0, len(splits) // 2}):
+    for index in sorted({0, len(sections) // 2}):
         converter = Converter(writing, 0)
         enough_bytes = raw.total() + (1 if writing.steps.are_slow else _SAMPLE_BYTES)
         enough_weight = weight + _SAMPLE_WEIGHT
-        for chunk in converter.chunks([splits[index]]):
+        for chunk in converter.chunks([sections[index]]):
             for count, (folder, output) in enumerate(converter.outputs(chunk)):
                 output = output.block if isinstance(output, Keyed | Mixed) else output
                 split = folder.partition("/")[0] if writing.steps.splitting else ""
@@ -77,14 +77,14 @@ def _estimate(writing: Writing, splits: list[Split]) -> Estimate:
 
 
 def write_tasks(
-    writing: Writing, splits: list[Split], sizes: SizeRange, *, in_one: bool, estimates: bool
+    writing: Writing, sections: list[Section], sizes: SizeRange, *, in_one: bool, estimates: bool
 ) -> list[WriteTask]:
     if (in_one and not estimates) or not writing.reader.can_reread:
-        return [WriteTask(splits)]
-    weights = np.array([split.weight for split in splits], np.int64)
-    if not splits or (len(splits) == 1 and weights.sum() < sizes.least // 16 and not estimates):
-        return [WriteTask(splits)]
-    estimate = _estimate(writing, splits)
+        return [WriteTask(sections)]
+    weights = np.array([section.weight for section in sections], np.int64)
+    if not sections or (len(sections) == 1 and weights.sum() < sizes.least // 16 and not estimates):
+        return [WriteTask(sections)]
+    estimate = _estimate(writing, sections)
     expected = (weights * estimate.stored * estimate.largest_share).astype(np.int64)
     cuts = cutting.cut(expected, int(sizes.least * (1 + _MARGIN)), int(sizes.most * (1 - _MARGIN)))
     raw_bytes = int(weights.sum() * estimate.raw)
@@ -105,16 +105,20 @@ def write_tasks(
     ends = offsets_from(expected)
     return [
         task._replace(expected_bytes=size, expected_total=int(size / estimate.largest_share))
-        for task, size in zip(_tasks(splits, cuts), np.diff(ends[cuts]).tolist(), strict=True)
+        for task, size in zip(_tasks(sections, cuts), np.diff(ends[cuts]).tolist(), strict=True)
     ]
 
 
-def numbered_tasks(splits: list[Split], most: int) -> list[WriteTask]:
+def numbered_tasks(sections: list[Section], most: int) -> list[WriteTask]:
     """For a pass that writes nothing."""
-    count = min(len(reading.grouped(splits)), most)
-    return _tasks(splits, cutting.even_cuts(np.array([split.weight + 1 for split in splits]), count)) if splits else []
+    count = min(len(source.grouped(sections)), most)
+    return (
+        _tasks(sections, cutting.even_cuts(np.array([section.weight + 1 for section in sections]), count))
+        if sections
+        else []
+    )
 
 
-def _tasks(splits: list[Split], cuts: Ints) -> list[WriteTask]:
-    rows = offsets_from(np.array([split.rows or 0 for split in splits]))
-    return [WriteTask(splits[first:stop], int(rows[first])) for first, stop in pairwise(cuts.tolist())]
+def _tasks(sections: list[Section], cuts: Ints) -> list[WriteTask]:
+    rows = offsets_from(np.array([section.rows or 0 for section in sections]))
+    return [WriteTask(sections[first:stop], int(rows[first])) for first, stop in pairwise(cuts.tolist())]

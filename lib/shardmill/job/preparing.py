@@ -9,30 +9,30 @@ import pyarrow as pa
 from shardmill.dataset import tfds
 from shardmill.dataset.manifest import Manifest
 from shardmill.errors import StorageError, listing
-from shardmill.formats.base import Advance, Chunk, Split
+from shardmill.formats.base import Advance, Chunk, Section
 from shardmill.formats.lines import LineReader, LineStyle
 from shardmill.formats.names import without_codec
-from shardmill.formats.tfrecord import TFRecordReader
-from shardmill.job import planning, reading, resuming
+from shardmill.formats.tfrecord.reader import TFRecordReader
+from shardmill.job import planning, resume, source
 from shardmill.job.converting import Converter, Writing
 from shardmill.job.destination import Destination, Outcome
-from shardmill.job.reading import Reading
-from shardmill.job.resuming import Receipts
+from shardmill.job.resume import Receipts
+from shardmill.job.source import Source, open_input
 from shardmill.job.spec import cores
 from shardmill.job.state import Job
-from shardmill.job.steps import chain
-from shardmill.job.steps.chain import Steps
-from shardmill.job.steps.tallies import Tally
 from shardmill.schema.appending import for_text
 from shardmill.schema.model import Feature, Schema
+from shardmill.steps import chain
+from shardmill.steps.base import Tally
+from shardmill.steps.chain import Steps
 
 _MOST_TALLIES = 256  # each may return millions of values
 
 
-def start(destination: Destination, source: Reading | None) -> Job:
+def start(destination: Destination, source: Source | None) -> Job:
     job, run, base = Job(destination, outcome=destination.outcome), destination.run, destination.base
     if job.outcome is None:
-        source = job.reading = source or reading.open_input(run.spec, run.spec.output, run.split_bytes)
+        source = job.reading = source or open_input(run.spec, run.spec.output, run.section_bytes)
         if source.paths:
             run.target.check(destination.present, source.paths)
         if base and source.schema is None and isinstance(source.reader, LineReader):
@@ -87,7 +87,7 @@ def after_survey(job: Job, summaries: list[Any]) -> None:
         format,
         destination.compression,
         sizes,
-        is_as_it_is and isinstance(reader, TFRecordReader) and reader.passes_through(source.splits, schema),
+        is_as_it_is and isinstance(reader, TFRecordReader) and reader.passes_through(source.sections, schema),
         source.line_style or LineStyle(),
         "\t" if without_codec(spec.output)[0].endswith((".tsv", ".tab")) else ",",
         partition_by,
@@ -95,7 +95,7 @@ def after_survey(job: Job, summaries: list[Any]) -> None:
         spec.most_bad_rows,
     )
     if steps.learners:
-        job.schedule("tally", planning.numbered_tasks(source.splits, _MOST_TALLIES))
+        job.schedule("tally", planning.numbered_tasks(source.sections, _MOST_TALLIES))
     else:
         _schedule_writing(job)
 
@@ -114,7 +114,7 @@ def _steps(job: Job, schema: Schema) -> Steps:
     source, base, place = job.reading, job.destination.base, job.run.place
 
     def chunks() -> Iterator[Chunk]:
-        return source.batches.read(source.splits, schema) if source.splits else iter(())
+        return source.batches.read(source.sections, schema) if source.sections else iter(())
 
     def saved(name: str) -> str | None:
         return place.side_path(place.side_name(name)) if base and place.side_name(name) in base.side_files else None
@@ -142,7 +142,7 @@ def _steps(job: Job, schema: Schema) -> Steps:
 def _input_splits(job: Job) -> dict[str, str]:
     """Each file's split, where the output keeps them. Joining them would mix test rows into training."""
     spec = job.run.spec
-    found = {split.file.path: split.stored and split.stored.split for split in job.reading.splits}
+    found = {section.file.path: section.stored and section.stored.split for section in job.reading.sections}
     if len(set(found.values())) < 2 or spec.split or spec.split_column:
         return {}
     if spec.is_single_file:
@@ -167,8 +167,8 @@ def _before_steps(read: Schema, written: Schema, unasked: list[str]) -> dict[str
 
 def tally(writing: Writing, task: planning.WriteTask, advance: Advance) -> list[pa.Table]:
     converter, tallies = Converter(writing, task.first_row), list(map(Tally, writing.steps.learners))
-    with reading.unchanged(task.splits, checks_success=False):
-        for chunk in converter.chunks(task.splits):
+    with source.unchanged(task.sections, checks_success=False):
+        for chunk in converter.chunks(task.sections):
             for seen in converter.training_values(chunk):
                 for each, values in zip(tallies, seen, strict=True):
                     each.count(values)
@@ -189,13 +189,13 @@ def _schedule_writing(job: Job) -> None:
     if job.run.key:
         folder = job.run.place.staging(job.run.key)
         steps = writing.steps.settings(), writing.steps.side_files()
-        basis = resuming.digest(
+        basis = resume.digest(
             writing.source_schema, writing.schema, writing.compression, writing.partition_by, steps, writing.line_style
         )
-        job.shared = replace(writing, receipts=Receipts(folder, basis, resuming.may_have_receipts(folder)))
+        job.shared = replace(writing, receipts=Receipts(folder, basis, resume.may_have_receipts(folder)))
     # Parquet files do not concatenate, so one task writes a single one.
     in_one = spec.is_single_file and writing.format == "parquet"
-    tasks = planning.write_tasks(job.shared, source.splits, spec.sizes, in_one=in_one, estimates=spec.dry_run)
+    tasks = planning.write_tasks(job.shared, source.sections, spec.sizes, in_one=in_one, estimates=spec.dry_run)
     # A caller's own iterator may have to stay in its thread.
     if spec.engine == "local" and writing.reader.can_reread and len(tasks) < (spec.workers or cores()):
         tasks = [task._replace(has_spare_core=True) for task in tasks]
@@ -208,5 +208,5 @@ def _schedule_writing(job: Job) -> None:
         job.schedule(None, [])
 
 
-def weigh_splits(splits: list[Split]) -> int:
-    return sum(split.weight for split in splits)
+def weigh_splits(sections: list[Section]) -> int:
+    return sum(section.weight for section in sections)

@@ -6,8 +6,8 @@ from contextlib import suppress
 
 import pyarrow as pa
 
-from shardmill.codec.json_writing import json_objects, to_json
-from shardmill.codec.plain import to_plain
+from shardmill.arrays.plain import to_plain
+from shardmill.cells.json_writing import json_objects, to_json
 from shardmill.codec.records import Block
 from shardmill.dataset.pieces import Piece, PieceFile, stored_form
 from shardmill.errors import DataError

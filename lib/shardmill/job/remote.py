@@ -11,8 +11,8 @@ from typing import Any
 
 from shardmill.errors import ShardmillError
 from shardmill.job.stages import STAGES
-from shardmill.job.stats.survey import STATS
 from shardmill.storage import files
+from shardmill.summaries.statistics import STATS
 
 
 def run_task(stage_name: str, staging: str | None, shared: bytes, task: bytes) -> bytes:

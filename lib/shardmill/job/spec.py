@@ -14,7 +14,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError, field_
 from shardmill.dataset import Mode
 from shardmill.errors import UsageError
 from shardmill.formats.names import COMPRESSED_SUFFIXES, Compression, Format, format_of, without_codec
-from shardmill.job.steps.options import StepOptions, names
+from shardmill.options.steps import StepOptions, names
 from shardmill.schema import RecordType
 from shardmill.schema.yaml_file import Model, mistake, mistakes
 

@@ -5,11 +5,11 @@ in order, to `job.advance`, which sets the next tasks. Then it calls `commit`.
 """
 
 from shardmill.dataset import packing
-from shardmill.job import gathering, preparing, reading, shuffling, writing
+from shardmill.job import gathering, preparing, shuffling, source, writing
 from shardmill.job.destination import Destination, Outcome, Run
 from shardmill.job.gathering import commit as commit
 from shardmill.job.preparing import weigh_splits
-from shardmill.job.reading import Reading
+from shardmill.job.source import Source
 from shardmill.job.spec import JobSpec
 from shardmill.job.state import Job as Job
 from shardmill.job.state import MapTasks as MapTasks
@@ -17,10 +17,10 @@ from shardmill.job.state import Stage as Stage
 from shardmill.schema.model import Schema
 
 STAGES = SCAN, SURVEY, TALLY, WRITE, SPREAD, SHUFFLE, PACK, INDEX = (
-    Stage("scan", reading.scan, preparing.after_scan, weigh_splits),
-    Stage("survey", reading.survey, preparing.after_survey, weigh_splits),
-    Stage("tally", preparing.tally, preparing.after_tally, lambda task: weigh_splits(task.splits)),
-    Stage("write", writing.write, gathering.after_write, lambda task: weigh_splits(task.splits)),
+    Stage("scan", source.scan, preparing.after_scan, weigh_splits),
+    Stage("survey", source.survey, preparing.after_survey, weigh_splits),
+    Stage("tally", preparing.tally, preparing.after_tally, lambda task: weigh_splits(task.sections)),
+    Stage("write", writing.write, gathering.after_write, lambda task: weigh_splits(task.sections)),
     Stage("spread", shuffling.spread, gathering.after_spread, shuffling.weigh),
     Stage("shuffle", shuffling.sort, gathering.after_shuffle, shuffling.weigh),
     Stage("pack", gathering.pack, gathering.after_pack, lambda shards: sum(map(packing.size_of, shards))),
@@ -34,7 +34,7 @@ def stages_for(spec: JobSpec) -> list[Stage]:
     return [stage for stage in STAGES if is_used.get(stage, True)]
 
 
-def plan(run: Run, source: Reading | None = None) -> Job:
+def plan(run: Run, source: Source | None = None) -> Job:
     """`source` stands in for input files."""
     return preparing.start(Destination.open(run), source)
 
@@ -46,7 +46,7 @@ def run_stages(job: Job, map_tasks: MapTasks) -> Outcome:
     return commit(job)
 
 
-def settle(source: Reading, map_tasks: MapTasks) -> Schema:
+def settle(source: Source, map_tasks: MapTasks) -> Schema:
     """Scan and survey an input that no job will write, and give its schema."""
     source.align(map_tasks(SCAN, source.reader, tasks) if (tasks := source.scan_tasks()) else [])
     surveyor, tasks = source.survey_work()

@@ -5,17 +5,17 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from shardmill.dataset.manifest import Manifest
-from shardmill.dataset.packing import Recipe
+from shardmill.dataset.packing import ShardPlan
 from shardmill.dataset.pieces import Piece
 from shardmill.formats.base import Advance
 from shardmill.job.destination import Destination, Outcome, Run
-from shardmill.job.reading import Reading
+from shardmill.job.source import Source
 
 
 @dataclass
 class Job:
     destination: Destination
-    reading: Reading = field(init=False)
+    reading: Source = field(init=False)
     stage: str | None = None  # the name of the next
     shared: Any = None  # what all its tasks need
     tasks: list[Any] = field(default_factory=list)
@@ -23,7 +23,7 @@ class Job:
     keeps_partitions: bool = True  # in the records, as well as in the folders' names
     manifest: Manifest = field(init=False)  # of what this job writes, without its shards
     runs: list[Piece] = field(default_factory=list)  # of a shuffle, while others are spread
-    recipes: list[tuple[str, Recipe]] = field(default_factory=list)  # each shard's, after its folder
+    recipes: list[tuple[str, ShardPlan]] = field(default_factory=list)  # each shard's, after its folder
     indexes: list[Piece] = field(default_factory=list)  # each shard's
     side_files: dict[str, Piece] = field(default_factory=dict)
 

@@ -10,8 +10,8 @@ from shardmill.formats import memory
 from shardmill.job import preparing, stages
 from shardmill.job.converting import Writing
 from shardmill.job.destination import Destination, Run
-from shardmill.job.reading import Reading, read_options
-from shardmill.job.resuming import Receipt
+from shardmill.job.resume import Receipt
+from shardmill.job.source import Source, read_options
 from shardmill.job.spec import JobSpec
 from shardmill.job.stages import Job
 from shardmill.job.writing import TaskWriter
@@ -40,7 +40,7 @@ def stream_job(destination: Destination, columns: pa.Schema | Schema, *, keeps_p
     spec = destination.run.spec
     found = columns if isinstance(columns, Schema) else Schema.from_arrow(columns)
     reader, splits = memory.open_stream(found, (), read_options(spec, 0))
-    job = preparing.start(destination, Reading(spec, reader, splits, spec.given_schema))
+    job = preparing.start(destination, Source(spec, reader, splits, spec.given_schema))
     job.keeps_partitions = keeps_partitions
     job.advance(stages.SCAN, [])
     job.advance(stages.SURVEY, [])

@@ -11,17 +11,17 @@ from typing import Any, Protocol
 import pyarrow as pa
 
 from shardmill.dataset.pieces import Piece, StagedFile
-from shardmill.dataset.shuffling import RunWriter
+from shardmill.dataset.shuffling import SpillWriter
 from shardmill.dataset.writers import GroupWriter, PieceWriter
 from shardmill.formats.base import Advance, BadRow, Chunk
 from shardmill.job.converting import Converter, Outputs, Writing
 from shardmill.job.lookahead import is_worth_a_thread, one_ahead
 from shardmill.job.planning import WriteTask
 from shardmill.job.quarantine import Quarantine
-from shardmill.job.reading import unchanged
-from shardmill.job.resuming import Receipt
+from shardmill.job.resume import Receipt
+from shardmill.job.source import unchanged
 from shardmill.job.spec import SizeRange
-from shardmill.job.steps.splitting import refuse_too_many
+from shardmill.steps.splitting import refuse_too_many
 
 _ROOMY_PIECES = 8
 
@@ -42,7 +42,7 @@ class TaskWriter:
         if writing.format == "parquet":
             self._sink = _BySplit(partial(_ParquetSink, writing.staging, self.converter.codec.arrow_schema))
         elif writing.shuffle_seed is not None:
-            self._sink = RunWriter(writing.staging)
+            self._sink = SpillWriter(writing.staging)
         elif writing.partition_by:
             self._sink = GroupWriter(writing.staging, writing.compression, writing.block_bytes)
         else:
@@ -68,16 +68,16 @@ class TaskWriter:
 def write(writing: Writing, task: WriteTask, advance: Advance) -> Receipt:
     def work() -> Receipt:
         writer = TaskWriter(writing, task.first_row, task.expected_bytes)
-        reading = one_ahead if task.has_spare_core and is_worth_a_thread(task.splits) else nullcontext
-        with unchanged(task.splits), reading(writer.converter.chunks(task.splits)) as chunks:
+        reading = one_ahead if task.has_spare_core and is_worth_a_thread(task.sections) else nullcontext
+        with unchanged(task.sections), reading(writer.converter.chunks(task.sections)) as chunks:
             for chunk in chunks:
                 writer.add(chunk)
                 advance(chunk.weight)
         return writer.close()
 
-    ranges = [(split.file, split.start, split.stop) for split in task.splits]
+    ranges = [(section.file, section.start, section.stop) for section in task.sections]
     receipt = writing.recalled([ranges, task.first_row, task.expected_bytes], work)
-    advance(sum(split.weight for split in task.splits) * receipt.was_resumed)
+    advance(sum(section.weight for section in task.sections) * receipt.was_resumed)
     return receipt
 
 
@@ -125,7 +125,7 @@ class _BySplit:
 
 class _ParquetSink:
     def __init__(self, staging: str, schema: pa.Schema) -> None:
-        from shardmill.formats.parquet_writing import ParquetWriter
+        from shardmill.formats.parquet.writer import ParquetWriter
 
         self._file, self._rows = StagedFile(staging), 0
         self._writer = ParquetWriter(self._file, schema)

@@ -13,9 +13,9 @@ from pyspark.errors import PySparkException
 from pyspark.sql.pandas.types import to_arrow_type
 from pyspark.sql.types import StructField, StructType
 
-from shardmill.codec import arrays
-from shardmill.codec.casting import cast
-from shardmill.codec.plain import from_plain
+from shardmill import arrays
+from shardmill.arrays.plain import from_plain
+from shardmill.cells.casting import cast
 from shardmill.dataset import cutting
 from shardmill.errors import SchemaError, in_column
 from shardmill.schema import types

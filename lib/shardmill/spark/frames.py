@@ -8,14 +8,14 @@ from typing import Any
 import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
 
+from shardmill.api import reported
 from shardmill.dataset.manifest import Manifest
 from shardmill.errors import UsageError
 from shardmill.job import remote, stages, streams
-from shardmill.job.api import reported
 from shardmill.job.converting import Writing
 from shardmill.job.engines import tidied
 from shardmill.job.progress import Progress
-from shardmill.job.tables import joined
+from shardmill.job.source import joined
 from shardmill.spark import engine
 from shardmill.spark.columns import Outgoing
 from shardmill.spark.plans import PartitionReader, ReadPlan, WritePlan, partition_id, write_partition

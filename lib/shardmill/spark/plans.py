@@ -9,15 +9,14 @@ from pyspark import TaskContext
 from pyspark.sql.types import StructType
 
 from shardmill.errors import SchemaError, UsageError, did_you_mean
-from shardmill.formats.tfrecord import TFRecordReader
+from shardmill.formats.tfrecord.reader import TFRecordReader
 from shardmill.job import stages, streams
 from shardmill.job.converting import Writing
 from shardmill.job.destination import Destination, Run
-from shardmill.job.reading import Reading, open_input
-from shardmill.job.resuming import Receipt
+from shardmill.job.resume import Receipt
+from shardmill.job.source import ReadTask, Source, Tables, open_input, read_tasks
 from shardmill.job.spec import ReadSpec
 from shardmill.job.stages import MapTasks
-from shardmill.job.tables import ReadTask, Tables, read_tasks
 from shardmill.schema.model import Feature, Schema
 from shardmill.spark.columns import Incoming, Outgoing, stored_field, struct_for
 
@@ -73,13 +72,13 @@ class ReadPlan:
         self.tasks = read_tasks(source)
 
 
-def _schema_for(struct: StructType, source: Reading) -> Schema:
+def _schema_for(struct: StructType, source: Source) -> Schema:
     """As in Spark, a column that the files lack is null. The records say which lists are feature lists."""
     record = source.spec.record_type
     features = {field.name: Feature.from_arrow(stored_field(field)).changed(if_missing="absent") for field in struct}
     if record == "bytes":
         return Schema.of(features, record=record)
-    keys = source.reader.keys_seen(source.splits) if isinstance(source.reader, TFRecordReader) else {}
+    keys = source.reader.keys_seen(source.sections) if isinstance(source.reader, TFRecordReader) else {}
     for name, feature in features.items():
         is_nested = len(feature.shape or ()) > 1 and record == "sequence_example"
         if (name, False) not in keys and ((name, True) in keys or is_nested):

@@ -23,9 +23,9 @@ from shardmill.job import local, stages, streams
 from shardmill.job.engines import tidied
 from shardmill.job.preparing import weigh_splits
 from shardmill.job.progress import Progress
-from shardmill.job.resuming import Receipt
+from shardmill.job.resume import Receipt
+from shardmill.job.source import joined
 from shardmill.job.spec import JobSpec, ReadSpec, cores
-from shardmill.job.tables import joined
 from shardmill.spark.plans import ReadPlan, WritePlan, write_partition
 
 _PARTITION_BYTES = 128 << 20  # as in Spark's own file sources
@@ -93,7 +93,7 @@ class _Reader(DataSourceReader):
 
     def partitions(self) -> Sequence[InputPartition]:
         # Spark takes longer over a task than decoding a small one does. A data source is not told its cluster's size.
-        sizes = np.array([weigh_splits(task.splits) + 1 for task in self._tasks], np.int64)
+        sizes = np.array([weigh_splits(task.sections) + 1 for task in self._tasks], np.int64)
         count = min(max(cores(), int(sizes.sum()) // _PARTITION_BYTES), len(sizes))
         cuts = cutting.even_cuts(sizes, count).tolist() if count else []
         return [InputPartition(joined(self._tasks[first:stop])) for first, stop in pairwise(cuts)]

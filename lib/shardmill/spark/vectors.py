@@ -3,8 +3,8 @@
 import numpy as np
 import pyarrow as pa
 
-from shardmill.codec import arrays
-from shardmill.codec.arrays import Ints
+from shardmill import arrays
+from shardmill.arrays import Ints
 
 _SPARSE, _DENSE = 0, 1
 LIST = pa.list_(pa.float64())

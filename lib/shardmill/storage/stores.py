@@ -13,7 +13,7 @@ from pyarrow import fs
 from shardmill.errors import StorageError, UsageError
 from shardmill.storage import uris
 from shardmill.storage.failures import is_denied
-from shardmill.storage.streams import Download, Upload
+from shardmill.storage.transfers import Download, Upload
 
 _S3_ATTEMPTS = 6
 _S3_CONNECT_SECONDS = 10

@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
+from shardmill.api import Path
 from shardmill.errors import UsageError, needs_extra
-from shardmill.job.api import Path
 from shardmill.job.spec import ReadSpec
-from shardmill.tensorflow import records, shards
+from shardmill.loading import shares
+from shardmill.tensorflow import records
 from shardmill.tensorflow.elements import Names, Padding, Parser
 
 with needs_extra("tensorflow"):
@@ -64,7 +65,7 @@ def load(
         raise UsageError(f"`{'padded' if padded else 'drop_remainder'}` applies to batches", "Give a batch_size.")
 
     spec = ReadSpec.of(input=path, schema=schema, input_manifest=manifest)
-    share = shards.find(spec, split, worker_index or 0, num_workers or 1)
+    share = shares.find(spec, split, worker_index or 0, num_workers or 1)
     padding = padded if isinstance(padded, Mapping) else {} if padded else None
     parser = Parser(share.schema, columns, label, decode=decode, padding=padding)
 
@@ -100,7 +101,7 @@ def _check_worker(index: int | None, count: int | None) -> None:
         raise UsageError(f"worker_index is {index!r}", f"Number the {count} workers from 0 to {count - 1}.")
 
 
-def _buffer(share: shards.Share, shuffle: bool | int) -> int:
+def _buffer(share: shares.Share, shuffle: bool | int) -> int:
     if shuffle is not True:
         return shuffle
     return min(_SHUFFLE_RECORDS, _SHUFFLE_BYTES // (share.record_bytes or 1) + 1)

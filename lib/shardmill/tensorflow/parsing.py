@@ -6,10 +6,10 @@ from operator import attrgetter
 from typing import Any
 
 from shardmill.errors import needs_extra
-from shardmill.job.checking import schema_at
 from shardmill.schema.model import Schema
 from shardmill.schema.parsing import Tensor, tensors
 from shardmill.schema.tf_export import Repeated, Symbol, call
+from shardmill.summaries.verification import schema_at
 
 with needs_extra("tensorflow"):
     import tensorflow as tf

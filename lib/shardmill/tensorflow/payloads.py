@@ -7,7 +7,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardmill.codec import Codec
-from shardmill.formats.tfrecord import PAYLOADS
+from shardmill.formats.tfrecord.reader import PAYLOADS
 
 
 @cache

@@ -3,14 +3,14 @@
 from typing import Any
 
 from shardmill.errors import UsageError, needs_extra
+from shardmill.loading.shares import TO_THE_END, Selection, Share
 from shardmill.storage import uris
-from shardmill.tensorflow.shards import TO_THE_END, Part, Share
 
 with needs_extra("tensorflow"):
     import tensorflow as tf
 
 _COMPRESSIONS = {"none": "", "gzip": "GZIP", "zlib": "ZLIB"}
-_DTYPES = (tf.string, tf.string, tf.string, tf.int64, tf.int64, tf.int64)  # of a Part's fields
+_DTYPES = (tf.string, tf.string, tf.string, tf.int64, tf.int64, tf.int64)  # of a Selection's fields
 _OPEN_FILES = 16  # not the number of cores, so that a seed gives one order on every machine
 _RUN_BYTES = 1 << 18
 _LONGEST_RUN = 64
@@ -25,24 +25,28 @@ def run_length(share: Share) -> int:
 
 
 def in_order(share: Share) -> Any:
-    parts = share.parts
-    if len({part.compression for part in parts}) == 1 and all(_is_whole(part) for part in parts):
-        _check_stores(parts)
-        return tf.data.TFRecordDataset([part.path for part in parts], _COMPRESSIONS[parts[0].compression])
-    return _listed(parts).flat_map(lambda *part: _records(Part(*part), parts))
+    selections = share.selections
+    if len({selection.compression for selection in selections}) == 1 and all(
+        _is_whole(selection) for selection in selections
+    ):
+        _check_stores(selections)
+        return tf.data.TFRecordDataset(
+            [selection.path for selection in selections], _COMPRESSIONS[selections[0].compression]
+        )
+    return _listed(selections).flat_map(lambda *selection: _records(Selection(*selection), selections))
 
 
 def shuffled(share: Share, buffer: int, seed: int | None) -> Any:
     """Shards in random order, several read at once, and their records mixed in a buffer."""
-    parts = share.parts
-    count = max(len(parts), 1)
+    selections = share.selections
+    count = max(len(selections), 1)
     # Every open file must reach the buffer many times over, or a small one would not mix them.
     run = max(min(run_length(share), buffer // (4 * _OPEN_FILES)), 1)
     runs = (
-        _listed(parts)
+        _listed(selections)
         .shuffle(count, seed)
         .interleave(
-            lambda *part: _records(Part(*part), parts).batch(run),
+            lambda *selection: _records(Selection(*selection), selections).batch(run),
             cycle_length=min(count, _OPEN_FILES),
             num_parallel_calls=tf.data.AUTOTUNE,
             deterministic=seed is not None,
@@ -51,34 +55,34 @@ def shuffled(share: Share, buffer: int, seed: int | None) -> Any:
     return runs.unbatch().shuffle(buffer, seed)
 
 
-def _is_whole(part: Part) -> bool:
-    return part == Part(part.path, part.compression, b"")
+def _is_whole(selection: Selection) -> bool:
+    return selection == Selection(selection.path, selection.compression, b"")
 
 
-def _check_stores(parts: list[Part]) -> None:
+def _check_stores(selections: list[Selection]) -> None:
     known = tf.io.gfile.get_registered_schemes()
-    for part in parts:
-        if (uri := uris.parse(part.path)) and uri.scheme not in known:
+    for selection in selections:
+        if (uri := uris.parse(selection.path)) and uri.scheme not in known:
             remedy = "Import a plug-in that adds it, such as tensorflow_io, or mount or copy the dataset."
-            raise UsageError(f"this TensorFlow cannot read {uri.scheme}://", remedy, path=part.path)
+            raise UsageError(f"this TensorFlow cannot read {uri.scheme}://", remedy, path=selection.path)
 
 
-def _listed(parts: list[Part]) -> Any:
-    _check_stores(parts)
-    rows = [(path, _COMPRESSIONS[compression], *rest) for path, compression, *rest in parts]
+def _listed(selections: list[Selection]) -> Any:
+    _check_stores(selections)
+    rows = [(path, _COMPRESSIONS[compression], *rest) for path, compression, *rest in selections]
     fields = (tf.constant([row[index] for row in rows], dtype) for index, dtype in enumerate(_DTYPES))
     return tf.data.Dataset.from_tensor_slices(tuple(fields))
 
 
-def _records(part: Part, every: list[Part]) -> Any:
-    """`part` holds tensors. Each step costs time for every record, so it is added only if some part needs it."""
-    records = tf.data.TFRecordDataset(part.path, part.compression)
+def _records(selection: Selection, every: list[Selection]) -> Any:
+    """`selection` holds tensors. Each step costs time for every record, so it is added only where needed."""
+    records = tf.data.TFRecordDataset(selection.path, selection.compression)
     if any(each.skip for each in every):
-        records = records.skip(part.skip)
+        records = records.skip(selection.skip)
     if any(each.take != TO_THE_END for each in every):
-        records = records.take(part.take)
+        records = records.take(selection.take)
     if any(each.step > 1 for each in every):
-        records = records.shard(part.step, 0)
+        records = records.shard(selection.step, 0)
     if any(each.prefix for each in every):
-        records = records.map(lambda record: tf.strings.join([part.prefix, record]))
+        records = records.map(lambda record: tf.strings.join([selection.prefix, record]))
     return records

@@ -1,0 +1,48 @@
+"""Buffers of text: where their lines and quoted cells end, and whether they are UTF-8."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from shardmill import arrays
+from shardmill.kernels import lines, utf8
+
+
+class Quoting(NamedTuple):
+    """What CSV's quotes do in a buffer. Each field is an offset into it."""
+
+    first_end: int  # just after the first line end outside quotes, or 0
+    last_end: int  # the same for the last
+    opened: int  # the quote that is still open at the end, or -1
+    misclosed: int  # the first quote that closes in the middle of a cell, or -1
+
+
+def follow_quotes(data: pa.Buffer, delimiter: str, *, starts_quoted: bool = False) -> Quoting:
+    return Quoting(*lines.scan_quotes(data.address, data.size, ord(delimiter), int(starts_quoted)))
+
+
+def count_line_feeds(data: pa.Buffer) -> int:
+    return lines.count_lines(data.address, data.size)
+
+
+def after_last_line_feed(data: pa.Buffer) -> int:
+    return lines.after_last_line(data.address, data.size)
+
+
+def split_lines(data: pa.Buffer) -> pa.Array:
+    """A string for each line, without its LF or CRLF."""
+    count = count_line_feeds(data) + (data.size > 0 and data[data.size - 1] != lines.NEWLINE)
+    offsets, text = np.zeros(count + 1, np.int64), arrays.allocate(data.size + 1, np.uint8)
+    lines.split_lines(data.address, data.size, arrays.address(offsets), arrays.address(text))
+    return arrays.make_strings(pa.string(), offsets, text)
+
+
+def utf8_prefix(data: pa.Buffer) -> int:
+    """How many of the first bytes are valid UTF-8."""
+    return utf8.valid_prefix(data.address, data.size)
+
+
+def first_not_utf8(strings: pa.Array) -> int:
+    """The index of the first value that is not UTF-8, or -1. The array has 32-bit offsets and is not a slice."""
+    return utf8.first_invalid_string(strings.buffers()[1].address, len(strings), arrays.data_address(strings))

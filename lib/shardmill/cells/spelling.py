@@ -1,0 +1,279 @@
+"""Plain scalars as text, and text as plain scalars, exactly."""
+
+import re
+from collections.abc import Callable
+from datetime import UTC, datetime
+from functools import cache, partial
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardmill import arrays
+from shardmill.errors import DataError
+from shardmill.kernels import escapes
+from shardmill.kernels.cells import NOT_FINITE, NULL_WORDS
+from shardmill.kernels.lines import find_byte
+from shardmill.schema import types
+from shardmill.schema.types import number_marks
+
+TEXT = pa.large_string()
+_FIRST_SECOND, _LAST_SECOND = -62_167_219_200, 253_402_300_799  # the years 0000 to 9999
+_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+_ISO_TIMESTAMP = re.compile(r" *\d{4}-\d\d-\d\d[T ]\d\d:")
+_MARKED_NUMBER = re.compile(r" *[-+]?\d+(?:,\d+|(?:[.,'\s]\d{3})+[.,]\d+|(?:['\s]\d{3})+) *")
+
+
+def literal(text: str) -> pa.Scalar:
+    return arrays.make_strings(TEXT, np.array([0, len(text.encode())]), text.encode())[0]
+
+
+def joined(*parts: pa.Array | str, between: str = "") -> pa.Array:
+    """Null where any part is."""
+    texts = [literal(part) if isinstance(part, str) else part for part in parts]
+    return pc.binary_join_element_wise(*texts, literal(between))
+
+
+def holds_byte(strings: pa.Array, byte: bytes) -> bool:
+    data = arrays.content(strings)
+    return bool(find_byte(data.address, data.size, ord(byte)) < data.size)
+
+
+def respelt(
+    kernel: Callable[[int, int, int, int, int], int], strings: pa.Array, growth: int, type_: pa.DataType = TEXT
+) -> pa.Array:
+    """Run a kernel of `escapes`, which makes at most growth * n + 2 bytes of n."""
+    offsets = arrays.offsets_of(strings)
+    new_offsets = np.zeros_like(offsets)
+    out = arrays.allocate(growth * int(offsets[-1] - offsets[0]) + 2 * len(strings) + 8, np.uint8)
+    refused = kernel(
+        arrays.address(offsets),
+        arrays.data_address(strings),
+        len(strings),
+        arrays.address(new_offsets),
+        arrays.address(out),
+    )
+    if refused >= 0:
+        raise DataError(
+            f"{arrays.shown(strings, refused)} is not base64, which is how text files spell binary values",
+            "Declare the column as string to keep its text.",
+            row=refused,
+        )
+    return arrays.make_strings(type_, new_offsets, out, arrays.valid_mask(strings))
+
+
+def to_text(array: pa.Array, format: str | None = None) -> pa.Array:
+    """Binary values become base64, and durations a count of their unit."""
+    type_ = array.type
+    if types.is_bytes(type_):
+        return respelt(escapes.to_base64, array.cast(pa.large_binary()), 2)
+    if format is not None and types.is_number(type_):
+        return with_marks(to_text(array), format)
+    if pa.types.is_floating(type_):
+        return _float_text(array)
+    if pa.types.is_duration(type_):
+        return array.view(pa.int64()).cast(TEXT)
+    if not pa.types.is_temporal(type_):
+        return array.cast(TEXT)
+    if not pa.types.is_time(type_):
+        _refuse_far_dates(array)
+    if format is not None:
+        return arrays.checked(
+            lambda part: _formatted(part, format), array, type_, f"Its format, {format!r}, cannot spell it whole."
+        )
+    if getattr(type_, "tz", None):  # in UTC, since text cuts old offsets to whole minutes
+        return joined(array.view(pa.timestamp(type_.unit)).cast(TEXT), "Z")
+    return array.cast(TEXT)
+
+
+def _float_text(array: pa.Array) -> pa.Array:
+    """Whole numbers keep a `.0`, so that the column reads back as floats."""
+    values = arrays.numbers(array, f"f{array.type.byte_width}")
+    with np.errstate(invalid="ignore", over="ignore"):
+        whole = (values == np.rint(values)) & (np.abs(values) < np.float64(1e15))
+    if not whole.any():
+        return array.cast(TEXT)
+    sizes = arrays.from_numbers(np.abs(np.where(whole, values, 0)).astype(np.int64), arrays.valid_mask(array))
+    signs = pc.if_else(arrays.from_numbers(np.signbit(values)), literal("-"), literal(""))
+    return pc.if_else(arrays.from_numbers(whole), joined(signs, sizes.cast(TEXT), ".0"), array.cast(TEXT))
+
+
+def _refuse_far_dates(array: pa.Array) -> None:
+    counts = arrays.numbers(array, f"i{array.type.byte_width}").astype(np.int64)
+    unit = getattr(array.type, "unit", "ms")
+    seconds = counts * 86_400 if array.type == pa.date32() else counts // _PER_SECOND[unit]
+    far = (seconds < _FIRST_SECOND) | (seconds > _LAST_SECOND)
+    valid = arrays.valid_mask(array)
+    arrays.refuse(
+        far if valid is None else far & valid,
+        "its year is outside 0000-9999, which text cannot spell",
+        "Write Parquet instead.",
+    )
+
+
+def _by_distinct(array: pa.Array, convert: Callable[..., object], type_: pa.DataType) -> pa.Array:
+    encoded = array.dictionary_encode()
+    return pa.array([convert(value) for value in encoded.dictionary.to_pylist()], type_).take(encoded.indices)
+
+
+def _formatted(array: pa.Array, format: str) -> pa.Array:
+    if "%f" in format or pa.types.is_time(array.type):
+        text = _by_distinct(array, lambda value: value.strftime(format), TEXT)
+    else:
+        text = pc.strftime(array.cast(pa.timestamp("s", getattr(array.type, "tz", None))), format).cast(TEXT)
+    if not _parse_formatted(text, array.type, format).equals(array):
+        raise ValueError
+    return text
+
+
+def from_text(strings: pa.Array, type_: pa.DataType, format: str | None = None) -> pa.Array:
+    """The inverse of `to_text`. It also takes padding, `NA` and the like for null, `+5`, `5.0` and `yes`."""
+    if types.is_text(type_):
+        return strings.cast(type_)
+    if types.is_bytes(type_):
+        decoded = respelt(escapes.from_base64, strings, 1, pa.large_binary())
+        return arrays.checked(lambda part: part.cast(type_), decoded, type_, "Declare it as binary.")
+    try:
+        return _read(strings, type_, format)
+    except ValueError:
+        pass
+    try:
+        return arrays.checked(lambda part: _read(part, type_, format, is_untidy=True), strings, type_, "")
+    except DataError as error:
+        error.remedy = _remedy(strings[error.row].as_py(), type_, format)
+        raise
+
+
+def _read(strings: pa.Array, type_: pa.DataType, format: str | None, *, is_untidy: bool = False) -> pa.Array:
+    if format is not None and types.is_number(type_):
+        strings = without_marks(strings, format)
+    return _parse(_tidied(strings, type_) if is_untidy else strings, type_, format if _is_moment(type_) else None)
+
+
+def _is_moment(type_: pa.DataType) -> bool:
+    return pa.types.is_temporal(type_) and not pa.types.is_duration(type_)
+
+
+def _remedy(cell: str, type_: pa.DataType, format: str | None) -> str:
+    if format is not None and (_is_moment(type_) or types.is_number(type_)):
+        return f"Mend the value, or change the feature's type or its format, {format!r}."
+    if _is_moment(type_) and _ISO_TIMESTAMP.match(cell):
+        return "Mend the value, or declare timestamp(us) for text without an offset, timestamp(us, UTC) for text with."
+    if _is_moment(type_):
+        usual = "%H:%M:%S" if pa.types.is_time(type_) else "%d/%m/%Y"
+        return f"Mend the value, or give the feature a `format`, such as {usual!r}."
+    if types.is_number(type_) and _MARKED_NUMBER.fullmatch(cell):
+        return "Give the feature a `format` that spells 1234.5 as the file would, such as '1.234,5' or '1,234.5'."
+    return "Mend the value, or declare a type that holds it."
+
+
+def without_null_words(strings: pa.Array) -> pa.Array:
+    """Without padding too."""
+    strings = pc.ascii_trim(strings, " ")
+    return pc.if_else(pc.is_in(strings, pa.array(NULL_WORDS, strings.type)), None, strings)
+
+
+def _tidied(strings: pa.Array, type_: pa.DataType) -> pa.Array:
+    strings = without_null_words(strings)
+    if pa.types.is_boolean(type_):
+        strings = pc.replace_substring_regex(strings, r"(?i)^(?:yes|y|t|1\.0)$", "true")
+        return pc.replace_substring_regex(strings, r"(?i)^(?:no|n|f|0\.0)$", "false")
+    if pa.types.is_integer(type_):
+        return pc.replace_substring_regex(strings, r"^(?:\+|(-))?([0-9]+)(?:\.0*)?$", r"\1\2")
+    return strings
+
+
+def _parse(strings: pa.Array, type_: pa.DataType, format: str | None) -> pa.Array:
+    if strings.null_count == len(strings):
+        return pa.nulls(len(strings), type_)
+    if format is not None:
+        return _parse_formatted(strings, type_, format)
+    if pa.types.is_time(type_):
+        return joined("1970-01-01 ", strings.cast(TEXT)).cast(pa.timestamp(type_.unit)).cast(type_)
+    if pa.types.is_duration(type_):
+        return _parse(strings, pa.int64(), None).view(type_)
+    # Arrow would read 0xFF as the int8 -1.
+    if type_ == pa.null() or (pa.types.is_integer(type_) and _has_hexadecimal(strings)):
+        raise ValueError
+    parsed = strings.cast(type_)
+    if pa.types.is_floating(type_) and np.isinf(arrays.numbers(parsed, f"f{type_.byte_width}")).any():
+        overflown = pc.and_not(
+            pc.is_inf(parsed.cast(pa.float64())), pc.match_substring(strings, "inf", ignore_case=True)
+        )
+        if overflown.true_count:
+            raise ValueError
+    if pa.types.is_decimal(type_):  # Arrow lets too many digits wrap around
+        nearly, exactly = (array.cast(pa.float64()).fill_null(0).to_numpy() for array in (strings, parsed))
+        if not np.allclose(nearly, exactly, rtol=1e-9, atol=0):
+            raise ValueError
+    return parsed
+
+
+def _has_hexadecimal(strings: pa.Array) -> bool:
+    suspect = holds_byte(strings, b"x") or holds_byte(strings, b"X")
+    return suspect and bool(pc.match_substring(strings, "x", ignore_case=True).true_count)
+
+
+def quick_moments(strings: pa.Array, format: str) -> pa.Array | None:
+    """Arrow is fast but turns 31 February into March, so it is trusted only where it spells the same text back."""
+    if "%z" in format.lower():  # an offset is not spelt back
+        return None
+    moments = pc.strptime(strings, format, "s", error_is_null=True).cast(pa.timestamp("s"))
+    if moments.null_count > strings.null_count:
+        return None
+    texts = pc.strftime(moments, format).cast(strings.type), strings
+    if not texts[0].equals(strings):
+        texts = tuple(pc.replace_substring_regex(text, r"\b0([0-9])\b", r"\1") for text in texts)
+    return moments if texts[0].equals(texts[1]) else None
+
+
+def _parse_formatted(strings: pa.Array, type_: pa.DataType, format: str) -> pa.Array:
+    def strictly(text: str) -> datetime:
+        moment = datetime.strptime(text, format)
+        return moment.astimezone(UTC).replace(tzinfo=None) if moment.tzinfo else moment
+
+    distinct = strings.dictionary_encode()
+    if (quick := quick_moments(distinct.dictionary, format)) is not None:
+        moments = quick.cast(pa.timestamp("us")).take(distinct.indices)
+    else:
+        moments = _by_distinct(strings, strictly, pa.timestamp("us"))
+    if zone := getattr(type_, "tz", None):
+        moments = pc.assume_timezone(moments, "UTC" if "%z" in format else zone)
+    parsed = moments.cast(type_)
+    if pa.types.is_date(type_) and not parsed.cast(moments.type).equals(moments):
+        raise ValueError
+    return parsed
+
+
+@cache
+def number_pattern(format: str) -> str:
+    """For a whole cell, in Python's syntax and Arrow's. Marks between thousands may be left out, but not misplaced."""
+    group, point = (re.escape(mark).replace("\\ ", " ") for mark in number_marks(format))
+    whole = f"[0-9]+|[1-9][0-9]{{0,2}}(?:{group}[0-9]{{3}})+" if group else "[0-9]+"
+    number = f"(?:(?:{whole})(?:{point}[0-9]+)?|{point}[0-9]+)(?:[eE][-+]?[0-9]+)?"
+    return f"^ *(?:[-+]?{number}|{'|'.join(map(re.escape, NOT_FINITE + NULL_WORDS))}) *$"
+
+
+def without_marks(strings: pa.Array, format: str) -> pa.Array:
+    """Raises ValueError where the format does not spell each value."""
+    if pc.match_substring_regex(strings, number_pattern(format)).false_count:
+        raise ValueError
+    group, point = number_marks(format)
+    strings = pc.replace_substring(strings, group, "") if group else strings
+    return strings if point == "." else pc.replace_substring(strings, point, ".")
+
+
+def with_marks(strings: pa.Array, format: str) -> pa.Array:
+    group, point = number_marks(format)
+    strings = strings if point == "." else pc.replace_substring(strings, ".", point)
+    while group:
+        grouped = pc.replace_substring_regex(strings, "^(-?[0-9]+)([0-9]{3})", rf"\1{group}\2", max_replacements=1)
+        if grouped.equals(strings):
+            break
+        strings = grouped
+    return strings
+
+
+def csv_cells(strings: pa.Array, delimiter: str) -> pa.Array:
+    """The strings as CSV spells them: in quotes, where they could otherwise be misread."""
+    return respelt(partial(escapes.quote_csv, ord(delimiter)), strings, 2)

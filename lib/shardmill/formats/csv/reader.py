@@ -1,0 +1,350 @@
+"""CSV. Cells are read as strings and cast by the schema, since Arrow's own guesses change data."""
+
+import unicodedata
+from collections import defaultdict
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from itertools import groupby, pairwise
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import csv
+
+from shardmill.arrays.text import count_line_feeds, follow_quotes
+from shardmill.cells import spelling
+from shardmill.cells.casting import parse_cells, spell_cells
+from shardmill.cells.inference import ColumnFacts
+from shardmill.errors import DataError, SchemaError, in_column
+from shardmill.formats.base import Advance, BadRow, Chunk, Section, batch_bytes, batch_of, counted, located
+from shardmill.formats.buffers import whole_rows
+from shardmill.formats.csv import dialects
+from shardmill.formats.csv.dialects import Dialect, Row
+from shardmill.formats.csv.facts import CsvFacts, Guess
+from shardmill.formats.lines import (
+    BOM,
+    LineReader,
+    Lines,
+    LineStyle,
+    LineWriter,
+    Readings,
+    RowBounds,
+    line_start,
+    with_readings,
+)
+from shardmill.formats.sifting import converted
+from shardmill.schema.binding import Binding, needs_types
+from shardmill.schema.model import Schema
+from shardmill.schema.types import is_number, spell
+from shardmill.storage.files import File
+
+_PROBE_BYTES = 1 << 16
+
+
+class Scan(NamedTuple):
+    """What a range does if it starts outside quotes, or inside."""
+
+    first_row: int | None  # the offset at which its first row starts
+    ends_quoted: bool
+
+
+class CsvReader(LineReader):
+    def sections(self, file: File) -> list[Section]:
+        size = 1 << 16
+        while True:
+            head = self.head(file, size)
+            is_whole = len(head) < size
+            # Enough rows to judge by, unless they are very long.
+            if is_whole or head.count(b"\n") > 4 + (self.options.skip_rows or 0) or size >= 1 << 24:
+                with located(file.path):
+                    dialect = dialects.detect(head, is_whole, file.path, self.options)
+                    Schema.refuse_width(len(dialect.names) if dialect else 0)
+                if dialect is not None:
+                    return self.ranges(file, dialect.data_start, dialect)
+                if is_whole:
+                    return []
+                if size >= 1 << 24:
+                    raise DataError("its first 16 MB hold no whole row", "Look for an unclosed quote.", path=file.path)
+            size *= 16
+
+    def needs_scan(self, section: Section) -> bool:
+        return section.stop >= 0 and (section.start, section.stop) != (section.detail.data_start, section.file.size)
+
+    def scan(self, section: Section) -> tuple[Scan, Scan]:
+        with self.opened(section.file) as stream:
+            is_first = section.start == section.detail.data_start
+            offset = section.start if is_first else line_start(stream, section.start)
+            stop = line_start(stream, section.stop)
+            scans = [Scan(offset if offset < stop else None, False), Scan(None, True)]
+            for part in whole_rows(stream, stop - stream.seek(offset), 1 << 20, self.whole_lines):
+                for index, scan in enumerate(scans):
+                    first, _, opened, _ = follow_quotes(part, section.detail.delimiter, starts_quoted=scan.ends_quoted)
+                    is_new = scan.first_row is None and first
+                    scans[index] = Scan(offset + first if is_new else scan.first_row, opened >= 0)
+                offset += part.size
+        return scans[0], scans[1]
+
+    def align(self, sections: list[Section], scans: list[Any]) -> list[Section]:
+        aligned, results = [], iter(scans)
+        for _, group in groupby(sections, lambda section: id(section.file)):
+            own = list(group)
+            if not self.needs_scan(own[0]):
+                aligned += own
+                continue
+            starts, quoted = [], False
+            for _ in own:
+                first_row, quoted = next(results)[quoted]
+                starts += [] if first_row is None else [first_row]
+            cuts = [*starts, own[0].file.size]
+            aligned += [replace(own[0], start=a, stop=b, weight=b - a) for a, b in pairwise(cuts)]
+        return aligned
+
+    def bounds(self, stream: pa.NativeFile, section: Section) -> tuple[int, int]:
+        return section.start, section.stop
+
+    def _cells(self, section: Section, names: list[str], size: int | None = None) -> Generator[Chunk, None, None]:
+        """Some of a section's columns, as strings. An empty cell is null, and `""` is empty."""
+        dialect: Dialect = section.detail
+        width = len(dialect.names)
+        parsing = csv.ParseOptions(
+            delimiter=dialect.delimiter,
+            newlines_in_values=True,
+            ignore_empty_lines=width > 1,  # with one column, an empty line is a null
+            invalid_row_handler=lambda row: "error" if row.text.strip() else "skip",
+        )
+        converting = csv.ConvertOptions(
+            check_utf8=False,
+            default_column_type=pa.string(),
+            include_columns=names or dialect.names[:1],
+            null_values=[""],
+            strings_can_be_null=True,
+            quoted_strings_can_be_null=False,
+        )
+
+        def parse(lines: Lines) -> pa.RecordBatch:
+            data = lines.data
+            if data[:3].to_pybytes() == BOM:  # Arrow would drop it from this cell
+                data = pa.py_buffer(BOM + data.to_pybytes())
+            reading = csv.ReadOptions(use_threads=False, block_size=data.size + 1, column_names=dialect.names)
+            try:
+                table = csv.read_csv(data, reading, parsing, converting) if lines.data.size else None
+            except pa.ArrowInvalid as error:
+                raise _misshapen(dialect, lines, error) from error
+            if not table:
+                return batch_of({}, converting.include_columns, 0)
+            (batch,) = table.combine_chunks().to_batches()
+            return _unspaced(batch, dialect) if dialect.is_spaced else batch
+
+        chunks = self.parsed(section, parse, size or batch_bytes(width), partial(_whole_records, dialect))
+        yield from (chunk for chunk in chunks if chunk.rows)
+
+    def row_bounds(self, section: Section, lines: Lines) -> list[RowBounds]:
+        return [RowBounds(row.line, row.start, row.stop) for row in _rows(section.detail, lines)]
+
+    def needs_survey(self, sections: list[Section], schema: Schema | None) -> bool:
+        if schema is None or needs_types(schema):
+            return True
+        own = [section for section in sections if section.stored is None]
+        features = _open_to_formats(schema)
+        if not own or not features:
+            return False
+        if _has_semicolons(own):  # where decimal commas are usual, the first may come at any row
+            return True
+        # Elsewhere the first rows tell, so that plain files are read once.
+        columns = [column for columns in features.values() for column in columns]
+        names = _matched(own[0], set(columns), _spellings(list(schema.sources())))
+        with closing(self._cells(own[0], list(names.values()), _PROBE_BYTES)) as chunks:
+            batch = next((chunk.data for chunk in chunks if not isinstance(chunk.data, BadRow)), None)
+        return batch is not None and any(ColumnFacts.of(cells).formatted for cells in batch.columns)
+
+    def survey(self, section: Section, advance: Advance) -> tuple[int, Any]:
+        rows, facts = 0, CsvFacts(dict.fromkeys(section.detail.names, ColumnFacts()))
+        for chunk in self._cells(section, list(facts.columns)):
+            if not isinstance(chunk.data, BadRow):
+                facts.add(chunk.data, section.file.path)
+            rows += chunk.rows
+            advance(chunk.weight)
+        return rows, facts
+
+    def count(self, section: Section, advance: Advance) -> tuple[int, None]:
+        return counted(self._cells(section, []), advance)
+
+    def found(self, sections: list[Section], facts: Any, wanted: Callable[[str], bool]) -> Schema:
+        found_dialects = dict.fromkeys(section.detail for section in sections)
+        found = {name: Guess(pa.string()) for dialect in found_dialects for name in dialect.names}
+        if facts is not None:
+            unnamed = {name for dialect in found_dialects for name in dialect.unnamed}
+            found = {name: facts.guess(name) for name in found}
+            # A spreadsheet's stray delimiters make columns with neither a name nor a value.
+            found = {name: guess for name, guess in found.items() if name not in unnamed or guess.type != pa.null()}
+        return Schema.of({name: {"type": spell(guess.type), "format": guess.format} for name, guess in found.items()})
+
+    def resolve(self, sections: list[Section], facts: Any, schema: Schema | None) -> Binding:
+        binding = super().resolve(sections, facts, schema)
+        if facts is None or all(section.stored for section in sections):
+            return binding
+        bound, headers = binding.schema, defaultdict(list)
+        for header, column in _columns_of(facts.columns, bound).items():
+            headers[column].append(header)
+        declared = schema.features if schema else {}
+        facts.inferred = [header for name in bound.features if name not in declared for header in headers[name]]
+        has_semicolons = _has_semicolons(sections)
+        with located(sections[0].file.path):
+            formatted = {
+                name: facts.with_format(
+                    bound.features[name],
+                    [header for column in columns for header in headers[column]],
+                    has_semicolons=has_semicolons,
+                )
+                for name, columns in _open_to_formats(bound).items()
+                if name in declared
+            }
+        return binding._replace(schema=Schema.of(bound.features | formatted, record=bound.record))
+
+    def renamed(self, found: Schema, schema: Schema) -> Schema:
+        names = _columns_of(found.features, schema)
+        return Schema.of({names[name]: feature for name, feature in found.features.items()})
+
+    def notes(self, sections: list[Section], facts: Any) -> list[str]:
+        found_dialects = {section.detail: section.file.path for section in reversed(sections)}
+        notes = {
+            f"Cells are separated by {dialects.DELIMITERS.get(dialect.delimiter, repr(dialect.delimiter))}."
+            for dialect in found_dialects
+            if dialect.delimiter != ","
+        }
+        if any(dialect.is_spaced for dialect in found_dialects):
+            notes.add("The space after each delimiter is left out. Pass --delimiter to keep it.")
+        titled = [
+            f"Skipped {dialect.skipped} row(s) above the header of {path}."
+            for dialect, path in found_dialects.items()
+            if dialect.skipped
+        ]
+        return sorted(notes) + titled[:3] + (facts.notes() if facts else [])
+
+    def read(self, sections: list[Section], schema: Schema) -> Iterator[Chunk]:
+        wanted = list(schema.sources())
+        spellings = _spellings(wanted)
+
+        def typed(names: Iterable[str], readings: Readings, chunk: Chunk) -> pa.RecordBatch:
+            columns = {}
+            for name, cells in zip(names, chunk.data.columns, strict=False):
+                try:
+                    columns[name] = parse_cells(cells, *readings[name])
+                except DataError as error:
+                    error.column = name
+                    raise
+            return batch_of(columns, wanted, chunk.rows)
+
+        for section, readings in with_readings(sections, schema):
+            names = _matched(section, readings.keys(), spellings)
+            chunks = self._cells(section, list(names.values()))
+            yield from converted(chunks, partial(typed, names, readings), sifts=self.sifts)
+
+
+def _has_semicolons(sections: list[Section]) -> bool:
+    return any(section.detail.delimiter == ";" for section in sections)
+
+
+def _open_to_formats(schema: Schema) -> dict[str, list[str]]:
+    """The features that could have a format and have none, each with its columns."""
+    return {
+        name: [field.name for field in feature.columns(name) if field.type != pa.bool_()]
+        for name, feature in schema.features.items()
+        if feature.takes_format and feature.format is None
+    }
+
+
+def _columns_of(names: Iterable[str], schema: Schema) -> dict[str, str]:
+    """The schema's column for each name. Files may spell one in several ways, so each is matched by itself."""
+    sources = schema.sources()
+    spellings = _spellings(list(sources))
+    return {name: name if name in sources else spellings.get(_folded(name), name) for name in names}
+
+
+def _folded(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+def _spellings(columns: list[str]) -> dict[str, str]:
+    """The columns by their folded names, where those are distinct."""
+    spellings: dict[str, str | None] = {}
+    for column in columns:
+        spellings[_folded(column)] = None if _folded(column) in spellings else column
+    return {folded: column for folded, column in spellings.items() if column is not None}
+
+
+def _matched(section: Section, wanted: Any, spellings: dict[str, str]) -> dict[str, str]:
+    """Each wanted column that the file has, with the header's name for it."""
+    exact = {name: name for name in section.detail.names if name in wanted}
+    loose: dict[str, str] = {}
+    for name in section.detail.names:
+        column = spellings.get(_folded(name))
+        if name not in exact and column is not None and column not in exact:
+            if column in loose:
+                cause = f"both {loose[column]!r} and {name!r} could be it"
+                raise SchemaError(cause, "Name one exactly, with `from`.", path=section.file.path, column=column)
+            loose[column] = name
+    return exact | loose
+
+
+def _whole_records(dialect: Dialect, buffer: pa.Buffer, is_last: bool) -> int:
+    _, last, opened, misclosed = follow_quotes(buffer, dialect.delimiter)
+    if misclosed >= 0 or (is_last and opened >= 0):
+        raise DataError(
+            f"a quote opens here and {'closes in the middle of a cell' if misclosed >= 0 else 'never closes'}",
+            'Close it at the end of its cell. Inside a quoted cell, write a quote as "", not as \\".',
+            row=count_line_feeds(buffer[: misclosed if misclosed >= 0 else opened]),
+        )
+    return int(buffer.size if is_last else last)
+
+
+def _unspaced(batch: pa.RecordBatch, dialect: Dialect) -> pa.RecordBatch:
+    def unspaced(cells: pa.Array) -> pa.Array:
+        return pc.if_else(pc.equal(cells, " "), None, pc.replace_substring_regex(cells, "^ ", "", max_replacements=1))
+
+    names = batch.schema.names
+    columns = zip(names, batch.columns, strict=True)
+    return pa.record_batch([cells if name == dialect.names[0] else unspaced(cells) for name, cells in columns], names)
+
+
+def _rows(dialect: Dialect, lines: Lines) -> Iterator[Row]:
+    every = dialects.rows(lines.data.to_pybytes(), dialect.delimiter)
+    return every if len(dialect.names) == 1 else (row for row in every if len(row.cells) > 1 or row.filled)
+
+
+def _misshapen(dialect: Dialect, lines: Lines, error: Exception) -> DataError:
+    width = len(dialect.names)
+    row = next((row for row in _rows(dialect, lines) if max(len(row.cells), 1) != width), None)
+    return DataError(
+        f"the row has {len(row.cells)} cell(s), but the header has {width}" if row else f"it is not CSV: {error}",
+        "Mend the row or its quotes, or remove a footer. If the header was misjudged, pass --delimiter or --skip-rows.",
+        row=row.line if row else None,
+    )
+
+
+class CsvWriter(LineWriter):
+    def __init__(self, schema: Schema, style: LineStyle, delimiter: str) -> None:
+        super().__init__(schema, style, delimiter)
+        if not self.formats:
+            raise SchemaError("there are no columns to write", "Check the input.")
+        self._delimiter = delimiter
+        self.header = dialects.header_line(list(self.formats), delimiter).encode()
+
+    def lines(self, columns: dict[str, pa.Array], rows: int) -> pa.Array:
+        cells = []
+        for name, column in columns.items():
+            with in_column(name):
+                text = spell_cells(column, self.formats[name])
+            is_bare = is_number(column.type) and self.formats[name] is None
+            cells.append(text if is_bare else self._quoted(text, is_alone=len(columns) == 1))
+        return pc.binary_join_element_wise(*cells, spelling.literal(self._delimiter), null_handling="replace")
+
+    def _quoted(self, text: pa.Array, *, is_alone: bool) -> pa.Array:
+        cells = spelling.csv_cells(text, self._delimiter)
+        if is_alone and any(spelling.holds_byte(text, other.encode()) for other in dialects.DELIMITERS):
+            # With one column, the header shows no delimiter, and a reader could take another for it.
+            others = "".join(dialects.DELIMITERS)
+            return pc.replace_substring_regex(cells, f'^[^"]*[{others}][^"]*$', r'"\0"', max_replacements=1)
+        return cells

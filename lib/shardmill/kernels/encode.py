@@ -1,0 +1,257 @@
+"""Arrow buffers to framed Examples. The table of `leaves` describes the buffers."""
+
+from shardmill.kernels.compiler import helper, inline, kernel
+from shardmill.kernels.framing import FOOTER, HEADER, seal
+from shardmill.kernels.leaves import (
+    CELL_PRESENT,
+    CELLS,
+    DATA,
+    DATA_END,
+    INDICES,
+    KEY,
+    KEY_SIZE,
+    KIND,
+    PRESENT,
+    PRESENT_SHIFT,
+    ROW_STEPS,
+    STRIDE,
+    VALUES,
+    bytes_offset,
+)
+from shardmill.kernels.memory import (
+    AHEAD,
+    copy,
+    copy32,
+    load8,
+    load32,
+    load64,
+    out_of_line,
+    prefetch,
+    short_loop,
+    store8,
+    store32,
+)
+from shardmill.kernels.wire import (
+    BYTES,
+    DELIMITED,
+    ENTRY,
+    ENTRY_VALUE,
+    FEATURE_LISTS,
+    FEATURES,
+    FLOAT,
+    INT64,
+    STEP,
+    VALUE,
+    copy_value,
+    delimited_size,
+    varint_size,
+    write_header,
+    write_varint,
+)
+
+# Room kept free at the end of the output, for headers and for writes that overshoot.
+SLACK = 128
+
+# A table has more columns than a CPU follows by itself, so each is prefetched this far.
+_NEAR = 192
+
+
+@inline
+def _is_set(bitmap: int, index: int) -> bool:
+    return not bitmap or (load8(bitmap, index >> 3) >> (index & 7)) & 1 == 1
+
+
+@inline
+def _copy_bytes(leaf: int, at: int, source: int, size: int) -> int:
+    copy_value(at, source, size, load64(leaf, DATA_END))
+    return at + size
+
+
+@inline
+def _content_size(leaf: int, cell: int) -> int:
+    """Of the packed numbers, or of all the bytes fields."""
+    cells, kind = load64(leaf, CELLS), load64(leaf, KIND)
+    first, stop = (load64(cells, cell), load64(cells, cell + 1)) if cells else (cell, cell + 1)
+    if kind == FLOAT:
+        return 4 * (stop - first)
+    size = 0
+    if kind == INT64:
+        values = load64(leaf, VALUES)
+        for index in range(first, stop):
+            size += varint_size(load64(values, index))
+    else:
+        for index in range(first, stop):
+            size += delimited_size(bytes_offset(leaf, index + 1) - bytes_offset(leaf, index))
+    return size
+
+
+@inline
+def _list_size(leaf: int, content: int) -> int:
+    return delimited_size(content) if content and load64(leaf, KIND) != BYTES else content
+
+
+@inline
+def _write_feature(leaf: int, cell: int, content: int, at: int) -> int:
+    cells, kind, values = load64(leaf, CELLS), load64(leaf, KIND), load64(leaf, VALUES)
+    first, stop = (load64(cells, cell), load64(cells, cell + 1)) if cells else (cell, cell + 1)
+    at = write_header(at, kind << 3 | DELIMITED, _list_size(leaf, content))
+    if kind == BYTES:
+        for index in range(first, stop):
+            start = bytes_offset(leaf, index)
+            size = bytes_offset(leaf, index + 1) - start
+            at = _copy_bytes(leaf, write_header(at, VALUE, size), load64(leaf, DATA) + start, size)
+    elif content:
+        at = write_header(at, VALUE, content)
+        if kind == FLOAT:
+            for line in range(0, min(content, AHEAD), 64):
+                prefetch(values + 4 * first + AHEAD + line)
+            return _copy_bytes(leaf, at, values + 4 * first, content)
+        for index in range(first, stop):
+            at = write_varint(at, load64(values, index))
+    return at
+
+
+@inline
+def _write_key(leaf: int, at: int) -> int:
+    key, size = load64(leaf, KEY), load64(leaf, KEY_SIZE)
+    copy32(at, key)
+    if size > 32:
+        copy(at, key, size)
+    return at + size
+
+
+@inline
+def _open_entry(leaf: int, value_size: int, at: int, end: int) -> int:
+    """Write all that comes before the value's content. Returns 0 where the entry does not fit."""
+    size = load64(leaf, KEY_SIZE) + delimited_size(value_size)
+    if size > end - at:
+        return 0
+    return write_header(_write_key(leaf, write_header(at, ENTRY, size)), ENTRY_VALUE, value_size)
+
+
+@helper
+def _write_entry(leaf: int, row: int, at: int, end: int) -> int:
+    out_of_line()
+    content = _content_size(leaf, row)
+    at = _open_entry(leaf, delimited_size(_list_size(leaf, content)), at, end)
+    return _write_feature(leaf, row, content, at) if at else 0
+
+
+@inline
+def _open_short_entry(leaf: int, list_size: int, at: int) -> int:
+    """As `_open_entry`, up to the list's content, where every length takes one byte."""
+    store8(at, 0, ENTRY)
+    store8(at, 1, load64(leaf, KEY_SIZE) + 4 + list_size)
+    at = _write_key(leaf, at + 2)
+    kind_tag = load64(leaf, KIND) << 3 | DELIMITED
+    store32(at, 0, ENTRY_VALUE | (list_size + 2) << 8 | kind_tag << 16 | list_size << 24)
+    store8(at, 4, VALUE)
+    store8(at, 5, list_size - 2)
+    return at + 6
+
+
+@inline
+def _write_scalar_entry(leaf: int, row: int, at: int, end: int) -> int:
+    """Most entries of most tables are one short value."""
+    kind, values, indices = load64(leaf, KIND), load64(leaf, VALUES), load64(leaf, INDICES)
+    if indices:
+        prefetch(indices + 4 * row + _NEAR)
+        row = load32(indices, row)
+    most = 121 - load64(leaf, KEY_SIZE)
+    if most >= 10 and end - at >= 128:
+        if kind == FLOAT:
+            at = _open_short_entry(leaf, 2 + 4, at)
+            store32(at, 0, load32(values, row))
+            return at + 4
+        if kind == INT64:
+            prefetch(values + 8 * row + _NEAR)
+            value = load64(values, row)
+            return write_varint(_open_short_entry(leaf, 2 + varint_size(value), at), value)
+        start = bytes_offset(leaf, row)
+        size = bytes_offset(leaf, row + 1) - start
+        if not indices:
+            prefetch(values + 4 * row + _NEAR)
+            prefetch(load64(leaf, DATA) + start + _NEAR)
+        if size <= most:
+            return _copy_bytes(leaf, _open_short_entry(leaf, 2 + size, at), load64(leaf, DATA) + start, size)
+    return _write_entry(leaf, row, at, end)
+
+
+@helper
+def _write_feature_list(leaf: int, row: int, at: int, end: int) -> int:
+    out_of_line()
+    steps, present = load64(leaf, ROW_STEPS), load64(leaf, CELL_PRESENT)
+    first, stop = load64(steps, row), load64(steps, row + 1)
+    size = 0
+    for step in range(first, stop):
+        feature = delimited_size(_list_size(leaf, _content_size(leaf, step))) if _is_set(present, step) else 0
+        size += delimited_size(feature)
+    at = _open_entry(leaf, size, at, end)
+    if not at:
+        return 0
+    for step in range(first, stop):
+        if _is_set(present, step):
+            content = _content_size(leaf, step)
+            at = write_header(at, STEP, delimited_size(_list_size(leaf, content)))
+            at = _write_feature(leaf, step, content, at)
+        else:
+            at = write_header(at, STEP, 0)
+    return at
+
+
+@inline
+def _close_map(field: int, tag: int, guess: int, stop: int, marked: int) -> tuple[int, int]:
+    """Put a header before a map that was written `guess` bytes after `field`: (stop, header size)."""
+    size = stop - field - guess
+    header = 1 + varint_size(size) + marked
+    if header != guess:
+        copy(field + header, field + guess, size)
+    store8(field, 0, tag)
+    # A marked length has one byte more than it needs: a final zero, which parsers accept.
+    for index in range(1, header):
+        short_loop()
+        store8(field, index, (size >> (7 * index - 7)) & 127 | (128 if index < header - 1 else 0))
+    return field + header + size, header
+
+
+@inline
+def _write_features(leaves: int, leaves_end: int, row: int, at: int, end: int) -> int:
+    for leaf in range(leaves, leaves_end, STRIDE):
+        if _is_set(load64(leaf, PRESENT), row + load64(leaf, PRESENT_SHIFT)):
+            if not load64(leaf, CELLS):
+                at = _write_scalar_entry(leaf, row, at, end)
+            elif load64(leaf, ROW_STEPS):
+                at = _write_feature_list(leaf, row, at, end)
+            else:
+                at = _write_entry(leaf, row, at, end)
+            if not at:
+                break
+    return at
+
+
+@kernel
+def encode_rows(
+    leaves: int, features: int, feature_lists: int, marked: int, row: int, rows: int, at: int, end: int
+) -> tuple[int, int]:
+    """Write records until one does not fit: (next row, position). `feature_lists` is -1 for Examples."""
+    end -= SLACK
+    lists = leaves + features * STRIDE
+    features_header = lists_header = 3  # guesses, from the record before
+    unsealed = at
+    while row < rows and at <= end:
+        stop = _write_features(leaves, lists, row, at + HEADER + features_header, end)
+        if not stop:
+            break
+        stop, features_header = _close_map(at + HEADER, FEATURES, features_header, stop, marked)
+        if feature_lists >= 0:
+            field, stop = stop, _write_features(lists, lists + feature_lists * STRIDE, row, stop + lists_header, end)
+            if not stop:
+                break
+            stop, lists_header = _close_map(field, FEATURE_LISTS, lists_header, stop, 0)
+        # One record behind, as a CPU is slow to read back what it has only just written.
+        if unsealed < at:
+            seal(unsealed, at - FOOTER)
+        unsealed, at, row = at, stop + FOOTER, row + 1
+    if unsealed < at:
+        seal(unsealed, at - FOOTER)
+    return row, at

@@ -1,0 +1,103 @@
+"""TFRecord's frame: a length, its checksum, the payload, and the payload's checksum."""
+
+from shardmill.kernels.compiler import inline, kernel
+from shardmill.kernels.crc import length_crc, payload_crc
+from shardmill.kernels.memory import AHEAD, copy, load32, load64, prefetch, store32, store64
+from shardmill.kernels.status import BAD_LENGTH_CRC, BAD_PAYLOAD_CRC, DONE, TOO_LONG
+from shardmill.kernels.wire import MOST_RECORD_BYTES
+
+HEADER, FOOTER = 12, 4
+
+
+@inline
+def seal(record: int, stop: int) -> int:
+    """Frame the payload that ends at `stop`. Returns the next record's position."""
+    length = stop - record - HEADER
+    store64(record, 0, length)
+    store32(record + 8, 0, length_crc(length))
+    store32(stop, 0, payload_crc(record + HEADER, stop))
+    return stop + FOOTER
+
+
+@inline
+def payload(record: int) -> tuple[int, int]:
+    """For a record that `count_records` has passed."""
+    return record + HEADER, record + HEADER + load64(record, 0)
+
+
+@inline
+def is_intact(start: int, stop: int) -> bool:
+    return payload_crc(start, stop) == load32(stop, 0)
+
+
+@kernel
+def count_records(at: int, end: int, most: int) -> tuple[int, int, int]:
+    """Walk over whole records, checking each length before using it: (status, count, position)."""
+    count = previous = 0
+    while count < most and end - at >= HEADER:
+        length = load64(at, 0)
+        if length_crc(length) != load32(at + 8, 0):
+            return BAD_LENGTH_CRC, count, at
+        if not 0 <= length <= MOST_RECORD_BYTES:
+            return TOO_LONG, count, at
+        size = HEADER + length + FOOTER
+        if size > end - at:
+            break
+        # Each length is needed to find the next, so fetch the lines in which lengths will lie.
+        if size == previous or size > AHEAD:
+            prefetch(at + 16 * size)
+        else:
+            # At least a few, so that small records all take the same branches.
+            for line in range(0, max(size, 384), 64):
+                prefetch(at + AHEAD + line)
+        at, previous = at + size, size
+        count += 1
+    return DONE, count, at
+
+
+@kernel
+def next_header(start: int, size: int) -> int:
+    """The offset of the first length that has its checksum, or of the last bytes, which are too few to tell."""
+    for offset in range(size - HEADER + 1):
+        length = load64(start + offset, 0)
+        if 0 <= length <= MOST_RECORD_BYTES and length_crc(length) == load32(start + offset + 8, 0):
+            return offset
+    return max(size - HEADER + 1, 0)
+
+
+@kernel
+def unframe(at: int, count: int, offsets: int, data: int) -> tuple[int, int]:
+    """Check the payloads and, given room for them, copy them out: (status, records passed)."""
+    used = 0
+    for row in range(count):
+        start, stop = payload(at)
+        if not is_intact(start, stop):
+            return BAD_PAYLOAD_CRC, row
+        if data:
+            copy(data + used, start, stop - start)
+            used += stop - start
+            store64(offsets, row + 1, used)
+        at = stop + FOOTER
+    return DONE, count
+
+
+@kernel
+def frame(offsets: int, data: int, row: int, rows: int, at: int, end: int) -> tuple[int, int]:
+    """Frame ready-made payloads until one does not fit: (next row, position)."""
+    while row < rows:
+        start = load64(offsets, row)
+        size = load64(offsets, row + 1) - start
+        if HEADER + size + FOOTER > end - at:
+            break
+        copy(at + HEADER, data + start, size)
+        at = seal(at, at + HEADER + size)
+        row += 1
+    return row, at
+
+
+@kernel
+def record_offsets(start: int, count: int, offsets: int) -> None:
+    at = start
+    for row in range(count):
+        at = payload(at)[1] + FOOTER
+        store64(offsets, row + 1, at - start)

@@ -1,0 +1,72 @@
+"""Instructions that only some CPUs have. Each decorates the portable function that stands in for it elsewhere."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from llvmlite import ir
+from numba import types
+
+from shardmill.kernels.compiler import inline
+from shardmill.kernels.memory import as_intrinsic, call_llvm
+
+F = TypeVar("F", bound=Callable[..., int])
+Emit = Callable[..., Any]  # emit(builder, *arguments)
+Choose = Callable[[str, str, list[str]], Emit | None]  # for a target's triple, CPU and features
+
+_I32, _I64 = ir.IntType(32), ir.IntType(64)
+_SEVEN_OF_EIGHT_BITS = _I64(0x7F7F7F7F7F7F7F7F)
+_SLOW_BMI2 = ("bdver4", "znver1", "znver2")  # which take hundreds of cycles over it
+
+
+def crc32c(triple: str, _cpu: str, features: list[str]) -> Emit | None:
+    """Of eight bytes, from a state."""
+    if triple.startswith("x86_64") and "+sse4.2" in features:
+        return lambda builder, crc, word: call_llvm(builder, "llvm.x86.sse42.crc32.64.64", _I64, crc, word)
+    if triple.startswith(("aarch64", "arm64")) and ("+crc" in features or "apple" in triple):
+        return lambda builder, crc, word: builder.zext(
+            call_llvm(builder, "llvm.aarch64.crc32cx", _I32, builder.trunc(crc, _I32), word), _I64
+        )
+    return None
+
+
+def carryless_multiply(_triple: str, _cpu: str, features: list[str]) -> Emit | None:
+    def emit(builder: Any, *factors: Any) -> Any:
+        pair = ir.VectorType(_I64, 2)
+        left, right = (builder.insert_element(pair(None), factor, _I32(0)) for factor in factors)
+        product = call_llvm(builder, "llvm.x86.pclmulqdq", pair, left, right, ir.IntType(8)(0))
+        return builder.extract_element(product, _I32(0))
+
+    return emit if "+pclmul" in features else None
+
+
+def _on_septets(instruction: str) -> Choose:
+    def choose(_triple: str, cpu: str, features: list[str]) -> Emit | None:
+        if "+bmi2" not in features or cpu in _SLOW_BMI2:
+            return None
+        return lambda builder, word: call_llvm(builder, instruction, _I64, word, _SEVEN_OF_EIGHT_BITS)
+
+    return choose
+
+
+spread_septets, join_septets = _on_septets("llvm.x86.bmi.pdep.64"), _on_septets("llvm.x86.bmi.pext.64")
+
+
+def instead(choose: Choose) -> Callable[[F], F]:
+    """Compile calls as the chosen instruction or, where the CPU has none, as the function itself."""
+
+    def define(portable: F) -> F:
+        signature = types.int64(*[types.int64] * portable.__code__.co_argcount)
+        compiled: Any = inline(portable)
+
+        def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+            triple, cpu, features = context.codegen().magic_tuple()
+            if emit := choose(triple, cpu, features.split(",")):
+                return emit(builder, *arguments)
+            compiled.compile(signature)
+            result = compiled.overloads[signature.args]
+            context.add_linking_libs([result.library])
+            return context.call_internal(builder, result.fndesc, signature, arguments)
+
+        return cast(F, as_intrinsic(signature, generate))
+
+    return define

@@ -1,0 +1,1 @@
+"""What a trainer reads, whatever its framework."""

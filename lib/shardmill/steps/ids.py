@@ -1,0 +1,101 @@
+"""Values to integer ids: by a vocabulary, or by a hash."""
+
+import json
+from collections.abc import Sequence
+from urllib.parse import quote
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardmill import arrays
+from shardmill.arrays import hashing
+from shardmill.arrays.lookup import Lookup
+from shardmill.cells import spelling
+from shardmill.cells.casting import cast
+from shardmill.errors import DataError, SchemaError, excerpt, in_column
+from shardmill.schema import types
+from shardmill.schema.model import Schema
+from shardmill.steps.base import MOST_VALUES, Learning, Replacing, Rows, as_keys
+from shardmill.storage import files
+
+UNKNOWN = 0
+
+
+class HashBuckets(Replacing):
+    def __init__(self, schema: Schema, name: str, buckets: int) -> None:
+        super().__init__(schema, name, "--hash-buckets", step="hash_buckets", buckets=buckets)
+        self.becomes("int64")
+
+    def apply(self, rows: Rows) -> Rows:
+        def bucketed(values: pa.Array) -> pa.Array:
+            buckets = hashing.of_strings(as_keys(values)) % np.uint64(self.settings["buckets"])
+            return arrays.from_numbers(buckets.view(np.int64), arrays.valid_mask(values))
+
+        return self.replaced(rows, bucketed)
+
+
+class Vocabulary(Replacing, Learning):
+    """The first word has the id 1, and any other value 0, as in Keras's StringLookup."""
+
+    def __init__(self, schema: Schema, name: str, most: int | None) -> None:
+        super().__init__(schema, name, "--vocabulary", step="vocabulary")
+        self.becomes("int64")
+        self._most = most
+        self.file_name = f"vocabulary-{quote(self.name, safe='')}.json"
+
+    def use(self, words: Sequence[str]) -> None:
+        if len(set(words)) < len(words):
+            twice = pc.value_counts(pa.array(words)).sort("descending", by="counts")[0]["values"].as_py()
+            raise SchemaError(f"its vocabulary has {excerpt(twice)} twice", "List each word once.", column=self.name)
+        self._words, self.is_ready = Lookup(pa.array(words, pa.large_binary())), True
+        self.settings |= {"words": len(words), "unknown_id": UNKNOWN}
+
+    def seen(self, rows: Rows) -> pa.Array:
+        values = self.values(rows)
+        while types.is_list(values.type):
+            values = values.flatten()
+        return as_keys(values).drop_null()
+
+    def too_many(self) -> DataError:
+        cause = f"it has over {MOST_VALUES:,} distinct values, too many to learn a vocabulary from"
+        return DataError(cause, "Use --hash-buckets, or list the words in a file.", column=self.name)
+
+    def learn(self, values: pa.Array, counts: list[int]) -> None:
+        try:
+            with in_column(self.name):
+                self.use(cast(values[: self._most], spelling.TEXT).to_pylist())
+        except DataError as error:
+            error.row, error.remedy = None, "A vocabulary holds text: use --hash-buckets."
+            raise
+
+    def side_files(self) -> dict[str, bytes]:
+        words = self._words.known.cast(spelling.TEXT).to_pylist()
+        return {self.file_name: f"{json.dumps(words, indent=0, ensure_ascii=False)}\n".encode()}
+
+    def apply(self, rows: Rows) -> Rows:
+        unknown = 0
+
+        def looked_up(values: pa.Array) -> pa.Array:
+            nonlocal unknown
+            places = self._words.places(as_keys(values))
+            unknown += places.null_count - values.null_count
+            ids = places.fill_null(UNKNOWN - 1).to_numpy().astype(np.int64) + 1
+            return arrays.from_numbers(ids, arrays.valid_mask(values))
+
+        return self.replaced(rows, looked_up).counted(unknown_values=unknown)
+
+
+def read_words(path: str) -> list[str]:
+    """A JSON list of strings, or a text file with a word on each line."""
+    try:
+        text = files.read_bytes(path).decode("utf-8-sig")
+        if not path.lower().endswith(".json"):
+            return text.replace("\r\n", "\n").removesuffix("\n").split("\n") if text else []
+        words = json.loads(text)
+        if not (isinstance(words, list) and all(isinstance(word, str) for word in words)):
+            raise ValueError("it is not a list of strings")
+    except (ValueError, RecursionError) as error:
+        remedy = "Save it as UTF-8: a word on each line or, in a .json file, a list of strings."
+        raise SchemaError(f"it is no vocabulary: {error}", remedy, path=path) from error
+    return words

@@ -1,0 +1,111 @@
+"""Which split each row belongs to."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardmill import arrays
+from shardmill.arrays import Ints, hashing
+from shardmill.arrays.hashing import Hashes
+from shardmill.codec import Codec, records
+from shardmill.codec.records import Block
+from shardmill.errors import DataError, excerpt, in_column
+from shardmill.options.steps import MOST_SPLITS, SPLIT_NAME
+from shardmill.schema.model import Schema
+from shardmill.steps.base import Column, Rows, Step, as_keys
+
+BUCKETS = 1_000_000
+_BETWEEN, _NULL = b"\x1f", b"\x00"
+
+
+class Splitting(Step):
+    names: tuple[str, ...] = ()  # those that are known before any row is read
+
+
+class _ByHash(Splitting):
+    def __init__(self, schema: Schema, shares: Mapping[str, float], **settings: Any) -> None:
+        super().__init__(schema, step="split", shares=dict(shares), **settings)
+        self.names = tuple(shares)
+        self._ends = np.round(np.cumsum(list(shares.values()))[:-1] * BUCKETS).astype(np.uint64)
+
+    def _of_hashes(self, hashes: Hashes) -> Ints:
+        return np.searchsorted(self._ends, hashes % np.uint64(BUCKETS), "right")
+
+
+class ByKey(_ByHash):
+    def __init__(self, schema: Schema, shares: Mapping[str, float], columns: Sequence[str]) -> None:
+        super().__init__(schema, shares, by=list(columns))
+        self._columns = [Column(schema, name, "--split-by") for name in columns]
+
+    def apply(self, rows: Rows) -> Rows:
+        parts = [as_keys(column.of(rows)).fill_null(_NULL) for column in self._columns]
+        keys = (
+            pc.binary_join_element_wise(*parts, pa.scalar(_BETWEEN, pa.large_binary())) if len(parts) > 1 else parts[0]
+        )
+        return replace(rows, split_names=self.names, splits=self._of_hashes(hashing.of_strings(keys)))
+
+
+class ByRecord(_ByHash):
+    """The key is the row as a record, so equal rows share a split wherever they lie."""
+
+    def __init__(self, schema: Schema, shares: Mapping[str, float], written: Schema) -> None:
+        super().__init__(schema, shares)
+        self.written = written
+
+    @cached_property
+    def _codec(self) -> Codec:
+        return Codec(self.written)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_codec"}
+
+    def of_records(self, block: Block) -> Ints:
+        return self._of_hashes(records.fingerprints(block))
+
+    def apply(self, rows: Rows) -> Rows:
+        splits = [self.of_records(block) for block in self._codec.encode_blocks(rows.batch, 1 << 20)]
+        return replace(rows, split_names=self.names, splits=np.concatenate([np.zeros(0, np.int64), *splits]))
+
+
+class ByColumn(Splitting):
+    def __init__(self, schema: Schema, column: str) -> None:
+        super().__init__(schema, step="split", column=column)
+        self._column = Column(schema, column, "--split-column")
+
+    def apply(self, rows: Rows) -> Rows:
+        with in_column(self._column.name):
+            distinct = as_keys(self._column.of(rows)).dictionary_encode(null_encoding="encode")
+            refuse_too_many(len(distinct.dictionary))
+            splits = arrays.numbers(distinct.indices, np.int32).astype(np.int64)
+            names = [value and value.decode(errors="replace") for value in distinct.dictionary.to_pylist()]
+            arrays.refuse(
+                np.array([not re.fullmatch(SPLIT_NAME, name or "") for name in names], bool)[splits],
+                lambda row: (
+                    f"{'a null' if (name := names[splits[row]]) is None else excerpt(name)} cannot name a split"
+                ),
+                "Use letters, digits, _ and -, or leave such rows out with --where.",
+            )
+        return replace(rows, split_names=tuple(names), splits=splits)
+
+
+class ByFile(Splitting):
+    """The splits that the input already has."""
+
+    def __init__(self, schema: Schema, splits: Mapping[str, str]) -> None:
+        super().__init__(schema, step="split", by="input")
+        self._splits = splits
+        self.names = tuple(dict.fromkeys(splits.values()))
+
+    def apply(self, rows: Rows) -> Rows:
+        return replace(rows, split_names=(self._splits[rows.path or ""],), splits=np.zeros(len(rows), np.int64))
+
+
+def refuse_too_many(splits: int) -> None:
+    if splits > MOST_SPLITS:
+        raise DataError(f"--split-column names over {MOST_SPLITS} splits", "For so many folders, use --partition-by.")

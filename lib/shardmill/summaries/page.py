@@ -1,0 +1,181 @@
+"""The report as one page that needs no other file."""
+
+import base64
+import hashlib
+from collections.abc import Iterator
+from importlib.resources import files
+
+from shardmill.cli.rendering import counted, size_text
+from shardmill.summaries import charts, wording
+from shardmill.summaries.markup import Content, Markup, tag
+from shardmill.summaries.wording import Report, figure, percent, value
+
+_MOST_OPEN = 12  # with more features than this, each starts folded to one line
+_MOST_HEAVY = 6
+_MOST_CATEGORIES = 6  # numbers with no more distinct values than this are listed, not binned
+_MOST_BESIDE_BINS = 4
+_NOTABLE_SHARE = 0.05
+_CAPTIONS = {"values": "Values", "byte_lengths": "Bytes in a value", "lengths": "Values in a record"}
+
+
+def html(report: Report) -> str:
+    style, script = (Markup(files(__package__).joinpath(name).read_text("utf-8")) for name in ("page.css", "page.js"))
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    # Whatever the data holds, the browser then fetches nothing and runs no other script.
+    policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
+    first, *others = report["input"]
+    title = first + (f" and {len(others):,} more" if others else "")
+    head = tag(
+        "head",
+        tag("meta", charset="utf-8"),
+        tag("meta", http_equiv="Content-Security-Policy", content=policy),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("title", f"Statistics of {title}"),
+        tag("style", style),
+    )
+    body = tag(
+        "body",
+        tag("header", tag("h1", title), tag("p", wording.headline(report))),
+        tag("div.panels", _splits(report), _shards(report), _heaviest(report["features"])),
+        _features(report),
+        tag("footer", (tag("p", line) for line in (wording.accuracy(report), *report["notes"]))),
+        tag("script", script),
+    )
+    return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"
+
+
+def _splits(report: Report) -> Content:
+    total = max(report["records"], 1)
+    rows = [
+        tag(
+            f"div.ranking.{charts.colour(index)}",
+            tag("span.value", name),
+            charts.meter(records / total, percent(records, total)),
+            tag("small", counted(records, "record")),
+        )
+        for index, (name, records) in enumerate(report["splits"].items())
+    ]
+    return rows and tag("section", tag("h2", "Splits"), rows)
+
+
+def _shards(report: Report) -> Markup:
+    shards, limits = report["shards"], report["shard_size"]
+    remark = None
+    if limits:
+        below = sum(shard["bytes"] < limits[0] for shard in shards)
+        above = sum(shard["bytes"] > limits[1] for shard in shards)
+        places = {"in range": len(shards) - below - above, "below": below, "above": above}
+        remark = ", ".join(f"{count:,} {place}" for place, count in places.items() if count)
+    heading = tag("h2", "Shard sizes" if limits else "File sizes", tag("small", remark))
+    return tag("section.wide", heading, charts.shard_sizes(shards, list(report["splits"]), limits))
+
+
+def _heaviest(features: list[Report]) -> Markup:
+    heaviest = sorted(features, key=lambda feature: -feature["bytes"])[:_MOST_HEAVY]
+    rows = [
+        [
+            tag("span.value", each["key"], title=each["key"]),
+            charts.meter(each["bytes"] / max(heaviest[0]["bytes"], 1), percent(each["byte_share"])),
+        ]
+        for each in heaviest
+    ]
+    return tag("section", tag("h2", "Share of the bytes"), tag("div.ranking.relative.all", rows))
+
+
+def _features(report: Report) -> Markup:
+    features = report["features"]
+    orders = {
+        "place": "In column order",
+        "flags": "Flagged first",
+        "bytes": "Largest first",
+        "missing": "Sparsest first",
+    }
+    tools = tag(
+        "div.tools",
+        tag("h2", "Features", tag("small", id="shown")),
+        tag("input", id="filter", type="search", placeholder="Filter by name, type or flag", aria_label="Filter"),
+        tag("select", (tag("option", text, value=key) for key, text in orders.items()), id="order", aria_label="Order"),
+        tag("button", "Open or fold all", id="fold"),
+    )
+    headings = ("Feature", "Type", "Present", "Range or commonest", "Spread", "Bytes")
+    rows = [_feature(feature, place, len(features) <= _MOST_OPEN) for place, feature in enumerate(features)]
+    return tag(
+        "main", tools, tag("div.line.headings", (tag("span", each) for each in headings)), tag("div", rows, id="all")
+    )
+
+
+def _feature(feature: Report, place: int, is_open: bool) -> Markup:
+    flags = list(wording.flags(feature))
+    sizes = wording.span(feature["byte_lengths"])
+    common = ", ".join(value(each["value"]) for each in feature["commonest"][:5])
+    line = tag(
+        "summary.line",
+        tag("span.name", tag("b", feature["key"]), (tag("em", flag) for flag in flags)),
+        tag("code", wording.type_name(feature)),
+        charts.meter(feature["present"] / max(feature["present"] + feature["missing"], 1), wording.presence(feature)),
+        tag("span.value", wording.span(feature["values"]) or common or (sizes and f"{sizes} bytes")),
+        tag("span.spark", charts.thumbnail(feature)),
+        tag("span", percent(feature["byte_share"]), title=f"{size_text(feature['bytes'])} before compression"),
+    )
+    return tag(
+        "details.all",
+        line,
+        tag("div.sides", _sides(feature)),
+        open="" if is_open else None,
+        data_words=" ".join([feature["key"], wording.type_name(feature), *flags]),
+        data_place=-place,
+        data_flags=len(flags),
+        data_bytes=feature["bytes"],
+        data_missing=feature["missing"],
+    )
+
+
+def _sides(feature: Report) -> Iterator[Markup]:
+    """A column for each split. Heights are shares of the split, so that small and large splits compare."""
+    parts: dict[str, Report] = feature["splits"] or {"": feature}
+    is_categories = 0 < (feature["distinct"] or 0) <= _MOST_CATEGORIES
+    tops = {
+        name: max((max(charts.shares(own[name])) for own in parts.values() if own[name]), default=1)
+        for name in _CAPTIONS
+        if name == "lengths" or not is_categories
+    }
+    firsts = [own["commonest"][0]["count"] / own["count"] for own in parts.values() if own["commonest"]]
+    # Beside a histogram, commonest values are worth their room only where they stand out.
+    is_binned = feature["values"] and not is_categories
+    lists = (_MOST_BESIDE_BINS if max(firsts, default=0) > _NOTABLE_SHARE else 0) if is_binned else None
+    for index, (split, own) in enumerate(parts.items()):
+        blocks = [_spread(name, own[name], feature[name], top) for name, top in tops.items() if own[name]]
+        if common := [each for each in own["commonest"][:lists] if each["count"] > 1 or is_categories]:
+            listed = tag("div", tag("h4", "Commonest"), charts.commonest(common, own["count"], max(firsts)))
+            blocks.insert(1 if is_binned else 0, listed)
+        heading = tag("h3", split, tag("small", " · ".join(_facts(own, is_categories))))
+        yield tag(f"div.side.{charts.colour(index if feature['splits'] else None)}", heading, blocks)
+
+
+def _facts(figures: Report, is_categories: bool) -> Iterator[str]:
+    yield f"{wording.presence(figures)} present"
+    if is_categories and figures["values"]:
+        yield f"mean {figure(figures['values']['mean'])}"
+    elif figures["distinct"]:
+        yield f"{figures['distinct']:,} distinct"
+    yield from wording.oddities(figures)
+    yield f"{percent(figures['byte_share'])} of bytes"
+
+
+def _spread(name: str, spread: Report, whole: Report, top: float) -> Markup:
+    if whole["min"] == whole["max"]:
+        return tag("div", tag("h4", f"{_CAPTIONS[name]}: always {figure(whole['min'])}"))
+    quantiles = spread["quantiles"]
+    points = {
+        "min": spread["min"],
+        "5%": quantiles["5"],
+        "median": quantiles["50"],
+        "mean": spread["mean"],
+        "95%": quantiles["95"],
+        "max": spread["max"],
+    }
+    listed = (tag("div", tag("dt", label), tag("dd", figure(point), title=point)) for label, point in points.items())
+    longest = max(len(figure(whole[label])) for label in ("min", "mean", "max"))
+    columns = 6 if longest <= 7 else 3 if longest <= 14 else 2
+    table = tag("dl", listed, style=f"grid-template-columns:repeat({columns},auto)")
+    return tag("div", tag("h4", _CAPTIONS[name]), charts.histogram(spread, whole, top), table)

@@ -1,0 +1,401 @@
+"""Jobs and file operations on S3 (moto) and GCS (an emulator)."""
+
+import gc
+import gzip
+import io
+import os
+import random
+import re
+import shlex
+import socket
+import subprocess
+import traceback
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from pyarrow import fs
+
+import shardmill
+from oracles import ROOT, assert_same, unframed
+from shardmill import StorageError, UsageError
+from shardmill.storage import files, stores
+from shardmill.storage.listing import expand
+from stores import CUT, HOST, KEY_ID, SECRET, Bucket
+
+TABLE = pa.table({"id": np.arange(5000), "note": [f"row {row}" for row in range(5000)]})
+CSV = ("id,note\n" + "".join(f"{row},row {row}\n" for row in range(5000))).encode()
+
+
+pytestmark = pytest.mark.usefixtures("servers")
+
+
+@pytest.fixture(params=["s3", "gs"])
+def bucket(servers, request):
+    return Bucket(servers, request.param)
+
+
+@pytest.fixture
+def closed_port():
+    with socket.socket() as held:
+        held.bind((HOST, 0))
+        yield held.getsockname()[1]
+
+
+def parquet_of(table):
+    pq.write_table(table, sink := io.BytesIO())
+    return sink.getvalue()
+
+
+def noise(megabytes):
+    generator = random.Random(0)
+    return pa.table({"blob": [generator.randbytes(10_000) for _ in range(100 * megabytes)]})
+
+
+@pytest.mark.parametrize(("scheme", "runner"), [("s3", "local"), ("s3", "spark"), ("s3", "beam"), ("gs", "local")])
+def test_a_pipeline_in_a_bucket_goes_there_and_back(servers, scheme, runner):
+    """In a process of its own, as a Spark session that is already running would lack the environment."""
+    bucket = Bucket(servers, scheme)
+    bucket.put("raw/in.csv", CSV)
+    bucket.put("schemas/rows.yaml", b"features: {id: int32, note: string}")
+    pipeline = f"""
+        defaults: {{engine: {runner}}}
+        jobs:
+          there: {{input: ../raw/*.csv, output: ../out, schema: ../schemas/./rows.yaml, shard_size: 80kB}}
+          back: {{input: ../out, output: ../back.parquet}}
+        """
+    done = subprocess.run(
+        ["shardmill", "run", bucket.put("jobs/pipeline.yaml", pipeline.encode())],
+        env={**os.environ, "PYTHONPATH": str(ROOT / "tests" / "loopback")},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    back = pq.read_table(io.BytesIO(bucket.under("")["back.parquet"]))
+    assert_same(back, TABLE.set_column(0, "id", TABLE["id"].cast(pa.int32())))
+    counts = [len(unframed(shard)) for shard in bucket.shards("out/")]
+    assert (len(counts) > 2, sum(counts)) == (True, 5000)
+    assert bucket.strays("out/") == []
+    assert not any("_shardmill" in key for key in bucket.under(""))
+    written = done.stdout + done.stderr + bucket.under("out/")["_manifest.json"].decode()
+    assert SECRET not in written and KEY_ID not in written
+
+
+def test_overwrite_replaces_a_dataset_and_leaves_no_markers_in_it(bucket):
+    source, out = bucket.put("in.csv.gz", gzip.compress(CSV)), f"{bucket.uri}/a/out"
+    bucket.put("a/out/day=1/part-00000-old.tfrecord", b"old")
+    with pytest.raises(StorageError, match="already exists"):
+        shardmill.convert(source, out)
+    shardmill.convert(source, out, mode="overwrite", num_shards=3)
+    shardmill.convert(source, out, mode="overwrite", num_shards=2, compression="gzip")
+    assert [len(unframed(gzip.decompress(shard))) for shard in bucket.shards("a/out/")] == [2500, 2500]
+    assert bucket.strays("a/out/") == []
+    assert files.children(out)[1] == []
+
+
+def test_a_bucket_is_a_folder(bucket):
+    assert (files.is_folder(bucket.uri), files.size(bucket.uri), files.parent(bucket.uri)) == (True, None, bucket.uri)
+    shardmill.write(TABLE, f"{bucket.uri}/", num_shards=2)
+    assert (len(bucket.under("")), bucket.strays("")) == (4, [])
+    assert_same(shardmill.read(bucket.uri).read_all(), TABLE)
+    files.remove_folder(bucket.uri)
+    files.remove_if_empty(bucket.uri)
+    assert (bucket.under(""), files.is_folder(bucket.uri)) == ({}, True)
+
+
+def test_folders_come_and_go_with_their_files(bucket):
+    kept, gone = bucket.put("a/b/kept", b"1"), bucket.put("a/bc/d/gone", b"22")
+    assert sorted(files.children(f"{bucket.uri}/a")[1]) == [f"{bucket.uri}/a/b", f"{bucket.uri}/a/bc"]
+    assert sorted(file[:2] for file in files.children(f"{bucket.uri}/a", recursive=True)[0]) == [(kept, 1), (gone, 2)]
+    files.remove_if_empty(f"{bucket.uri}/a/b")
+    for _ in range(2):
+        files.remove(f"{bucket.uri}/a/missing")
+        files.remove_folder(f"{bucket.uri}/a/bc")
+    assert (files.is_folder(f"{bucket.uri}/a/bc"), files.children(f"{bucket.uri}/a/bc")) == (False, ([], []))
+    assert (files.size(f"{bucket.uri}/a/b"), files.read_bytes(kept)) == (None, b"1")
+
+
+def test_markers_that_other_tools_leave_are_no_files(bucket):
+    store, name = stores.locate(out := f"{bucket.uri}/out")
+    store.system.create_dir(f"{name}/empty")
+    assert files.children(out, recursive=True) == ([], [f"{out}/empty"])
+    shardmill.write(TABLE, out)
+    assert_same(shardmill.read(out).read_all(), TABLE)
+    files.remove_if_empty(f"{out}/empty")
+    assert bucket.strays("out/") == []
+
+
+def test_odd_characters_in_keys_are_plain_text(bucket):
+    odd = "a b/50%25 + 5%/k=v?x#y é"
+    source = bucket.put(f"{odd}/in?.csv", CSV)
+    shardmill.convert(source, f"{bucket.uri}/{odd}/out #1")
+    assert len(bucket.shards(f"{odd}/out #1/")) == 1
+    assert_same(shardmill.read(f"{bucket.uri}/{odd}/out*/part-*", TABLE.column_names).read_all(), TABLE)
+
+
+def test_s3a_is_s3(s3):
+    shardmill.write(TABLE, f"s3a://{s3.name}/out")
+    with pytest.raises(StorageError, match="own input"):
+        shardmill.convert(f"{s3.uri}/out", f"s3a://{s3.name}/out", mode="overwrite")
+
+
+TREE = ["d/1/x/a.csv", "d/1/x/b.txt", "d/2/x/a.csv", "d/2/y/z/a.csv", "d/2/_tmp/a.csv", "d/3", "d/a.csv", "e/a.csv"]
+
+
+@pytest.mark.parametrize(
+    ("glob", "expected"),
+    [
+        ("d/*/x/a.csv", ["d/1/x/a.csv", "d/2/x/a.csv"]),
+        ("d/[13]/x/*", ["d/1/x/a.csv", "d/1/x/b.txt"]),
+        ("d/?", ["d/1", "d/2", "d/3"]),
+        ("*/a.csv", ["d/a.csv", "e/a.csv"]),
+        ("d/**/*.csv", ["d/1/x/a.csv", "d/2/x/a.csv", "d/2/y/z/a.csv", "d/a.csv"]),
+        ("**/z", ["d/2/y/z"]),
+        ("d/*/_tmp/*", ["d/2/_tmp/a.csv"]),
+        ("nothing/*", []),
+    ],
+)
+def test_a_glob_means_the_same_in_a_bucket_as_on_disk(bucket, saved, tmp_path, glob, expected):
+    for key in TREE:
+        bucket.put(key, b"x")
+        saved(key, b"x")
+    for root in (bucket.uri, str(tmp_path)):
+        found, folders = expand(f"{root}/{glob}")
+        assert sorted(files.relative(path, root) for path in [*(file.path for file in found), *folders]) == expected
+
+
+def test_a_glob_lists_only_under_its_prefix_and_past_1000_keys(s3):
+    paths = {s3.put(f"data/day={index % 50}/{index}.csv", b"") for index in range(1100)}
+    s3.put("other/0.csv", b"")
+    assert {file.path for file in expand(f"{s3.uri}/data/**/*.csv")[0]} == paths
+    listings = [request for request in s3.server.requests() if "list-type" in request]
+    assert len(listings) == 4  # the glob as a file's name and as a folder's, and two pages
+    assert all("prefix=data" in request for request in listings)
+
+
+def test_reads_and_seeks_agree_with_a_file_in_memory(bucket):
+    generator = random.Random(0)
+    content = generator.randbytes(3_000_000)
+    with files.open_read(bucket.put("noise", content)) as stream:
+        expected = io.BytesIO(content)
+        for _ in range(60):
+            if generator.random() < 0.3:
+                stream.seek(expected.seek(generator.choice([0, len(content), generator.randrange(len(content))])))
+            count = generator.choice([0, 1, 5000, 300_000, 900_000])
+            assert generator.choice([stream.read, stream.read_buffer])(count) == expected.read(count)
+            assert (stream.tell(), stream.size()) == (expected.tell(), len(content))
+
+
+def test_small_reads_share_requests_and_a_seek_skips_what_lies_between(s3):
+    with files.open_read(s3.put("zeros", bytes(12 << 20))) as stream:
+        stream.seek(7 << 20)
+        assert sum(stream.readinto(bytearray(4096)) for _ in range(2000)) == 5 << 20
+    starts = [int(start) for start in re.findall(r"bytes=([0-9]+)", " ".join(s3.server.requests()))]
+    assert (len(starts), starts[0]) == (3, 7 << 20)
+
+
+def test_requests_follow_files_and_shards_not_blocks(s3):
+    def requests_for(megabytes):
+        source, out = s3.put(f"{megabytes}.parquet", parquet_of(noise(megabytes))), f"{s3.uri}/{megabytes}"
+        s3.server.reset()
+        shardmill.convert(source, out, num_shards=2, compression="gzip", workers=2)
+        assert shardmill.read(out).read_all().num_rows == 100 * megabytes
+        return len(s3.server.requests())
+
+    few, many = requests_for(1), requests_for(32)
+    assert few < 150
+    assert many < few + 64  # reading the gzip shards back would alone take 128 more without read-ahead
+
+
+def test_a_store_that_fails_now_and_then_changes_nothing(bucket):
+    source = bucket.put("in.csv", CSV)
+    for pattern in ("^GET .*prefix=", "^PUT /bucket|^POST /upload", "^PUT .*part-0|rewriteTo"):
+        bucket.server.fail(pattern, 503, once=True)
+    bucket.server.fail(r"in\.csv.*(bytes=|alt=media)", CUT if bucket.uri.startswith("s3") else 500, once=True)
+    shardmill.convert(source, f"{bucket.uri}/out", num_shards=2)
+    assert bucket.server.pending_faults() == []
+    assert_same(shardmill.read(f"{bucket.uri}/out").read_all(), TABLE)
+    assert bucket.strays("out/") == []
+
+
+def test_a_staged_file_that_is_gone_when_it_is_removed_fails_nothing(servers):
+    bucket = Bucket(servers, "gs")
+    bucket.put("folder/a", b"a")
+    bucket.server.fail("^DELETE ", 404, once=True)
+    files.remove_folder(f"{bucket.uri}/folder")
+    assert bucket.server.pending_faults() == []
+
+
+def test_a_failed_upload_leaves_the_old_dataset_and_no_new_shard(s3, monkeypatch):
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    shardmill.write(TABLE, f"{s3.uri}/out")
+    before = s3.under("out/")
+    s3.server.fail("partNumber=2", 500)
+    with pytest.raises(StorageError, match="cannot write it: the store is unreachable or kept failing"):
+        shardmill.write(noise(12), f"{s3.uri}/out", mode="overwrite")
+    gc.collect()
+    assert s3.under("out/") == before
+
+
+def test_an_upload_that_is_dropped_leaves_no_file(bucket):
+    files.open_write(f"{bucket.uri}/half").write(b"half")
+    assert bucket.under("") == {}
+
+
+def test_a_long_upload_arrives_whole(bucket, monkeypatch):
+    monkeypatch.setattr("shardmill.storage.transfers._QUEUED_BYTES", 3 << 20)
+    block = random.Random(0).randbytes(1_000_003)
+    with files.open_write(f"{bucket.uri}/long.gz") as sink:
+        assert sum(sink.write(block) for _ in range(12)) == 12 * len(block)
+    assert bucket.under("")["long.gz"] == 12 * block
+
+
+def test_a_file_too_large_to_rename_fails_before_the_commit(s3, monkeypatch):
+    monkeypatch.setattr(stores._S3, "largest_file", 10_000)
+    old = s3.put("one.tfrecord", b"old")
+    with pytest.raises(StorageError, match=r"cannot rename a file of over 10,000 bytes.*Write a folder"):
+        shardmill.write(TABLE, old, mode="overwrite")
+    assert s3.shards("") == [b"old"]
+
+
+@pytest.mark.parametrize("name", ["in.parquet", "in.csv.gz"])
+def test_a_refused_download_is_not_taken_for_damage(s3, name):
+    source = s3.put(name, parquet_of(TABLE) if name.endswith("parquet") else gzip.compress(CSV))
+    s3.server.fail("bytes=", 403)
+    with pytest.raises(StorageError, match="cannot read it: access is denied"):
+        shardmill.read(source).read_all()
+
+
+def test_a_key_that_the_store_quotes_is_masked(s3):
+    s3.server.fail("^PUT", 403)
+    with pytest.raises(StorageError, match="Credential=<AWS_ACCESS_KEY_ID>") as raised:
+        shardmill.write(TABLE, f"{s3.uri}/out")
+    assert KEY_ID not in "".join(traceback.format_exception(raised.value))
+
+
+def test_any_other_refusal_names_the_path(servers):
+    bucket = Bucket(servers, "gs")
+    bucket.server.fail("^PUT", 400)
+    with pytest.raises(StorageError, match=r"out/_shardmill/.*: cannot write it: .*INVALID_ARGUMENT"):
+        shardmill.write(TABLE, f"{bucket.uri}/out")
+    assert bucket.under("") == {}
+
+
+def test_denied_access_names_the_credentials(bucket, cli):
+    bucket.server.fail("", 403)
+    status, _, error = cli("inspect", f"{bucket.uri}/data")
+    assert status == 1
+    assert re.search(r"data: cannot look up it: access is denied.*Check (AWS_ACCESS|GOOGLE_APPLICATION)", error, re.S)
+
+
+def test_credentials_need_no_right_to_the_bucket_itself(bucket):
+    source = bucket.put("in.csv", CSV)
+    bucket.server.fail(f"/{bucket.name}/?$", 403)
+    assert files.read_bytes(source) == CSV
+
+
+def test_a_missing_bucket_or_file_is_named(bucket):
+    missing = f"{bucket.uri}-missing"
+    for job in (lambda: shardmill.read(f"{missing}/in.csv"), lambda: shardmill.write(TABLE, f"{missing}/out")):
+        with pytest.raises(StorageError, match=f"^{missing}: there is no such bucket. Check its name"):
+            job()
+    with pytest.raises(StorageError, match=r"schema\.yaml: cannot read it: there is no such file"):
+        shardmill.Schema.load(f"{bucket.uri}/schema.yaml")
+
+
+def test_an_endpoint_that_does_not_answer(closed_port, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL_S3", f"http://{HOST}:{closed_port}")
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    with pytest.raises(StorageError, match=r"unreachable.*Check the network and AWS_ENDPOINT_URL"):
+        shardmill.read("s3://bucket/data")
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "many")
+    with pytest.raises(UsageError, match="AWS_MAX_ATTEMPTS is 'many'"):
+        shardmill.read("s3://bucket/data")
+
+
+def test_a_bucket_on_aws_is_asked_for_its_region(monkeypatch):
+    def look_up(bucket):
+        if bucket == "found":
+            return "eu-west-1"
+        raise OSError(f"Bucket '{bucket}' not found" if bucket == "missing" else "AWS Error NETWORK_CONNECTION")
+
+    monkeypatch.setattr(fs, "resolve_s3_region", look_up)
+    assert (stores._region_of("found", "us-west-2"), stores._region_of("far", "us-west-2")) == (
+        "eu-west-1",
+        "us-west-2",
+    )
+    with pytest.raises(StorageError, match="no such bucket"):
+        stores._region_of("missing", "us-west-2")
+
+
+def test_hdfs_without_libhdfs_says_what_to_set(closed_port, tmp_path, monkeypatch):
+    for name in ("ARROW_LIBHDFS_DIR", "HADOOP_HOME"):
+        monkeypatch.setenv(name, str(tmp_path))
+    with pytest.raises(StorageError, match=r"needs Java and Hadoop's libhdfs.*HADOOP_HOME"):
+        shardmill.read(f"hdfs://{HOST}:{closed_port}/data")
+
+
+@pytest.mark.parametrize(
+    "uri",
+    [
+        "s3://key:hunter2@bucket/data",
+        "s3a://key:hun/ter2/hunter2@bucket/data",
+        "gs://hunter2@bucket/data",
+        "s3://bucket/data.csv?X-Amz-Date=1&X-Amz-Signature=hunter2",
+        f"hdfs://me:hunter2@{HOST}/data",
+        f"ftp://me:hunter2@{HOST}/data",
+    ],
+)
+def test_a_uri_with_a_secret_is_refused_and_not_repeated(cli, saved, servers, tmp_path, uri):
+    source, out = saved("in.csv", CSV), tmp_path / "out"
+    pipeline = saved("pipeline.yaml", f"jobs: {{one: {{input: '{uri}', output: out}}}}")
+    commands = [("convert", uri, out), ("convert", source, uri), ("convert", source, out, "--schema", uri)]
+    for command in [*commands, ("run", uri), ("inspect", uri), ("verify", uri), ("run", pipeline)]:
+        status, output, error = cli(*command)
+        assert (status != 0, "hunter2" in output + error) == (True, False), command
+    assert not any(server.requests() for server in servers.values())
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ("S3A://bucket/jobs/../a//./b/", "s3://bucket/a/b"),
+        ("gs://bucket/a/..", "gs://bucket"),
+        ("s3://bucket/me@home/a%20b?c#d", "s3://bucket/me@home/a%20b?c#d"),
+        ("hdfs:///data", "hdfs://default/data"),
+        ("hdfs://me@node:8020/data", "hdfs://me@node:8020/data"),
+        ("file:///data/../in", "/in"),
+    ],
+)
+def test_a_uri_has_one_spelling(given, expected):
+    assert files.absolute(given) == expected
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ("s3://bucket/a/../../other", "leads above this root"),
+        ("s3://logs-*/a", "no wildcard"),
+        ("gs:///a", "gs://BUCKET/KEY"),
+        (str(Path("s3://bucket/a")), "pathlib drops a slash"),
+    ],
+)
+def test_a_wrong_uri_says_how_to_write_it(given, message):
+    with pytest.raises(UsageError, match=message):
+        files.absolute(given)
+
+
+def test_the_examples_in_the_docs_run(servers, cli):
+    page = (ROOT / "docs" / "storage.md").read_text()
+    for server in servers.values():
+        server.create("my-bucket")
+        server.put("my-bucket", "raw/2027-01-01/rows.csv", CSV)
+    s3 = servers["s3"]
+    s3.put("my-bucket", "schemas/rows.yaml", b"features: {id: int64, note: string}")
+    s3.put("my-bucket", "jobs/nightly.yaml", re.search(r"```yaml\n(.*?)```", page, re.S)[1].encode())
+    for command in re.findall(r"^shardmill (.*)", page, re.M):
+        assert cli(*shlex.split(command))[0] == 0, command
+    for uri in ("s3://my-bucket/train", "s3://my-bucket/nightly", "gs://my-bucket/rows.parquet"):
+        assert_same(shardmill.read(uri).read_all(), TABLE)
