@@ -163,7 +163,7 @@ def test_any_table_is_weighed_and_shown(table):
             report = shardmill.stats(folder)
             assert sum(feature["bytes"] for feature in report["features"]) == key_sizes(Path(folder)).total()
         assert json.loads(json.dumps(report, allow_nan=False)) == report
-        assert all("".join(shown(report).split("\n")).isprintable() for shown in (statistics.text, page.html))
+        assert all("".join(shown(report).split("\n")).isprintable() for shown in (terminal.text, page.html))
 
 
 def test_what_is_approximate_stays_within_its_stated_error(tmp_path):
