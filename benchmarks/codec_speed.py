@@ -16,7 +16,7 @@ from shardmill import Schema
 from shardmill.codec import Codec, records
 from shardmill.codec.inference import Surveyor
 from shardmill.formats.base import batch_bytes
-from shardmill.formats.categories import Categories
+from shardmill.formats.typed import Categories
 from shardmill.schema import types
 
 _SHARE = 0.25  # of a workload, which is enough to leave the CPU's caches

@@ -14,15 +14,17 @@ from measuring import Settings, at_most, heading, row
 from shardmill.dataset import packing
 from shardmill.dataset.pieces import MARK_BYTES, Piece
 from shardmill.formats.base import Mark
-from shardmill.job import planning, stages
-from shardmill.job.destination import Run
+from shardmill.job import sizing
+from shardmill.job.driver import conversion, drive
+from shardmill.job.plan import Run
 from shardmill.job.resume import Receipt
 from shardmill.job.spec import JobSpec
+from shardmill.job.stages import Work
 from shardmill.storage import files
 from shardmill.storage.files import File
 
 _SHARDS = 100_000
-_SPLITS_IN_A_SHARD = 10  # an input has at most a million
+_SECTIONS_IN_A_SHARD = 10  # an input has at most a million
 _SHARD_BYTES, _BLOCK_BYTES, _BLOCK_ROWS = 150_000_000, 1_000_000, 2000
 _MISFITS = 0.1  # the share of tasks whose estimate was far off
 
@@ -42,9 +44,9 @@ class _Driver:
         self.staged.append(file := File(f"{self._staging}/{len(self.staged):032x}.tmp", len(blocks) * _BLOCK_BYTES))
         return Piece(file.path, file.size, 2**31, len(blocks) * _BLOCK_ROWS, 0, blocks, marks)
 
-    def map_tasks(self, stage: stages.Stage, _: Any, tasks: list[Any]) -> list[Any]:
-        start = time.perf_counter()
-        if stage is stages.WRITE:
+    def map_tasks(self, stage: str, work: Work[Any, Any]) -> list[Any]:
+        start, tasks = time.perf_counter(), work.tasks
+        if stage == "write":
             errors = np.where(self._rng.random(len(tasks)) < _MISFITS, 0.4, self._rng.uniform(0.9, 1.1, len(tasks)))
             results = [
                 Receipt([self._piece(int(task.expected_bytes * error))])
@@ -70,14 +72,17 @@ class _Driver:
 
 def run(settings: Settings) -> None:
     source, shards = settings.file("clicks.parquet", 0.01), int(_SHARDS * settings.scale)
-    job = stages.plan(run := Run.of(JobSpec.of(input=source, output=settings.output())))
+    program = conversion(run := Run.of(JobSpec.of(input=source, output=settings.output())))
+    job = program.start()
     driver, start = _Driver(run.staging, settings.seed), time.perf_counter()
-    split = replace(job.reading.sections[0], weight=_SHARD_BYTES // _SPLITS_IN_A_SHARD)
-    job.reading.sections = [replace(split, start=index, stop=index + 1) for index in range(shards * _SPLITS_IN_A_SHARD)]
+    section = replace(job.source.sections[0], weight=_SHARD_BYTES // _SECTIONS_IN_A_SHARD)
+    job.source.sections = [
+        replace(section, start=index, stop=index + 1) for index in range(shards * _SECTIONS_IN_A_SHARD)
+    ]
     driver.seconds = time.perf_counter() - start
     storage = {name: driver.counted(name) for name in ("children", "size", "move")}
-    with patch.multiple(files, **storage), patch.object(planning, "_estimate", lambda *_: planning.Estimate()):
-        manifest = stages.run_stages(job, driver.map_tasks).manifest
+    with patch.multiple(files, **storage), patch.object(sizing, "_estimate", lambda *_: sizing.Estimate()):
+        manifest = program.finish(drive(job, program.stages, driver.map_tasks)).manifest
     elapsed, memory = time.perf_counter() - start - driver.seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     heading(
         "Simulated: planning, packing and committing", "shards", "TB", "driver's seconds", "peak MB", "storage calls"

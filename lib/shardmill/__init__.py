@@ -25,20 +25,13 @@ __all__ = [
 ]
 
 # Loaded on first use, so that `shardmill --help` imports neither pyarrow nor Numba.
-_EXPORTS = {
-    "Manifest": "dataset.manifest",
-    "Schema": "schema.model",
-    "convert": "api",
-    "read": "api",
-    "stats": "api",
-    "write": "api",
-}
+_EXPORTS = {"Manifest": "dataset.manifest", "Schema": "schema.model"}
 _SUBPACKAGES = ("airflow", "beam", "codec", "spark", "tensorflow")
 
 
 def __getattr__(name: str) -> Any:
-    if name in _EXPORTS:
-        return getattr(import_module(f"shardmill.{_EXPORTS[name]}"), name)
+    if name in __all__:
+        return getattr(import_module(f"shardmill.{_EXPORTS.get(name, 'api')}"), name)
     if name in _SUBPACKAGES:
         return import_module(f"shardmill.{name}")
     raise AttributeError(f"module 'shardmill' has no attribute {name!r}")

@@ -1,12 +1,36 @@
 """The exceptions that Shardmill raises, and the phrases that their messages share."""
 
 import difflib
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+
+# Quoted text is matched first, so that an option's name inside a user's value is left alone.
+_OPTION = re.compile(
+    r"""(?<!\w)b?(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|`--(?P<set>[a-z-]+)(?: (?P<value>[^`]+))?`|`[^`]*`"""
+    r"|(?<![\w/.-])--(?P<named>[a-z][a-z-]*[a-z])"
+)
+
+
+def in_python(text: str) -> str:
+    """Respell a message's options: --run-id becomes `run_id`, and `--mode append` becomes `mode="append"`."""
+
+    def respelt(match: re.Match[str]) -> str:
+        if not (flag := match["named"] or match["set"]):
+            return match[0]
+        name = "from_" if flag == "from" else flag.replace("-", "_")
+        if match["value"]:
+            return f'`{name}="{match["value"].strip(chr(39))}"`'
+        return f"`{name}`" if match["named"] else f"`{name.removeprefix('no_')}={not name.startswith('no_')}`"
+
+    return _OPTION.sub(respelt, text)
 
 
 class ShardmillError(Exception):
-    """Something that the user can mend: where it is, its cause and its remedy."""
+    """Something that the user can mend: where it is, its cause and its remedy.
+
+    The cause and the remedy name options as the command line does, and `str` spells them for Python.
+    """
 
     def __init__(
         self,
@@ -32,12 +56,16 @@ class ShardmillError(Exception):
         """Beam rebuilds an exception's message from this."""
         return (str(self),)
 
-    def __str__(self) -> str:
+    def message(self, spell: Callable[[str], str] = str) -> str:
+        """The whole message, by default as the command line shows it."""
         place = self.place or (None if self.row is None else f"row {self.row + 1}")
         column = None if self.column is None else f"column {self.column!r}"
         where = ", ".join(part for part in (self.path, place, column) if part)
-        message = f"{where}: {self.cause}" if where else self.cause
-        return f"{message.removesuffix('.')}. {self.remedy}".rstrip()
+        text = spell(f"{self.cause.removesuffix('.')}. {self.remedy}".rstrip())
+        return f"{where}: {text}" if where else text
+
+    def __str__(self) -> str:
+        return self.message(in_python)
 
 
 class UsageError(ShardmillError):

@@ -11,9 +11,8 @@ from hypothesis import strategies as st
 import shardmill
 from oracles import assert_same
 from shardmill import DataError, Schema
-from shardmill.job import local
-from shardmill.job.progress import Progress
-from shardmill.job.source import open_input
+from shardmill.job import Progress, local
+from shardmill.job.source import open_source
 from shardmill.job.spec import ReadSpec
 
 
@@ -23,7 +22,7 @@ def column_file(saved, cells, delimiter=";"):
 
 def read(path, section_bytes=1 << 20, **options):
     """The columns, the schema and the summary's notes."""
-    source = open_input(ReadSpec.of(input=path, **options), section_bytes=section_bytes)
+    source = open_source(ReadSpec.of(input=path, **options), section_bytes=section_bytes)
     schema = local.settle(source, Progress())
     table = pa.Table.from_batches(source.batches.tables(source.sections, schema, None), schema.to_arrow())
     return table.to_pydict(), schema, "\n".join(source.notes)
@@ -136,7 +135,7 @@ def test_a_declared_bool_takes_the_usual_words(saved):
 
 
 def test_a_plain_file_under_a_schema_is_read_once(saved):
-    source = open_input(
+    source = open_source(
         ReadSpec.of(input=saved("in.csv", "x,d\n1.234,2024-01-01\n"), schema=Schema.of({"x": "float64", "d": "date"}))
     )
     assert source.survey_work()[1] == []

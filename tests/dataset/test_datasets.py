@@ -14,7 +14,7 @@ import shardmill
 from oracles import assert_same, feature_lists_of, features_of, payloads_in, shards
 from shardmill import DataError, StorageError
 from shardmill.dataset import packing
-from shardmill.job.source import open_input
+from shardmill.job.source import open_source
 from shardmill.job.spec import ReadSpec
 
 RANGE = {"shard_size": "100kB-200kB"}
@@ -236,7 +236,7 @@ def test_a_stream_of_unknown_length_needs_no_packing(tmp_path, monkeypatch, comp
 
 def test_tasks_carry_a_wide_schema_lightly_and_share_it_on_arrival(tmp_path):
     manifest = shardmill.write({f"feature_{index}": [1, 2] for index in range(2000)}, tmp_path / "out", num_shards=2)
-    sent = list(map(pickle.dumps, open_input(ReadSpec.of(input=tmp_path / "out")).sections))
+    sent = list(map(pickle.dumps, open_source(ReadSpec.of(input=tmp_path / "out")).sections))
     assert max(map(len, sent)) < len(pickle.dumps(manifest.schema)) / 3
     first, second = (pickle.loads(each).stored.schema for each in sent)
     assert first is second

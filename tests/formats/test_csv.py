@@ -15,9 +15,8 @@ import shardmill
 import strategies
 from oracles import assert_same
 from shardmill import DataError, Schema
-from shardmill.job import local
-from shardmill.job.progress import Progress
-from shardmill.job.source import open_input
+from shardmill.job import Progress, local
+from shardmill.job.source import open_source
 from shardmill.job.spec import ReadSpec
 
 CLEAN = 'id,name,price\n1,"Smith, ""J""",2.5\n2,"two\nlines",\n3,5" pipe,4.25\n'
@@ -242,7 +241,7 @@ def test_cut_at_every_offset_it_gives_the_rows_of_pythons_csv(tmp_path_factory, 
     expected = [row for row in csv.reader(io.StringIO(text, newline="")) if row][1:]
     spec = ReadSpec.of(input=path, schema=Schema.of({"a": "string", "b": "string"}), delimiter=",", skip_rows=0)
     for size in range(1, len(text)):
-        source = open_input(spec, section_bytes=size)
+        source = open_source(spec, section_bytes=size)
         schema, splits = local.settle(source, Progress()), source.sections
         found = []
         for split in splits:

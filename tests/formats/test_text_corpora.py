@@ -10,8 +10,9 @@ from tokenizers import Padding, Tokenizer, Truncation, decoders, models, process
 
 import shardmill
 from shardmill.errors import DataError, SchemaError, UsageError
-from shardmill.formats.base import ReadOptions
+from shardmill.formats.base import ReadSettings
 from shardmill.formats.text import ParagraphReader
+from shardmill.options.reading import ParseOptions
 from shardmill.storage import files
 
 END = 256
@@ -58,7 +59,10 @@ def test_paragraphs(saved, save):
 @given(st.lists(st.sampled_from(["", "", " ", "a", " b c", "\r"]), max_size=12), st.integers(1, 9))
 def test_paragraphs_do_not_depend_on_where_a_file_is_cut(tmp_path_factory, lines, section_bytes):
     (path := tmp_path_factory.mktemp("cut") / "a.txt").write_bytes("\n".join([*lines, "z"]).encode())
-    reader, schema = ParagraphReader(ReadOptions(section_bytes)), shardmill.Schema.of({"text": "string"})
+    reader, schema = (
+        ParagraphReader(ReadSettings(ParseOptions(), section_bytes)),
+        shardmill.Schema.of({"text": "string"}),
+    )
     splits = reader.sections(files.described(str(path)))
     found = [
         text for split in splits for chunk in reader.read([split], schema) for text in chunk.data["text"].to_pylist()

@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext, suppress
@@ -18,9 +19,10 @@ import pytest
 import shardmill
 from shardmill import DataError, ShardmillError, StorageError
 from shardmill.dataset import commit, pieces
-from shardmill.job import stages, writing
-from shardmill.job.destination import Run
+from shardmill.job.driver import conversion, drive
+from shardmill.job.plan import Run
 from shardmill.job.spec import JobSpec
+from shardmill.job.staging import TaskWriter
 from shardmill.storage import files, stores
 
 OLD, NEW = [1, 2], list(range(10, 70))
@@ -78,8 +80,8 @@ def failing(number, how):
 @pytest.fixture
 def tasks_done(monkeypatch):
     """Grows with each write task that really runs."""
-    done, real = [], writing.TaskWriter.close
-    monkeypatch.setattr(writing.TaskWriter, "close", lambda writer: done.append(real(writer)) or done[-1])
+    done, real = [], TaskWriter.close
+    monkeypatch.setattr(TaskWriter, "close", lambda writer: done.append(real(writer)) or done[-1])
     return done
 
 
@@ -157,11 +159,11 @@ def test_a_real_process_is_killed_and_resumed(slow_job, tmp_path, cli, stop, sig
 def test_a_dead_spark_worker_fails_the_job_and_another_engine_resumes(spark, slow_job, tmp_path, cli, monkeypatch):
     from shardmill.spark import engine
 
-    def dying(stage, staging, shared, tasks, batches, real=engine._run_tasks):
+    def dying(staging, shared, tasks, batches, real=engine._run_tasks):
         batches = list(batches)
         if batches[0]["id"][0].as_py() > 16:
             os.kill(os.getpid(), signal.SIGKILL)
-        yield from real(stage, staging, shared, tasks, batches)
+        yield from real(staging, shared, tasks, batches)
 
     monkeypatch.setattr(engine, "_run_tasks", dying)
     dying.__module__ = "__main__"  # so that it is sent by value
@@ -183,43 +185,65 @@ def test_a_receipt_of_other_input_is_not_used(saved, tmp_path, monkeypatch):
     assert (found_in(tmp_path / "out"), (tmp_path / "out/_shardmill").exists()) == ([2], False)
 
 
-def inline(stage, shared, tasks):
-    return [stage.run(shared, task, lambda _: None) for task in tasks]
-
-
 @pytest.mark.parametrize("stage_name", ["survey", "write"])
 @pytest.mark.parametrize("content", ["id\n3\n4\n", "id\nx", "id\n1\n2\n3\n", None])
 def test_an_input_that_changes_mid_job(saved, tmp_path, stage_name, content):
     source = saved("in.csv", "id\n1\n2\n")
     os.utime(source, (1, 1))
 
-    def changing(stage, shared, tasks):
-        if stage.name == stage_name:
+    def changing(stage, work):
+        if stage == stage_name:
             source.unlink() if content is None else saved("in.csv", content)
-        return inline(stage, shared, tasks)
+        return [work.run(task, lambda _: None) for task in work.tasks]
 
+    program = conversion(Run.of(JobSpec.of(input=source, output=tmp_path / "out")))
     with pytest.raises(StorageError, match=r"in\.csv: it changed while the job ran"):
-        stages.run_stages(stages.plan(Run.of(JobSpec.of(input=source, output=tmp_path / "out"))), changing)
+        drive(program.start(), program.stages, changing)
 
 
 @pytest.mark.parametrize("mode", ["error", "overwrite", "append"])
 @pytest.mark.parametrize("has_lock", [True, False])
 def test_two_jobs_on_one_output_never_mix(saved, tmp_path, monkeypatch, mode, has_lock):
-    if not has_lock:  # as on an object store
-        monkeypatch.setattr(commit, "locked", lambda _: nullcontext())
-    sources = [saved(f"{first}.csv", f"id\n{first}\n{first + 1}\n") for first in (10, 20)]
+    """The first job is halted at each of its storage calls in turn, while the second runs as far as it can."""
+    first, second = (saved(f"{start}.csv", f"id\n{start}\n{start + 1}\n") for start in (10, 20))
+    lock, halted, calls = threading.Lock(), threading.Event(), itertools.count()
+    locate, caller = stores.locate, threading.current_thread()
 
-    def succeeds(source, out):
+    @contextmanager
+    def locked(_):
+        if lock.locked():
+            halted.set()  # the second job now waits, so the first must go on
+        with lock if has_lock else nullcontext():  # an object store has no lock
+            yield
+
+    def succeeds(source):
         try:
-            return bool(shardmill.convert(source, out, mode=mode, num_shards=2))
+            return bool(shardmill.convert(source, out, mode=mode, workers=1))
         except (StorageError, DataError):
             return False
 
-    for attempt in range(15):
-        with ThreadPoolExecutor(2) as pool:
-            ended = list(pool.map(succeeds, sources, [out := tmp_path / f"out{attempt}"] * 2))
-        allowed = [[10, 11], [20, 21]] if mode != "append" else [[10, 11, 20, 21]]
-        for source in [source for source, has_ended in zip(sources, ended, strict=True) if not has_ended]:
-            assert succeeds(source, out) or mode == "error"
-        assert found_in(out) in allowed
-        assert mode != "error" or ended != [True, True]
+    def halting(path):
+        if threading.current_thread() is caller and next(calls) == number:
+            rivals.append(pool.submit(succeeds, second))
+            rivals[0].add_done_callback(lambda _: halted.set())
+            halted.wait()
+        return locate(path)
+
+    monkeypatch.setattr(commit, "locked", locked)
+    monkeypatch.setattr(stores, "locate", halting)
+    endings = set()
+    for turn in itertools.count():
+        out, rivals, number, calls = tmp_path / f"out{turn}", [], turn, itertools.count()
+        halted.clear()
+        with ThreadPoolExecutor(1) as pool:
+            has_succeeded = succeeds(first)
+        if not rivals:
+            break
+        number, ended = None, (has_succeeded, rivals[0].result())
+        endings.add(ended)
+        for source in [source for source, has_ended in zip((first, second), ended, strict=True) if not has_ended]:
+            assert succeeds(source) or mode == "error", turn
+        assert found_in(out) in ([[10, 11, 20, 21]] if mode == "append" else [[10, 11], [20, 21]]), turn
+    assert turn > 30
+    assert ((True, True) in endings) == (mode != "error")
+    assert not (has_lock and mode == "append") or endings == {(True, True)}

@@ -13,8 +13,8 @@ import pytest
 import shardmill
 from oracles import ROOT, assert_same, shards
 from shardmill import DataError, Schema, StorageError
-from shardmill.job import stages
-from shardmill.job.destination import Run
+from shardmill.job.driver import conversion, drive
+from shardmill.job.plan import Run
 from shardmill.job.spec import JobSpec
 
 ROWS = 20_000
@@ -66,25 +66,28 @@ def test_bad_data_gives_the_same_error_and_no_output(saved, tmp_path, engine):
 
 
 def test_commit_fails_where_workers_wrote_to_another_disk(inputs, tmp_path):
-    def elsewhere(stage, shared, tasks):
-        results = [stage.run(shared, task, lambda _: None) for task in tasks]
+    def elsewhere(_, work):
+        results = [work.run(task, lambda _: None) for task in work.tasks]
         for staged in (tmp_path / "out").rglob("*.tmp"):
             staged.unlink()
         return results
 
-    job = stages.plan(Run.of(JobSpec.of(input=inputs / "in.parquet", output=tmp_path / "out")))
+    program = conversion(Run.of(JobSpec.of(input=inputs / "in.parquet", output=tmp_path / "out")))
     with pytest.raises(StorageError, match="every worker and the driver share"):
-        stages.run_stages(job, elsewhere)
+        program.finish(drive(program.start(), program.stages, elsewhere))
     assert not (tmp_path / "out/_SUCCESS").exists()
 
 
 def test_a_task_that_ran_twice_adds_no_rows(inputs, tmp_path):
     spec = JobSpec.of(input=inputs / "in.csv", output=tmp_path / "out", shard_size="400kB")
-    job = stages.plan(Run.of(spec))
-    stages.run_stages(
-        job, lambda stage, shared, tasks: [stage.run(shared, task, lambda _: None) for task in tasks * 2][: len(tasks)]
-    )
-    stages.commit(job)
+    program = conversion(Run.of(spec))
+
+    def twice(_, work):
+        return [work.run(task, lambda _: None) for task in work.tasks * 2][: len(work.tasks)]
+
+    job = drive(program.start(), program.stages, twice)
+    program.finish(job)
+    program.finish(job)
     assert_same(shardmill.read(tmp_path / "out").read_all(), TABLE)
 
 

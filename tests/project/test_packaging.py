@@ -1,10 +1,8 @@
 """Shardmill installed away from its source: from a wheel, from a git URL, and as the images and archives have it."""
 
-import json
 import os
 import platform
 import re
-import runpy
 import shutil
 import subprocess
 import sys
@@ -161,9 +159,3 @@ def test_executors_run_from_the_archive(archive, saved, tmp_path):
 def test_the_images_start_from_the_tested_versions():
     assert f"\nFROM spark:{version('pyspark')}-" in DOCKERFILES["spark"]
     assert f"_sdk:{version('apache-beam')}\n" in DOCKERFILES["dataflow"]
-
-
-def test_the_templates_parameters_are_the_jobs_options():
-    current = runpy.run_path(str(ROOT / "docker/template_metadata.py"))["metadata"]()
-    remedy = "Run: python docker/template_metadata.py > docker/dataflow-metadata.json"
-    assert json.loads((ROOT / "docker/dataflow-metadata.json").read_text()) == current, remedy

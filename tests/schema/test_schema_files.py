@@ -8,13 +8,13 @@ import pytest
 import yaml
 from google.protobuf import text_format
 from hypothesis import given
+from shardmill.job.json_schemas import json_schemas
 from tensorflow_metadata.proto.v0 import schema_pb2
 
 import shardmill
 import strategies
 from oracles import ROOT
 from shardmill import Schema, SchemaError
-from shardmill.job.json_schemas import json_schemas
 from shardmill.schema.yaml_file import Document
 
 EXAMPLES = sorted((ROOT / "schemas").glob("*.yaml"))

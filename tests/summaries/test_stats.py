@@ -17,6 +17,7 @@ from hypothesis import given, settings
 
 import shardmill
 from oracles import field, framed, payloads_in, shards
+from shardmill.cli import statistics as terminal
 from shardmill.summaries import page, sketches
 from strategies import tables
 

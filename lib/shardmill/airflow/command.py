@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 from shardmill.errors import ShardmillError, UsageError
-from shardmill.job.spec import JobSpec
+from shardmill.options.commands import ConvertOptions
 
 # Airflow kills a task five seconds after asking it to stop, and nothing would then end the job.
 _GRACE_SECONDS = 4
@@ -21,7 +21,7 @@ _ERROR_PREFIX = "error: "
 _BAD_USAGE = 2
 
 
-def arguments_of(spec: JobSpec) -> list[str]:
+def arguments_of(spec: ConvertOptions) -> list[str]:
     """The command line that gives this spec back."""
     options = spec.model_dump(by_alias=True, exclude_defaults=True, exclude={"input", "output", "engine_args"})
     paths = [f"./{path}" if path.startswith("-") else path for path in (*spec.input, spec.output)]
@@ -48,7 +48,7 @@ def _flag(name: str, value: Any) -> str:
 
 
 class Command:
-    def __init__(self, spec: JobSpec, python: str, environment: Mapping[str, str]) -> None:
+    def __init__(self, spec: ConvertOptions, python: str, environment: Mapping[str, str]) -> None:
         # -P: a file in the working folder must not stand in for a module.
         self._arguments = [python, "-P", "-m", "shardmill", *arguments_of(spec)]
         self._environment = {**os.environ, **environment}

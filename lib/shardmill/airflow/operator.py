@@ -1,38 +1,17 @@
 """The operator. The job runs in a process of its own, so Airflow loads neither pyarrow nor an engine."""
 
-import inspect
-import keyword
 import sys
-from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, TypeVar
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 from shardmill.airflow.command import Command
 from shardmill.errors import ShardmillError, UsageError, needs_extra
-from shardmill.job.spec import JobSpec
+from shardmill.options.base import documented
+from shardmill.options.commands import ConvertOptions
 
 with needs_extra("airflow"):
     from airflow.sdk import Asset, AssetAlias, BaseOperator, Context
     from airflow.sdk.exceptions import AirflowException, AirflowFailException
-
-F = TypeVar("F", bound=Callable[..., None])
-
-_FIELDS = {field.alias or name: field for name, field in JobSpec.model_fields.items()}
-_OPTIONS = [
-    inspect.Parameter(
-        f"{name}_" if keyword.iskeyword(name) else name,
-        inspect.Parameter.KEYWORD_ONLY,
-        default=inspect.Parameter.empty if field.is_required() else None,
-    )
-    for name, field in _FIELDS.items()
-]
-
-
-def _with_job_options(init: F) -> F:
-    """Airflow reads the signature to apply `default_args`, and to check `partial` and `expand`."""
-    signature = inspect.signature(init)
-    *own, rest = signature.parameters.values()
-    init.__signature__ = signature.replace(parameters=[*own, *_OPTIONS, rest])  # type: ignore[attr-defined]
-    return init
 
 
 class ConvertOperator(BaseOperator):  # type: ignore[misc]
@@ -40,17 +19,21 @@ class ConvertOperator(BaseOperator):  # type: ignore[misc]
 
     Takes `input`, `output` and every option of `shardmill.convert`, all templated.
 
-    :param python: The interpreter that runs the job. Default: Airflow's own.
-    :param env: Environment variables for the job, on top of the task's.
+    Args:
+        python: The interpreter that runs the job. Default: Airflow's own.
+        env: Environment variables for the job, on top of the task's.
     """
 
     # One field holds all the options, as `output` is already an operator's name for its XCom.
     template_fields = ("options", "python", "env")
     template_fields_renderers: ClassVar[dict[str, str]] = {"options": "json", "env": "json"}
 
-    @_with_job_options
+    # Airflow reads the signature to apply `default_args`, and to check `partial` and `expand`.
+    @documented(ConvertOptions)
     def __init__(self, *, python: str | None = None, env: Mapping[str, str] | None = None, **kwargs: Any) -> None:
-        options = {option.name: kwargs.pop(option.name) for option in _OPTIONS if option.name in kwargs}
+        options = {
+            each.keyword: kwargs.pop(each.keyword) for each in ConvertOptions.described() if each.keyword in kwargs
+        }
         super().__init__(**kwargs)
         self.options = options
         self.python = python
@@ -64,7 +47,7 @@ class ConvertOperator(BaseOperator):  # type: ignore[misc]
         if options.get("mode") == "append" and options.get("run_id") is None:
             options["run_id"] = _stable_run_id(context)
         try:
-            spec = JobSpec.of(**options)
+            spec = ConvertOptions.of(**options)
             self._command = Command(spec, self.python or sys.executable, self.env)
             summary = self._command.run(lambda line: self.log.info("%s", line))
         except UsageError as error:  # no retry would mend it

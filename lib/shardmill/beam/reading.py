@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, Unpack
 
 import apache_beam as beam
 import pyarrow as pa
@@ -11,11 +11,10 @@ from apache_beam.metrics import Metrics
 from shardmill.beam.rows import RowMaker
 from shardmill.codec import Codec
 from shardmill.errors import UsageError
-from shardmill.job import local, remote
-from shardmill.job.progress import Progress
-from shardmill.job.source import Tables, given_schema, open_input, read_tasks
-from shardmill.job.spec import ReadSpec
-from shardmill.storage import files
+from shardmill.formats import RECORDS
+from shardmill.job.engine import ReadSpec, Tables, local, open_source, read_tasks, remote, resolved
+from shardmill.options.base import documented
+from shardmill.options.keywords import Path, ReadKeywords, SchemaLike
 
 Output = Literal["rows", "dicts", "batches"]
 
@@ -23,25 +22,39 @@ Output = Literal["rows", "dicts", "batches"]
 class ReadTFRecords(beam.PTransform):  # type: ignore[misc]
     """Reads TFRecord files, ours or anyone's, as schema rows, dicts or Arrow batches.
 
-    Rows need their schema when the pipeline is built, so the input is then looked at. The other
-    options are the command line's.
+    Rows need their schema when the pipeline is built, so the input is then looked at.
     """
 
+    @documented(ReadSpec, "input")
     def __init__(
-        self, path: Any, columns: Sequence[str] | None = None, output: Output = "rows", **options: Any
+        self,
+        path: Path | Sequence[Path],
+        columns: Sequence[str] | None = None,
+        output: Output = "rows",
+        *,
+        schema: SchemaLike | None = None,
+        **options: Unpack[ReadKeywords],
     ) -> None:
+        """Check the options. No storage is touched yet.
+
+        Args:
+            path: A file, a folder or a glob, or several.
+            columns: The columns to read. Default: all.
+            output: What each element is.
+            schema: A Schema, an Arrow schema or a schema file. Default: the manifest's, else inferred.
+        """
         super().__init__()
         if output not in ("rows", "dicts", "batches"):
             raise UsageError(f"output: {output!r} is not allowed", "Choose rows, dicts or batches.")
-        self._spec = ReadSpec.of(**{"input": path, "from": "tfrecord", **options})
+        self._spec = ReadSpec.of(**{"input": path, "from": RECORDS.name, "schema": schema, **options})
         self._columns, self._output = None if columns is None else list(columns), output
 
     def expand(self, begin: Any) -> Any:
-        spec = self._spec.with_paths(files.absolute).model_copy(update={"given_schema": given_schema(self._spec)})
+        spec = resolved(self._spec)
         hint: Any = pa.RecordBatch if self._output == "batches" else dict[str, Any]
         columns = None
         if self._output == "rows":
-            columns = Codec(local.settle(open_input(spec), Progress()), self._columns).arrow_schema
+            columns = Codec(local.settle(open_source(spec)), self._columns).arrow_schema
             hint = RowMaker(columns).row_type
         plan = begin.pipeline | "Start" >> beam.Impulse() | "Plan" >> beam.Map(_plan, spec, self._columns)
         shared = beam.pvalue.AsSingleton(plan | "Share" >> beam.MapTuple(lambda tables, _: tables))
@@ -50,8 +63,8 @@ class ReadTFRecords(beam.PTransform):  # type: ignore[misc]
 
 
 def _plan(_: bytes, spec: ReadSpec, columns: list[str] | None) -> tuple[bytes, list[bytes]]:
-    source = open_input(spec)
-    schema = local.settle(source, Progress())
+    source = open_source(spec)
+    schema = local.settle(source)
     return pickle.dumps(Tables(source.batches, schema, columns)), list(map(pickle.dumps, read_tasks(source)))
 
 

@@ -1,64 +1,62 @@
-"""A job's stages as Beam steps.
-
-A pipeline has one job element: a pickled Job or, once anything has failed, a pickled ShardmillError.
-"""
+"""Stages as Beam steps. A pipeline has one element: the pickled state or, once anything has failed, the error."""
 
 import pickle
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import apache_beam as beam
 
 from shardmill.errors import ShardmillError
-from shardmill.job import remote
-from shardmill.job.stages import STAGES, Job, Stage
+from shardmill.job.engine import Stage, begin, end, remote
 
 
-def pickled(make: Callable[[], Any]) -> bytes:
-    try:
-        return pickle.dumps(make())
-    except ShardmillError as error:
-        return pickle.dumps(error)
+class Element(NamedTuple):
+    staging: str | None
+    state: bytes
+
+    @classmethod
+    def of(cls, staging: str | None, make: Callable[[], Any]) -> "Element":
+        try:
+            return cls(staging, pickle.dumps(make()))
+        except ShardmillError as error:
+            return cls(staging, pickle.dumps(error))
+
+    def opened(self) -> Any:
+        if isinstance(state := pickle.loads(self.state), ShardmillError):
+            raise state
+        return state
 
 
-def unpickled(state: bytes) -> Any:
-    if isinstance(value := pickle.loads(state), ShardmillError):
-        raise value
-    return value
-
-
-def after(job: Any, stage: Stage) -> Any:
-    """The job element once a stage has run. Only tasks and their receipts are shuffled."""
+def after(element: Any, stage: Stage[Any, Any, Any]) -> Any:
+    """The element once a stage has run. Only tasks and their results are shuffled."""
     name = stage.name.capitalize()
-    shared = beam.pvalue.AsSingleton(job | f"{name}/Share" >> beam.Map(_shared))
+    if stage.work is None:
+        return element | name >> beam.Map(_end, stage, [])
+    begun = element | f"{name}/Plan" >> beam.Map(_begin, stage)
+    shared = beam.pvalue.AsSingleton(begun | f"{name}/Share" >> beam.MapTuple(lambda own, run, _: (own.staging, run)))
     results = (
-        job
-        | f"{name}/List" >> beam.FlatMap(_tasks, STAGES.index(stage))
+        begun
+        | f"{name}/List" >> beam.FlatMap(lambda each: enumerate(each[2]))
         | f"{name}/Spread" >> beam.GroupByKey()
-        | f"{name}/Run" >> beam.Map(_run_task, stage.name, shared)
+        | f"{name}/Run" >> beam.Map(_run_task, shared)
     )
-    return job | f"{name}/Gather" >> beam.Map(_gather, STAGES.index(stage), beam.pvalue.AsList(results))
+    waiting = begun | f"{name}/Wait" >> beam.Map(lambda each: each[0])
+    return waiting | f"{name}/Gather" >> beam.Map(_end, stage, beam.pvalue.AsList(results))
 
 
-def _shared(state: bytes) -> tuple[str, bytes]:
-    job = pickle.loads(state)
-    return (job.run.staging, pickle.dumps(job.shared)) if isinstance(job, Job) else ("", b"")
+def _begin(element: Element, stage: Stage[Any, Any, Any]) -> tuple[Element, bytes, list[bytes]]:
+    try:
+        work = begin(stage, state := element.opened())
+    except ShardmillError as error:
+        work, state = None, error
+    tasks = list(map(pickle.dumps, work.tasks)) if work else []
+    return Element(element.staging, pickle.dumps(state)), pickle.dumps(work and work.run), tasks
 
 
-def _tasks(state: bytes, stage: int) -> Iterator[tuple[int, bytes]]:
-    job = pickle.loads(state)
-    yield from enumerate(map(pickle.dumps, job.tasks_of(STAGES[stage]) if isinstance(job, Job) else ()))
-
-
-def _run_task(indexed: tuple[int, Iterable[bytes]], stage: str, shared: tuple[str, bytes]) -> tuple[int, bytes]:
+def _run_task(indexed: tuple[int, Iterable[bytes]], shared: tuple[Any, bytes]) -> tuple[int, bytes]:
     index, tasks = indexed
-    return index, remote.run_task(stage, *shared, next(iter(tasks)))
+    return index, remote.run_task(*shared, next(iter(tasks)))
 
 
-def _gather(state: bytes, stage: int, results: list[tuple[int, bytes]]) -> bytes:
-    def advanced() -> Job:
-        job: Job = unpickled(state)
-        job.advance(STAGES[stage], remote.unpack_results(list(results)))
-        return job
-
-    return pickled(advanced)
+def _end(element: Element, stage: Stage[Any, Any, Any], results: list[tuple[int, bytes]]) -> Element:
+    return Element.of(element.staging, lambda: end(stage, element.opened(), remote.unpack_results(list(results))))

@@ -4,7 +4,7 @@ import pickle
 import secrets
 from collections.abc import Iterator
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 import apache_beam as beam
 import pyarrow as pa
@@ -12,16 +12,12 @@ from apache_beam.metrics import Metrics
 from apache_beam.transforms.window import GlobalWindows
 
 from shardmill.beam import rows
-from shardmill.beam.stages import after, pickled
+from shardmill.beam.stages import Element, after
 from shardmill.errors import SchemaError, UsageError
 from shardmill.formats import memory, objects
-from shardmill.job import stages, streams
-from shardmill.job.destination import Destination, Run
-from shardmill.job.engines import tidied
-from shardmill.job.resume import Receipt
-from shardmill.job.spec import JobSpec
-from shardmill.job.stages import Job
-from shardmill.job.streams import StreamWriter
+from shardmill.job.engine import Destination, Job, JobSpec, Receipt, Run, after_write, commit, streams, tidied
+from shardmill.options.base import documented
+from shardmill.options.keywords import JobKeywords, Path
 from shardmill.schema.binding import needs_types
 from shardmill.schema.model import Schema
 
@@ -41,10 +37,16 @@ class Written(NamedTuple):
 class WriteTFRecords(beam.PTransform):  # type: ignore[misc]
     """Writes a bounded PCollection of dicts, schema rows, or Arrow batches or tables. Dicts need a `schema`.
 
-    The options are the command line's. The order of the rows is not kept.
+    The order of the rows is not kept.
     """
 
-    def __init__(self, path: Any, **options: Any) -> None:
+    @documented(JobSpec, "input", "output")
+    def __init__(self, path: Path, **options: Unpack[JobKeywords]) -> None:
+        """Check the options. No storage is touched yet.
+
+        Args:
+            path: The dataset's folder.
+        """
         super().__init__()
         JobSpec.of(input=path, output=path, **options)
         self._path, self._options = path, options
@@ -66,10 +68,8 @@ class WriteTFRecords(beam.PTransform):  # type: ignore[misc]
             elements = elements | "Unwindow" >> beam.WindowInto(GlobalWindows())
         receipts = elements | "Write" >> beam.ParDo(_WriteBundles(declared), beam.pvalue.AsSingleton(opened))
         job = opened | "Gather" >> beam.Map(_gather, declared, beam.pvalue.AsList(receipts))
-        remaining = stages.stages_for(spec)
-        return reduce(after, remaining[remaining.index(stages.WRITE) + 1 :], job) | "Commit" >> beam.Map(
-            _commit, beam.pvalue.AsSingleton(opened)
-        ).with_output_types(Written)
+        committing = beam.Map(_commit, beam.pvalue.AsSingleton(opened)).with_output_types(Written)
+        return reduce(after, after_write(spec), job) | "Commit" >> committing
 
 
 def _needs_schema() -> UsageError:
@@ -102,7 +102,7 @@ class _WriteBundles(beam.DoFn):  # type: ignore[misc]
 
     def start_bundle(self) -> None:
         self._destination: Destination | None = None
-        self._writers: dict[pa.Schema | None, StreamWriter] = {}
+        self._writers: dict[pa.Schema | None, streams.StreamWriter] = {}
         self._held: list[Any] = []
         self._limit = 16
         self._seen: dict[str, None] = {}
@@ -137,8 +137,8 @@ class _WriteBundles(beam.DoFn):  # type: ignore[misc]
             return
         columns = columns if needs_types(destination.run.spec.given_schema) else None
         if columns not in self._writers:
-            self._writers[columns] = StreamWriter(
-                _job(destination, columns).shared, secrets.randbelow(streams.MOST_TASKS)
+            self._writers[columns] = streams.StreamWriter(
+                _job(destination, columns).writing, secrets.randbelow(streams.MOST_TASKS)
             )
         self._writers[columns].add(table)
         self._seen |= dict.fromkeys(table.schema.names)
@@ -150,9 +150,10 @@ class _WriteBundles(beam.DoFn):  # type: ignore[misc]
             yield GlobalWindows.windowed_value(pickle.dumps(_Bundle(writer.close(), columns, list(self._seen))))
 
 
-def _gather(opened: bytes, declared: pa.Schema | None, receipts: list[bytes]) -> bytes:
+def _gather(opened: bytes, declared: pa.Schema | None, receipts: list[bytes]) -> Element:
+    destination: Destination = pickle.loads(opened)
+
     def gathered() -> Job:
-        destination: Destination = pickle.loads(opened)
         bundles: list[_Bundle] = list(map(pickle.loads, receipts))
         kinds = list({bundle.columns: None for bundle in bundles}) or [declared]
         if len(kinds) > 1:
@@ -160,19 +161,18 @@ def _gather(opened: bytes, declared: pa.Schema | None, receipts: list[bytes]) ->
         job = _job(destination, kinds[0])
         if (given := destination.run.spec.given_schema) is not None and kinds[0] is None:
             memory.check_columns(given, list({name: None for bundle in bundles for name in bundle.seen}))
-        job.advance(stages.WRITE, [bundle.receipt for bundle in bundles])
-        return job
+        return streams.received(job, [bundle.receipt for bundle in bundles])
 
-    return pickled(gathered)
+    return Element.of(destination.run.staging, gathered)
 
 
-def _commit(state: bytes, opened: bytes) -> Written:
-    job = pickle.loads(state)
+def _commit(element: Element, opened: bytes) -> Written:
+    job = pickle.loads(element.state)
     if not isinstance(job, Job):
         with tidied(pickle.loads(opened).run):
             raise job
-    manifest = stages.commit(job).manifest
-    Metrics.counter("shardmill", "shards_written").inc(len(job.recipes))
+    manifest = commit(job).manifest
+    Metrics.counter("shardmill", "shards_written").inc(len(job.shards))
     Metrics.counter("shardmill", "bytes_written").inc(
         sum(shard.bytes for shard in manifest.shards if job.run.id in shard.path)
     )

@@ -8,13 +8,14 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 import typer
 
 from shardmill.cli import rendering
-from shardmill.cli.options import with_options
+from shardmill.cli.options import Grouped, with_options
 from shardmill.cli.progress import shown_progress
 from shardmill.errors import UsageError
-from shardmill.job.spec import JobSpec, ReadSpec
-from shardmill.job.stats.spec import StatsSpec
+from shardmill.job.spec import JobSpec, ReadSpec, StatsSpec
+from shardmill.options.base import Options
+from shardmill.summaries.wording import printable
 
-Spec = TypeVar("Spec", bound=ReadSpec)
+Spec = TypeVar("Spec", bound=Options)
 
 _SETTINGS: dict[str, Any] = {
     "no_args_is_help": True,
@@ -29,6 +30,13 @@ app.add_typer(schema_app, name="schema")
 
 Inputs = Annotated[list[str], typer.Argument(metavar="INPUT...", help="Files, folders or globs.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+# A \b keeps the lines after it as they are.
+_EXAMPLES = """\b
+Examples:
+  shardmill convert 'logs/*.csv' shards/
+  shardmill convert table.parquet data/ --split train=0.9,test=0.1 --shuffle
+  shardmill convert shards/ table.parquet"""
 
 
 class Overrides(NamedTuple):
@@ -61,7 +69,7 @@ def _common(
 
 def run_and_report(spec: JobSpec, *, as_json: bool, name: str | None = None) -> None:
     from shardmill.dataset.places import Place
-    from shardmill.job.engines import run_job
+    from shardmill.job.engine import run_job
     from shardmill.storage import files
 
     start = time.perf_counter()
@@ -75,7 +83,7 @@ def run_and_report(spec: JobSpec, *, as_json: bool, name: str | None = None) -> 
     print(json.dumps(summary | ({"job": name} if name else {})) if as_json else rendering.job_text(summary))
 
 
-@app.command()
+@app.command(cls=Grouped, epilog=_EXAMPLES)
 @with_options(JobSpec)
 def convert(
     context: typer.Context,
@@ -85,7 +93,7 @@ def convert(
     as_json: AsJson = False,
     **options: Any,
 ) -> None:
-    """Convert between TFRecord, CSV, Parquet, JSON Lines and text.
+    """Convert tables and text to TFRecord shards, back, or to another format.
 
     OUTPUT is a folder, or one file if its name ends as a format's does. Arguments after -- go to the engine.
     """
@@ -114,22 +122,22 @@ def run(
     specs = {name: context.obj.applied(JobSpec, spec.given()) for name, spec in jobs.items()}
     for name, spec in specs.items():
         if not as_json:
-            print(f"[{rendering.printable(name)}]", flush=True)
+            print(f"[{printable(name)}]", flush=True)
         run_and_report(spec, as_json=as_json, name=name)
 
 
-@schema_app.command()
+@schema_app.command(cls=Grouped)
 @with_options(ReadSpec)
 def infer(inputs: Inputs, **options: Any) -> None:
     """Print the schema that holds the whole input, as YAML."""
     from shardmill.job.local import settle
-    from shardmill.job.source import open_input
+    from shardmill.job.source import open_source
 
-    source = open_input(ReadSpec.of(input=inputs, **options))
+    source = open_source(ReadSpec.of(input=inputs, **options))
     with shown_progress() as progress:
         schema = settle(source, progress)
     for note in source.notes:
-        rendering.say(rendering.printable(note))
+        rendering.say(printable(note))
     sys.stdout.write(schema.to_yaml())
 
 
@@ -143,13 +151,13 @@ def export(
 ) -> None:
     """Print a schema in another tool's language."""
     from shardmill.schema import spark_export, tf_export, tfmd
-    from shardmill.summaries.verification import schema_at
+    from shardmill.summaries.inspection import schema_at
 
     exporters = {"tf": tf_export.to_python, "tfmd": tfmd.to_pbtxt, "spark": spark_export.to_spark_json}
     sys.stdout.write(exporters[target](schema_at(schema)))
 
 
-@app.command()
+@app.command(cls=Grouped)
 @with_options(ReadSpec)
 def inspect(
     inputs: Inputs,
@@ -165,22 +173,22 @@ def inspect(
     (inspection.print_json if as_json else inspection.print_tables)(found)
 
 
-@app.command()
+@app.command(cls=Grouped)
 @with_options(StatsSpec)
 def stats(context: typer.Context, inputs: Inputs, as_json: AsJson = False, **options: Any) -> None:
     """Summarise each feature in each split: presence, lengths, range, quantiles, commonest values and bytes.
 
     Arguments after -- go to the engine.
     """
-    from shardmill import api
-    from shardmill.cli import statistics
+    from shardmill.cli.statistics import text
+    from shardmill.summaries.statistics import statistics
 
     spec = context.obj.applied(StatsSpec, {**options, "input": inputs})
     with shown_progress() as progress:
-        report = api.run(spec, progress)
-    print(json.dumps(report, allow_nan=False) if as_json else statistics.text(report))
+        report = statistics(spec, progress)
+    print(json.dumps(report, allow_nan=False) if as_json else text(report))
     if spec.html:
-        rendering.say(f"Wrote {rendering.printable(spec.html)}")
+        rendering.say(f"Wrote {printable(spec.html)}")
 
 
 @app.command()
@@ -198,9 +206,9 @@ def verify(
     with shown_progress() as progress:
         verdict = verification.verify(inputs, input_manifest, workers, progress)
     if as_json:
-        print(json.dumps(verdict._asdict() | {"faults": list(map(str, verdict.faults))}))
+        print(json.dumps(verdict._asdict() | {"faults": [each.message() for each in verdict.faults]}))
     else:
         for fault in verdict.faults:
-            rendering.say(f"error: {rendering.printable(str(fault))}")
+            rendering.say(f"error: {printable(fault.message())}")
         print(rendering.verdict_text(verdict))
     raise typer.Exit(1 if verdict.faults else 0)

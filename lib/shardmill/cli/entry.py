@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from shardmill.cli import commands
-from shardmill.cli.options import option_names
-from shardmill.cli.rendering import printable, say
+from shardmill.cli.rendering import say
 from shardmill.errors import ShardmillError, UsageError
 from shardmill.job.spec import JobSpec
+from shardmill.summaries.wording import printable
 
 
 def main(arguments: list[str] | None = None, engine: str | None = None) -> None:
@@ -34,7 +34,7 @@ def launch(engine: str) -> None:
     if not any(argument.partition("=")[0] == "--output" for argument in arguments):
         return main(arguments if arguments[:1] in (["convert"], ["run"]) else ["convert", *arguments], engine)
     parser = argparse.ArgumentParser(allow_abbrev=False, argument_default=argparse.SUPPRESS)
-    for name in option_names(JobSpec):
+    for name in (option.name for option in JobSpec.described()):
         spellings = dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"])
         parser.add_argument(
             *spellings, dest=name, nargs="?", const="true", action="append" if name == "input" else "store"
@@ -62,7 +62,7 @@ def _reporting(is_verbose: bool) -> Iterator[None]:
     except ShardmillError as error:
         if is_verbose:
             raise
-        say("error: " + "\n".join(map(printable, str(error).split("\n"))))
+        say("error: " + "\n".join(map(printable, error.message().split("\n"))))
         sys.exit(2 if isinstance(error, UsageError) else 1)
     finally:
         signal.signal(signal.SIGTERM, usual)

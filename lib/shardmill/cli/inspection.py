@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator
-from itertools import takewhile
 from typing import Any
 
 import pyarrow as pa
@@ -14,10 +13,10 @@ from rich.text import Text
 
 from shardmill.arrays.plain import to_plain
 from shardmill.cells.json_writing import json_objects, to_json
-from shardmill.cli.rendering import counted, printable, size_text
 from shardmill.errors import DataError
 from shardmill.schema import types
 from shardmill.summaries.inspection import FileSummary, Inspection
+from shardmill.summaries.wording import counted, printable, short_names, size_text
 
 _MOST_FILES = 10
 _MOST_CHARACTERS = 200
@@ -71,13 +70,6 @@ def _table(*headings: str) -> Table:
 
 def _cell(text: str) -> Text:
     return Text(printable(text[:_MOST_CHARACTERS]), no_wrap=True, overflow="ellipsis")
-
-
-def short_names(paths: list[str]) -> list[str]:
-    """Without the folder that they all share, so that splits and partitions still show."""
-    levels = zip(*(path.split("/")[:-1] for path in paths), strict=False)
-    shared = len(list(takewhile(lambda names: len(set(names)) == 1, levels)))
-    return [path.split("/", shared)[-1] for path in paths]
 
 
 def print_tables(found: Inspection) -> None:

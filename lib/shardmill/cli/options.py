@@ -1,76 +1,49 @@
-"""Command-line options made from a spec's fields, so that each is defined once."""
+"""Command-line options made from a spec's fields, and help that shows them in groups."""
 
 import inspect
 from collections.abc import Callable
-from typing import Annotated, Any, TypeVar, get_args, get_origin
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
-from shardmill.job.spec import ReadSpec
-
-F = TypeVar("F", bound=Callable[..., None])
-
-_NO_FLAGS = ("input", "output", "engine_args", "transform")
-_METAVARS = {
-    "schema": "FILE",
-    "shard_size": "MIN-MAX",
-    "temp_dir": "DIR",
-    "delimiter": "CHAR",
-    "manifest": "FILE",
-    "input_manifest": "FILE",
-    "partition_by": "COL,...",
-    "run_id": "ID",
-    "where": "CONDITION",
-    "load_files": "COL,...",
-    "files_root": "DIR",
-    "non_finite": "[NAME=]RULE,...",
-    "split": "NAME=SHARE,...",
-    "split_by": "COL,...",
-    "split_column": "COL",
-    "sample": "SHARE",
-    "rebalance": "COL",
-    "class_shares": "CLASS=SHARE,...",
-    "vocabulary": "NAME[=N|FILE],...",
-    "hash_buckets": "NAME=N,...",
-    "end_of_text": "TOKEN",
-}
+from shardmill.options.base import F, Option, Options
 
 
-def option_names(spec: type[ReadSpec]) -> list[str]:
-    return [field.alias or name for name, field in spec.model_fields.items()]
+class Grouped(TyperCommand):
+    def format_options(self, context: Any, formatter: Any) -> None:
+        groups: dict[str, list[tuple[str, str]]] = {}
+        for parameter in self.get_params(context):
+            if record := parameter.get_help_record(context):
+                heading = getattr(parameter, "rich_help_panel", None) or f"{parameter.param_type_name.title()}s"
+                groups.setdefault(heading, []).append(record)
+        for heading, records in groups.items():
+            with formatter.section(heading):
+                formatter.write_dl(records)
 
 
-def _leaves(annotation: Any) -> list[Any]:
-    if get_origin(annotation) is Annotated:
-        return _leaves(get_args(annotation)[0])
-    return [leaf for part in get_args(annotation) for leaf in _leaves(part)] or [annotation]
-
-
-def _option(name: str, field: Any) -> inspect.Parameter:
+def _parameter(option: Option) -> inspect.Parameter:
     """The spec checks every value, so the command line takes each as text."""
-    flag, leaves = f"--{name.replace('_', '-')}", _leaves(field.annotation)
-    text = field.description + (f" Default: {field.default}." if field.default else "")
-    annotation: Any
-    if bool in leaves:
-        flag += f"/--no-{flag[2:]}" if field.default is None else ""
-        annotation = Annotated[bool | None, typer.Option(flag, help=text, show_default=False)]
-    else:
-        words = "|".join(leaf for leaf in leaves if isinstance(leaf, str))
-        metavar = words or _METAVARS.get(name, "N" if int in leaves else "NAME")
-        annotation = Annotated[str | None, typer.Option(flag, help=text, metavar=metavar, show_default=False)]
-    return inspect.Parameter(f"{name}_", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+    kind: Any = bool if bool in option.kinds else str
+    flag = f"{option.flag}/--no-{option.flag[2:]}" if kind is bool and type(None) in option.kinds else option.flag
+    metavar = "|".join(option.choices) or option.metavar or ("N" if int in option.kinds else "NAME")
+    shown = typer.Option(
+        flag, help=option.text, metavar=None if kind is bool else metavar, rich_help_panel=option.group
+    )
+    annotation = Annotated[kind | None, shown]
+    return inspect.Parameter(f"{option.name}_", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
-def with_options(spec: type[ReadSpec]) -> Callable[[F], F]:
-    """Give a command that takes `**options` an option for each of a spec's fields."""
+def with_options(spec: type[Options]) -> Callable[[F], F]:
+    """Give a command that takes `**options` a flag for each of a spec's options."""
 
     def decorate(command: F) -> F:
         signature = inspect.signature(command)
         own = [each for each in signature.parameters.values() if each.kind != each.VAR_KEYWORD]
-        fields = zip(option_names(spec), spec.model_fields.values(), strict=True)
-        added = [_option(name, field) for name, field in fields if name not in _NO_FLAGS]
-        command.__signature__ = signature.replace(parameters=own + added)  # type: ignore[attr-defined]
-        command.__annotations__ = {each.name: each.annotation for each in own + added}
+        options = sorted(spec.described(), key=lambda option: option.group == "Running")
+        every = own + [_parameter(option) for option in options if option.is_flag]
+        command.__signature__ = signature.replace(parameters=every)  # type: ignore[attr-defined]
+        command.__annotations__ = {each.name: each.annotation for each in every}
         return command
 
     return decorate

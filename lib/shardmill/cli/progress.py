@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from shardmill.cli.rendering import say
-from shardmill.job.progress import Progress
+from shardmill.job import Progress
 
 _QUIET_SECONDS = 0.7  # short work shows nothing
 LOG_SECONDS = 10.0

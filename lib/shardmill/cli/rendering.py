@@ -3,30 +3,17 @@
 import sys
 from typing import TYPE_CHECKING, Any
 
+from shardmill.formats import FORMATS
+from shardmill.summaries.wording import counted, printable, size_text
+
 if TYPE_CHECKING:
     from shardmill.dataset.places import Place
-    from shardmill.job.destination import Outcome
+    from shardmill.job.plan import Outcome
     from shardmill.summaries.verification import Verdict
 
 
 def say(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
-
-
-def printable(text: str) -> str:
-    """Control characters in data and in names must not reach a terminal."""
-    return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
-
-
-def size_text(size: float) -> str:
-    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if size >= scale:
-            return f"{size / scale:.1f} {unit}"
-    return f"{size:.0f} B"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def summarise(outcome: "Outcome", place: "Place", seconds: float) -> dict[str, Any]:
@@ -59,7 +46,7 @@ def summarise(outcome: "Outcome", place: "Place", seconds: float) -> dict[str, A
 def job_text(summary: dict[str, Any]) -> str:
     if not summary["shards"]:
         return "\n".join(map(printable, ["Wrote nothing.", *summary["notes"]]))
-    is_tfrecord, seconds = summary["format"] == "tfrecord", max(summary["seconds"], 0.001)
+    is_tfrecord, seconds = FORMATS[summary["format"]].has_records, max(summary["seconds"], 0.001)
     spread = f" ({size_text(summary['smallest_shard'])} to {size_text(summary['largest_shard'])} each)"
     compression = (
         "" if summary["compression"] == "none" else f' with compression_type="{summary["compression"].upper()}"'

@@ -2,9 +2,8 @@
 
 from rich.cells import cell_len
 
-from shardmill.cli.rendering import printable
 from shardmill.summaries import wording
-from shardmill.summaries.wording import Report, figure, percent, value
+from shardmill.summaries.wording import Report, figure, percent, printable, value
 
 _HEADINGS = ["feature", "type", "present", "bytes", "length", "range", "mean", "median", "commonest", "notes"]
 _ON_THE_RIGHT = ("present", "bytes", "mean", "median")

@@ -15,7 +15,7 @@ from shardmill.kernels.encode import SLACK
 from shardmill.kernels.wire import MOST_RECORD_BYTES
 
 _RESTORE = "Restore the file from its source, or write it again."
-_NOT_EXAMPLES = "If the records are not Examples, read them with --record-type bytes."
+_NOT_EXAMPLES = "If the records are not Examples, read them with `--record-type bytes`."
 _FAULTS = {
     status.BAD_LENGTH_CRC: ("the checksum of its length is wrong, so the file is damaged", _RESTORE),
     status.BAD_PAYLOAD_CRC: ("its checksum is wrong, so the file is damaged", _RESTORE),

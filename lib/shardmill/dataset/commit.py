@@ -12,11 +12,12 @@ from typing import NamedTuple
 from shardmill.dataset import indexes, intents
 from shardmill.dataset.intents import Intent
 from shardmill.dataset.manifest import Manifest
-from shardmill.dataset.modes import ADDING_MODES, Target, present_files, stored_manifest
+from shardmill.dataset.modes import Target, present_files, stored_manifest
 from shardmill.dataset.packing import missing_piece
 from shardmill.dataset.pieces import Piece
 from shardmill.dataset.places import MANIFEST, QUARANTINE, SUCCESS, Place
 from shardmill.errors import DataError, ShardmillError, StorageError, StorageFailedError
+from shardmill.options.writing import ADDING_MODES
 from shardmill.storage import files
 from shardmill.storage.locks import locked
 
@@ -116,7 +117,7 @@ def _intent(place: Place, staged: Staged, manifest: Manifest, doomed: list[str],
             name for name in earlier - set(manifest.side_files) if name.startswith(place.side_name(""))
         ),
         manifest=manifest.to_dict(),
-        keeps_manifest=manifest.format == "tfrecord" or not place.is_file or place.outside_manifest is not None,
+        keeps_manifest=manifest.has_records or not place.is_file or place.outside_manifest is not None,
         manifest_is_outside=place.outside_manifest is not None,
     )
 

@@ -5,12 +5,13 @@ from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cache
 
+from shardmill import formats
 from shardmill.dataset import partitions
 from shardmill.dataset.manifest import Manifest
 from shardmill.dataset.places import INTENT, MANIFEST, WORK, Place
 from shardmill.errors import DataError, ShardmillError, StorageError, UsageError, did_you_mean
+from shardmill.formats import RECORDS, Format
 from shardmill.formats.base import Mark, SharedSchema, Stored
-from shardmill.formats.names import Format, format_of
 from shardmill.formats.tfrecord.framing import is_tfrecord
 from shardmill.storage import files
 from shardmill.storage.files import File
@@ -28,11 +29,17 @@ _REWRITE = "Restore the dataset, or write it again."
 
 @dataclass(frozen=True)
 class InputFile:
+    """A file to read, with what its manifest and its folders say about it."""
+
     file: File
     manifest: Manifest | None = None
     stored: Stored | None = None
     folders: tuple[tuple[str, str | None], ...] = ()
     name: str = ""  # its path below what was named
+
+    @property
+    def split(self) -> str | None:
+        return self.stored.split if self.stored else None
 
 
 @dataclass
@@ -81,11 +88,15 @@ def discover(
     return Inputs(list(found.values()), finder.skipped)
 
 
+def split_names(entries: list[InputFile]) -> list[str]:
+    """The splits of the datasets that the files belong to, in the order in which their jobs named them."""
+    return list({name: None for entry in entries if entry.manifest for name in entry.manifest.splits})
+
+
 def of_split(entries: list[InputFile], name: str) -> list[InputFile]:
-    if chosen := [entry for entry in entries if entry.stored and entry.stored.split == name]:
-        return chosen
-    known = {entry.stored.split: None for entry in entries if entry.stored and entry.stored.split}
-    raise UsageError(f"the input has no split {name!r}", did_you_mean(name, filter(None, known)) or "It has no splits.")
+    if name not in (known := split_names(entries)):
+        raise UsageError(f"the input has no split {name!r}", did_you_mean(name, known) or "It has no splits.")
+    return [entry for entry in entries if entry.split == name]
 
 
 def _with_folders(entry: InputFile, root: str) -> InputFile:
@@ -178,7 +189,9 @@ class _Finder:
         if listed is None or file.path not in listed:
             return InputFile(file)
         entry = listed[file.path]
-        if entry.file.size != file.size and (self._checks_sizes or format_of(file.path) not in (None, "tfrecord")):
+        if entry.file.size != file.size and (
+            self._checks_sizes or not (formats.by_name(file.path) or RECORDS).has_records
+        ):
             cause = f"it has {file.size} bytes, but its manifest says {entry.file.size}"
             self._fault(DataError(cause, _REWRITE, path=file.path))
         return replace(entry, file=file)
@@ -216,14 +229,14 @@ class _Finder:
 
 def _format(entry: InputFile) -> Format | None:
     if entry.manifest:
-        return entry.manifest.format
-    if (named := format_of(entry.file.path)) or not entry.file.size:
+        return formats.FORMATS[entry.manifest.format]
+    if (named := formats.by_name(entry.file.path)) or not entry.file.size:
         return named
+    if is_tfrecord(entry.file):  # first, since a record's length could spell another format's magic
+        return RECORDS
     with files.open_read(entry.file.path) as stream:
-        if stream.read(4) == b"PAR1":
-            return "parquet"
-    if is_tfrecord(entry.file):
-        return "tfrecord"
+        if told := formats.by_start(stream.read(16)):
+            return told
     raise DataError(
         "neither its name nor its content tells its format",
         "Say which it is with --from, or leave it out with a glob.",
@@ -238,7 +251,7 @@ def common_format(entries: list[InputFile]) -> Format:
             first.setdefault(format, entry.file.path)
     if len(first) > 1:
         raise DataError(
-            "the input mixes formats: " + " but ".join(f"{path} is {format}" for format, path in first.items()),
+            "the input mixes formats: " + " but ".join(f"{path} is {format.name}" for format, path in first.items()),
             "Choose the files with a glob, or read them all one way with --from.",
         )
-    return next(iter(first), "tfrecord")
+    return next(iter(first), RECORDS)

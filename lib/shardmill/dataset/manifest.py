@@ -9,9 +9,9 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from shardmill.errors import DataError
-from shardmill.formats.base import Mark
-from shardmill.formats.lines import LineStyle
-from shardmill.formats.names import Compression, Format
+from shardmill.formats import FORMATS
+from shardmill.formats.base import LineStyle, Mark
+from shardmill.options.writing import Compression
 from shardmill.schema.model import Feature, Schema
 from shardmill.schema.yaml_file import report
 from shardmill.storage import files
@@ -37,7 +37,9 @@ class Shard:
 
 @dataclass(frozen=True)
 class Manifest:
-    format: Format
+    """What a dataset holds: its `schema`, its `shards`, its `splits`, and its totals of `records` and `bytes`."""
+
+    format: str
     compression: Compression
     runs: tuple[str, ...]
     schema: Schema
@@ -56,6 +58,11 @@ class Manifest:
     steps: tuple[dict[str, Any], ...] = ()  # each run's, with their settings and counts
     options: dict[str, str] = field(default_factory=dict)  # those that an append must repeat
     before_steps: dict[str, Feature | None] = field(default_factory=dict)  # what steps changed; None if they made it
+
+    @property
+    def has_records(self) -> bool:
+        """Whether its files hold Examples, and not a table in another format."""
+        return FORMATS[self.format].has_records
 
     @property
     def records(self) -> int:
@@ -110,6 +117,8 @@ class Manifest:
                 cause = f"its format version is {version}, and this release reads up to {FORMAT_VERSION}"
                 raise DataError(cause, "Upgrade Shardmill.", path=path)
             manifest = cls.from_dict(content)
+            if manifest.format not in FORMATS:
+                raise ValueError(f"{manifest.format!r} is not a format")
             for name in manifest.side_files:
                 checked_inside(name)
             for shard in manifest.shards:

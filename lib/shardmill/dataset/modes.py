@@ -8,13 +8,16 @@ from functools import reduce
 import crc32c
 
 from shardmill.codec.inference import RecordFacts
-from shardmill.dataset import Mode, indexes, partitions
+from shardmill.dataset import indexes, partitions
 from shardmill.dataset.manifest import Manifest, Shard
 from shardmill.dataset.places import MANIFEST, SUCCESS, WORK, Place
 from shardmill.errors import DataError, StorageError, listing
-from shardmill.formats.base import ReadOptions, Section, batch_bytes
+from shardmill.formats import RECORDS
+from shardmill.formats.base import ReadSettings, Section, batch_bytes
 from shardmill.formats.tfrecord.framing import compression_of
 from shardmill.formats.tfrecord.reader import TFRecordReader
+from shardmill.options.reading import ParseOptions
+from shardmill.options.writing import ADDING_MODES, Mode
 from shardmill.storage import files
 from shardmill.storage.files import File
 from shardmill.storage.listing import is_hidden, natural_order
@@ -24,7 +27,6 @@ _SHARD = r"part-(?:[mr]-)?[0-9]{5,}(?:[-.][^/]*)?|[^/]*-[0-9]{5,}-of-[0-9]{5,}(?
 _MARKER = rf"{SUCCESS}|_(?:started|committed)_[^/]+"
 _OWN = re.compile(rf"(?:[^/=]+=[^/]*/)*(?:{_SHARD}|{_MARKER}|\.(?:{_SHARD}|{_MARKER})\.crc)|{re.escape(MANIFEST)}")
 _HARMLESS = (".DS_Store", "Thumbs.db")
-ADDING_MODES = ("append", "overwrite-partitions")
 
 
 def present_files(place: Place) -> dict[str, int]:
@@ -57,7 +59,7 @@ class Target:
         place, path = self.place, self.place.path
         if present and self.mode in ("error", "ignore"):
             raise StorageError(
-                "the output already exists", "Pass --mode overwrite, or choose another output.", path=path
+                "the output already exists", "Pass `--mode overwrite`, or choose another output.", path=path
             )
         if place.outside_manifest and files.size(place.manifest) is not None:
             try:
@@ -67,7 +69,7 @@ class Target:
                     "it exists and is no manifest", "Choose another --manifest.", path=place.manifest
                 ) from error
             if self.mode in ("error", "ignore"):
-                raise StorageError("the manifest already exists", "Pass --mode overwrite.", path=place.manifest)
+                raise StorageError("the manifest already exists", "Pass `--mode overwrite`.", path=place.manifest)
         others = [name for name in present if not _OWN.fullmatch(name)]
         if self.mode == "overwrite" and not place.is_file and others and (others := self._unlisted(others)):
             cause = f"overwrite removes only a dataset's own files, and this folder also holds {listing(others, 3)}"
@@ -116,7 +118,7 @@ class Target:
             if dropped:
                 raise StorageError(
                     f"overwrite would drop partitions that this job does not write: {listing(sorted(dropped), 3)}",
-                    "Pass --mode overwrite-partitions to keep them, or --drop-other-partitions.",
+                    "Pass `--mode overwrite-partitions` to keep them, or --drop-other-partitions.",
                     path=self.place.path,
                 )
         if base is None:
@@ -157,7 +159,7 @@ def _folder(name: str) -> str:
 
 def _adopted(place: Place, sizes: dict[str, int]) -> Manifest:
     """A manifest for shards that another tool wrote. It takes a read of them all."""
-    reader = TFRecordReader(ReadOptions(0))
+    reader = TFRecordReader(ReadSettings(ParseOptions(), 0))
 
     def describe(name: str) -> tuple[Shard, RecordFacts, str]:
         file = File(files.join(place.folder, name), sizes[name])
@@ -173,7 +175,7 @@ def _adopted(place: Place, sizes: dict[str, int]) -> Manifest:
     schema, (partition_by,) = reduce(RecordFacts.merged, facts).schema(), layouts
     outside = tuple(column for column in partition_by if column not in schema.features)
     return Manifest(
-        "tfrecord", used.pop(), (), schema, shards, partition_by=partition_by, folder_columns=dict.fromkeys(outside)
+        RECORDS.name, used.pop(), (), schema, shards, partition_by=partition_by, folder_columns=dict.fromkeys(outside)
     )
 
 

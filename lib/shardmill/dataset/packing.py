@@ -15,7 +15,7 @@ from shardmill.dataset import cutting
 from shardmill.dataset.pieces import ROWS, SIZE, Piece, PieceFile, stored_form
 from shardmill.errors import StorageError
 from shardmill.formats import compression as deflating
-from shardmill.formats.names import Compression
+from shardmill.options.writing import Compression
 from shardmill.storage import files
 
 _COPY_BYTES = 4 << 20

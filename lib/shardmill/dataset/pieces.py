@@ -13,8 +13,9 @@ from shardmill.arrays import Ints
 from shardmill.codec.records import Block
 from shardmill.formats import compression as deflating
 from shardmill.formats.base import Mark
-from shardmill.formats.names import Compression
+from shardmill.options.writing import Compression
 from shardmill.storage import files
+from shardmill.storage.listing import natural_order
 
 # The columns of a block index. A block's checksum is the kind that its stream's trailer takes.
 ROWS, SIZE, RAW_SIZE, CHECKSUM = range(4)
@@ -102,3 +103,12 @@ class PieceFile:
 def stored_form(block: Block, compression: Compression) -> tuple[Any, list[list[int]]]:
     stored = block.data if compression == "none" else deflating.deflate(block.data)
     return stored, [[block.rows, len(stored), block.data.size, deflating.Trailer(compression).checksum(block.data)]]
+
+
+def by_group(pieces: Iterable[Piece]) -> dict[str, list[Piece]]:
+    """The pieces that hold rows, by their folder in the dataset, in the order of those folders."""
+    groups: dict[str, list[Piece]] = {}
+    for piece in pieces:
+        if piece.rows:
+            groups.setdefault(piece.group, []).append(piece)
+    return {group: groups[group] for group in sorted(groups, key=natural_order)}

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from shardmill.dataset.manifest import Manifest
-from shardmill.formats.names import COMPRESSED_SUFFIXES, SUFFIXES, Compression, Format
+from shardmill.formats import COMPRESSED_SUFFIXES, FORMATS
 from shardmill.storage import files
 
 MANIFEST = "_manifest.json"
@@ -59,7 +59,7 @@ class Place:
         """Each split's shards are numbered by themselves, as TFDS needs."""
         if self.is_file:
             return [files.name(self.path)]
-        names, suffix = [], _suffix(manifest.format, manifest.compression)
+        names, suffix = [], _suffix(manifest)
         for _, group in groupby(folders, lambda folder: manifest.splits and folder.partition("/")[0]):
             own = list(group)
             digits = max(5, len(str(first + len(own) - 1)))
@@ -68,9 +68,9 @@ class Place:
 
     def glob(self, manifest: Manifest, split: str = "*") -> str:
         folders = [split] * bool(manifest.splits) + ["*=*"] * len(manifest.partition_by)
-        pattern = f"part-*{_suffix(manifest.format, manifest.compression)}"
+        pattern = f"part-*{_suffix(manifest)}"
         return self.path if self.is_file else files.join(self.path, *folders, pattern)
 
 
-def _suffix(format: Format, compression: Compression) -> str:
-    return SUFFIXES[format][0] + COMPRESSED_SUFFIXES[compression]
+def _suffix(manifest: Manifest) -> str:
+    return FORMATS[manifest.format].suffixes[0] + COMPRESSED_SUFFIXES[manifest.compression]

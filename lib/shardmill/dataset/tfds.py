@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from shardmill.dataset.manifest import Manifest, Shard
 from shardmill.errors import SchemaError, UsageError
-from shardmill.formats.names import Compression
+from shardmill.options.writing import Compression
 from shardmill.schema import types
 from shardmill.schema.layout import Kind, Node, kind_of, lay_out
 from shardmill.schema.model import Feature, Schema

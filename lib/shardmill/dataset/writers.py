@@ -12,7 +12,7 @@ from shardmill.codec import records
 from shardmill.codec.records import Block
 from shardmill.dataset.packing import Span, read_spans
 from shardmill.dataset.pieces import Piece, PieceFile, StagedFile, stored_form
-from shardmill.formats.names import Compression
+from shardmill.options.writing import Compression
 
 _HELD_BYTES = 128 << 20
 _BLOCK_OVERHEAD = 65_536  # the least that an encoding allocates

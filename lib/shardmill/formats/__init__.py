@@ -1,1 +1,74 @@
-"""One module for each file format, which sections, reads and writes it."""
+"""The table of formats, and what file names say. A format's own module is imported only when it is used."""
+
+from pkgutil import resolve_name
+from typing import Any, NamedTuple
+
+from shardmill.options.writing import Compression
+
+
+class Format(NamedTuple):
+    name: str
+    suffixes: tuple[str, ...] = ()  # the first is the one that is written
+    reader: str = ""  # a Reader, as module:class inside this package
+    writer: str = ""  # a Writer, if the format has one
+    magic: bytes = b""  # what its files start with
+    is_text: bool = False  # its values have no types of their own
+    has_records: bool = False  # it holds Examples, in shards that can be sized, partitioned, shuffled and added to
+
+    @property
+    def has_blocks(self) -> bool:
+        """Whether its files are blocks of rows laid end to end, so that they can be joined, cut and compressed."""
+        return self.is_text or self.has_records
+
+    def load(self, part: str) -> Any:
+        """Import the class that `reader` or `writer` names."""
+        return resolve_name(f"{__name__}.{part}")
+
+
+RECORDS = Format(
+    "tfrecord",
+    (".tfrecord", ".tfrecords", ".record", ".tfrec", ".tfr"),
+    "tfrecord.reader:TFRecordReader",
+    "tfrecord.writer:TFRecordWriter",
+    has_records=True,
+)
+_TABLE = (
+    RECORDS,
+    Format("csv", (".csv", ".tsv", ".tab", ".psv"), "csv.reader:CsvReader", "csv.writer:CsvWriter", is_text=True),
+    Format(
+        "parquet", (".parquet", ".parq", ".pq"), "parquet.reader:ParquetReader", "parquet.writer:ParquetWriter", b"PAR1"
+    ),
+    Format("jsonl", (".jsonl", ".ndjson", ".json"), "json.lines:JsonReader", "json.lines:JsonWriter", is_text=True),
+    Format("text", (".txt", ".text"), "text:reader_for_unit", "text:TextWriter", is_text=True),
+)
+FORMATS = {format.name: format for format in _TABLE}
+IN_MEMORY = Format("memory")
+
+COMPRESSED_SUFFIXES: dict[Compression, str] = {"none": "", "gzip": ".gz", "zlib": ".deflate"}
+_CODECS = {
+    ".gz": "gzip",
+    ".gzip": "gzip",
+    ".bz2": "bz2",
+    ".zst": "zstd",
+    ".zstd": "zstd",
+    ".deflate": "zlib",
+    ".zlib": "zlib",
+}
+
+
+def without_codec(path: str) -> tuple[str, str | None]:
+    """A lower-case name without its compression suffix, and the codec which that suffix names."""
+    name = path.rpartition("/")[2].lower()
+    for suffix, codec in _CODECS.items():
+        if name.endswith(suffix):
+            return name.removesuffix(suffix), codec
+    return name, None
+
+
+def by_name(path: str) -> Format | None:
+    name, _ = without_codec(path)
+    return next((format for format in _TABLE if name.endswith(format.suffixes)), None)
+
+
+def by_start(head: bytes) -> Format | None:
+    return next((format for format in _TABLE if format.magic and head.startswith(format.magic)), None)

@@ -1,4 +1,4 @@
-"""A dataset's schema, as its thousands of tasks carry it to other processes."""
+"""What every format's reader and writer offer to a job."""
 
 import pickle
 import zlib
@@ -15,7 +15,7 @@ from shardmill import arrays
 from shardmill.codec import Codec, records
 from shardmill.codec.records import Block
 from shardmill.errors import DataError, ShardmillError
-from shardmill.schema import RecordType
+from shardmill.options.reading import ParseOptions
 from shardmill.schema.binding import Binding, bind
 from shardmill.schema.model import Schema
 from shardmill.schema.types import axes, plain, shaped
@@ -23,7 +23,7 @@ from shardmill.storage.files import File
 
 
 class SharedSchema:
-    """It is pickled once and kept small. All its copies in a process are one, so tasks can share a decoder."""
+    """A dataset's schema, pickled once for its thousands of tasks. In a process they share it, and so a decoder."""
 
     def __init__(self, schema: Schema) -> None:
         self.schema = schema
@@ -44,17 +44,26 @@ def _unpacked(packed: bytes) -> SharedSchema:
 Advance = Callable[[int], None]  # reports progress, in the weight of sections
 
 
-@dataclass(frozen=True)
-class ReadOptions:
-    section_bytes: int
-    record_type: RecordType | None = None
-    text_field: str = "text"
-    text_unit: str = "line"
-    encoding: str = "utf-8"
-    delimiter: str | None = None
-    header: bool | None = None
-    skip_rows: int | None = None
+class ReadSettings(NamedTuple):
+    """What a reader is made from."""
+
+    options: ParseOptions
+    section_bytes: int  # about how much of a file one section should hold
     most_bad_rows: int | None = None  # None where a bad row is an error
+
+
+@dataclass(frozen=True)
+class LineStyle:
+    """What a text file has besides its lines."""
+
+    bom: bool = False
+    crlf: bool = False
+    final_newline: bool = True
+    cr: bool = False  # its lines end with CR alone
+
+    @property
+    def newline(self) -> str:
+        return "\r" if self.cr else "\r\n" if self.crlf else "\n"
 
 
 class Mark(NamedTuple):
@@ -161,6 +170,14 @@ class Batches(ABC):
         """A reader that may give these columns as dictionaries, where its files hold them so."""
         return self
 
+    def passes_through(self, sections: list[Section], schema: Schema) -> bool:
+        """Whether it has records that, just as they are, mean the same under the job's schema."""
+        return False
+
+    def read_blocks(self, sections: list[Section], schema: Schema) -> Iterator[Chunk]:
+        """Those records, checked but not decoded."""
+        raise NotImplementedError
+
     def tables(
         self, sections: list[Section], schema: Schema, columns: list[str] | None, first_row: int = 0
     ) -> Iterator[pa.RecordBatch]:
@@ -174,14 +191,32 @@ class Batches(ABC):
 
 
 class Reader(Batches):
-    """A format: it also sections files, and finds their schema."""
+    """A format's way in. It also cuts files into sections, and finds their schema."""
 
-    def __init__(self, options: ReadOptions) -> None:
-        self.options = options
-        self.sifts = options.most_bad_rows is not None
+    takes_text_unit = False
+    reads_as_written = True  # whether its rows are those that the format's writer wrote, so that a manifest fits them
+
+    def __init__(self, settings: ReadSettings) -> None:
+        self.options, self.section_bytes, self.most_bad_rows = settings
+        self.sifts = self.most_bad_rows is not None
 
     @abstractmethod
     def sections(self, file: File) -> list[Section]: ...
+
+    def divided(self, section: Section) -> list[Section]:
+        """A section of a file that a manifest lists, cut further where the manifest allows it."""
+        return [section]
+
+    def line_style(self, section: Section) -> LineStyle | None:
+        """What the way back needs to give the same bytes."""
+        return None
+
+    def glimpse(self, sections: list[Section]) -> Any:
+        """The facts of the first records alone, where the format holds records."""
+
+    def keys_seen(self, sections: list[Section]) -> dict[tuple[str, bool], None]:
+        """The keys that the manifests and the first records show, each with whether it is a feature list."""
+        return {}
 
     def needs_scan(self, section: Section) -> bool:
         """Whether the section's true start depends on the bytes before it."""
@@ -232,6 +267,30 @@ class Reader(Batches):
     def notes(self, sections: list[Section], facts: Any) -> list[str]:
         """What was detected, for the summary."""
         return []
+
+
+class TableFile(Protocol):
+    def write(self, batch: pa.RecordBatch) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Writer:
+    """A format's way out. Where the format `has_blocks`, its writer gives those; otherwise it opens whole files."""
+
+    header = b""  # what stands before a file's first block
+    unended = 0  # how many bytes to take off the end of a whole output
+
+    def __init__(self, codec: Codec, path: str, style: LineStyle) -> None:
+        """The codec has the output's schema, and the output's path may choose a variant of the format."""
+        self.codec, self.path = codec, path
+
+    def blocks(self, batch: pa.RecordBatch, size: int) -> Iterable[Block]:
+        """The batch's rows, in blocks of about `size` bytes where rows can be cut apart."""
+        raise NotImplementedError
+
+    def open(self, sink: Any) -> TableFile:
+        raise NotImplementedError
 
 
 def counted(chunks: Iterable[Chunk], advance: Advance) -> tuple[int, None]:
@@ -286,8 +345,8 @@ def batch_bytes(columns: int) -> int:
     return min(max(4 << 20, columns << 15), 64 << 20)
 
 
-def rows_from(first: int) -> Callable[[int], str]:
-    return lambda row: f"row {first + row + 1}"
+def rows_from(first: int, where: str = "") -> Callable[[int], str]:
+    return lambda row: f"row {first + row + 1}{where}"
 
 
 def source_readings(schema: Schema) -> dict[str, tuple[pa.DataType, str | None]]:

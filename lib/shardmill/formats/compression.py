@@ -10,7 +10,7 @@ from isal import isal_zlib
 
 from shardmill.errors import DataError
 from shardmill.formats.buffers import Stream
-from shardmill.formats.names import Compression
+from shardmill.options.writing import Compression
 
 _LEVEL = 1
 _RAW = -15

@@ -5,7 +5,6 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from functools import cache, partial
 from itertools import groupby, pairwise
 from typing import Any, NamedTuple
@@ -17,11 +16,23 @@ from shardmill import arrays
 from shardmill.arrays.plain import to_plain
 from shardmill.arrays.text import after_last_line_feed, count_line_feeds, utf8_prefix
 from shardmill.cells import spelling
+from shardmill.codec import Codec
 from shardmill.codec.records import Block
 from shardmill.errors import DataError
-from shardmill.formats.base import Chunk, Reader, ReadOptions, Section, batch_bytes, coalesced, located, source_readings
+from shardmill.formats import without_codec
+from shardmill.formats.base import (
+    Chunk,
+    LineStyle,
+    Reader,
+    ReadSettings,
+    Section,
+    Writer,
+    batch_bytes,
+    coalesced,
+    located,
+    source_readings,
+)
 from shardmill.formats.buffers import whole_rows
-from shardmill.formats.names import without_codec
 from shardmill.formats.sifting import converted, within_limit
 from shardmill.schema.model import Schema
 from shardmill.storage import files
@@ -39,20 +50,6 @@ _NOT_TEXT = (
     (rb"\x1f\x8b", "it is compressed with gzip", "End its name with .gz."),
     (rb"PK\x03\x04", "it is a zip archive or a workbook", "Unpack it, or save the sheet as CSV."),
 )
-
-
-@dataclass(frozen=True)
-class LineStyle:
-    """What a text file has besides its lines."""
-
-    bom: bool = False
-    crlf: bool = False
-    final_newline: bool = True
-    cr: bool = False  # its lines end with CR alone
-
-    @property
-    def newline(self) -> str:
-        return "\r" if self.cr else "\r\n" if self.crlf else "\n"
 
 
 class Lines(NamedTuple):
@@ -80,8 +77,8 @@ class LineReader(Reader):
     A compressed or transcoded file is one section, whose `start` counts decoded bytes. So is text with CR line ends.
     """
 
-    def __init__(self, options: ReadOptions) -> None:
-        super().__init__(options)
+    def __init__(self, settings: ReadSettings) -> None:
+        super().__init__(settings)
         self._lines_at: dict[File, dict[int, int]] = {}
 
     def is_seekable(self, file: File) -> bool:
@@ -90,7 +87,7 @@ class LineReader(Reader):
     def ranges(self, file: File, start: int, detail: object) -> list[Section]:
         if not self.is_seekable(file) or _has_cr_ends(detail):
             return [Section(file, start, -1, file.size, detail=detail)]
-        cuts = [*range(start, max(file.size, start + 1), self.options.section_bytes), file.size]
+        cuts = [*range(start, max(file.size, start + 1), self.section_bytes), file.size]
         return [Section(file, a, b, b - a, detail=detail) for a, b in pairwise(cuts)]
 
     @contextmanager
@@ -155,7 +152,7 @@ class LineReader(Reader):
     def _blocks(
         self, section: Section, size: int, cut: Callable[[pa.Buffer, bool], int]
     ) -> Iterator[tuple[Lines, int]]:
-        """Each with its weight."""
+        """The section's text in stretches of whole rows, each with the share of the section's weight that it is."""
         file = section.file
         with self.opened(file) as stream:
             if section.stop < 0:
@@ -174,7 +171,7 @@ class LineReader(Reader):
                     passed += count_line_feeds(data)
 
     def row_bounds(self, section: Section, lines: Lines) -> list[RowBounds]:
-        """Slow, so only for bad rows."""
+        """Where each row lies among the lines. This is slow, so it is only used to find bad rows."""
         ends = (np.flatnonzero(np.frombuffer(lines.data, np.uint8) == _LF) + 1).tolist()
         return [
             RowBounds(line, *ends) for line, ends in enumerate(pairwise(dict.fromkeys([0, *ends, lines.data.size])))
@@ -205,7 +202,7 @@ class LineReader(Reader):
                 rows = _LazyLines(lines, cache(partial(self.row_bounds, section, lines)))
                 yield Chunk(rows, weight, section.file.path, rows.place, rows.original)
 
-        return within_limit(converted(chunks(), convert, sifts=self.sifts), self.options.most_bad_rows)
+        return within_limit(converted(chunks(), convert, sifts=self.sifts), self.most_bad_rows)
 
 
 class _LazyLines:
@@ -288,21 +285,21 @@ def line_start(stream: pa.NativeFile, offset: int) -> int:
     return int(position)
 
 
-class LineWriter(ABC):
+class LineWriter(Writer, ABC):
     """Spells a table's rows as lines."""
 
-    header = b""
     newline = "\n"
-    unended = 0  # bytes to take off the end of a whole output
 
-    def __init__(self, schema: Schema, style: LineStyle, delimiter: str) -> None:
+    def __init__(self, codec: Codec, path: str, style: LineStyle) -> None:
+        super().__init__(codec, path, style)
+        schema = codec.schema
         self.formats = {column: schema.features[name].format for column, (_, name) in schema.givers().items()}
 
     @abstractmethod
     def lines(self, columns: dict[str, pa.Array], rows: int) -> pa.Array:
-        """From plain columns."""
+        """A line for each row of these plain columns, without its line end."""
 
-    def blocks(self, batch: pa.RecordBatch) -> Iterator[Block]:
+    def blocks(self, batch: pa.RecordBatch, size: int) -> Iterator[Block]:
         columns = dict(zip(batch.schema.names, map(to_plain, batch.columns), strict=True))
         ended = spelling.joined(self.lines(columns, batch.num_rows), self.newline)
         yield Block(arrays.content(ended), batch.num_rows)

@@ -1,6 +1,5 @@
 """Data that a Python program holds: Arrow, pandas, polars, NumPy arrays, or rows as dicts."""
 
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain
 from typing import Any
@@ -9,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.errors import DataError
-from shardmill.formats.base import Advance, Chunk, Reader, ReadOptions, Section, batch_bytes, rows_from, with_columns
-from shardmill.formats.categories import Categories
+from shardmill.formats.base import Advance, Chunk, Reader, ReadSettings, Section, rows_from, with_columns
 from shardmill.formats.objects import is_pandas, table_of, tables_of, unwritable
+from shardmill.formats.typed import Categories, size_of, slices
 from shardmill.schema.binding import missing_column, needs_types, refuse_extra
 from shardmill.schema.merging import merge_fields
 from shardmill.schema.model import Schema
@@ -20,30 +19,9 @@ from shardmill.storage.files import File
 _NOWHERE = File("", 0)
 
 
-def _slices(table: pa.Table | pa.RecordBatch) -> Iterator[pa.RecordBatch]:
-    """Batches of a useful size, however the table is chunked."""
-    target = batch_bytes(table.num_columns)
-    is_small = table.get_total_buffer_size() <= target  # which is far quicker to ask than its exact size
-    step = max(1, table.num_rows if is_small else target * table.num_rows // max(_size(table), 1))
-    for start in range(0, table.num_rows, step):
-        part = table.slice(start, step)
-        batches = [part] if isinstance(part, pa.RecordBatch) else part.to_batches()
-        # Joined, the chunks could overflow a narrow index or run end.
-        if len(batches) > 1 and not re.search("dictionary<|run_end_encoded<", str(part.schema.types)):
-            batches = part.combine_chunks().to_batches()
-        yield from batches
-
-
-def _size(table: pa.Table) -> int:
-    try:
-        return int(table.nbytes)
-    except pa.ArrowTypeError:  # which does not count views
-        return int(table.get_total_buffer_size())
-
-
 class _MemoryReader(Reader):
-    def __init__(self, options: ReadOptions, schema: Schema) -> None:
-        super().__init__(options)
+    def __init__(self, settings: ReadSettings, schema: Schema) -> None:
+        super().__init__(settings)
         self._found = schema
 
     def needs_survey(self, sections: list[Section], schema: Schema | None) -> bool:
@@ -59,16 +37,16 @@ class _MemoryReader(Reader):
 class _TableReader(_MemoryReader):
     """A section is a range of rows, so that all cores share a table."""
 
-    def __init__(self, options: ReadOptions, table: pa.Table) -> None:
+    def __init__(self, settings: ReadSettings, table: pa.Table) -> None:
         categories = Categories()
         for batch in table.select(Categories.columns(table.schema)).to_batches():
             categories.add(batch)
-        super().__init__(options, categories.applied(Schema.from_arrow(table.schema)))
+        super().__init__(settings, categories.applied(Schema.from_arrow(table.schema)))
         self._table = table
 
     def sections(self, file: File) -> list[Section]:
-        rows, size = self._table.num_rows, max(_size(self._table), self._table.num_rows, 1)
-        step = max(1, self.options.section_bytes * rows // size)
+        rows, size = self._table.num_rows, max(size_of(self._table), self._table.num_rows, 1)
+        step = max(1, self.section_bytes * rows // size)
         bounds = [(start, min(start + step, rows)) for start in range(0, rows, step)]
         return [Section(file, start, stop, (stop - start) * size // rows, stop - start) for start, stop in bounds]
 
@@ -82,8 +60,8 @@ class _TableReader(_MemoryReader):
 class _StreamReader(_MemoryReader):
     can_reread = False
 
-    def __init__(self, options: ReadOptions, schema: Schema, tables: Iterable[pa.Table]) -> None:
-        super().__init__(options, schema)
+    def __init__(self, settings: ReadSettings, schema: Schema, tables: Iterable[pa.Table]) -> None:
+        super().__init__(settings, schema)
         self.tables_given = tables
 
     def sections(self, file: File) -> list[Section]:
@@ -94,13 +72,13 @@ class _StreamReader(_MemoryReader):
 
 
 def chunks(tables: Iterable[pa.Table | pa.RecordBatch], wanted: list[str], first: int) -> Iterator[Chunk]:
-    for batch in chain.from_iterable(map(_slices, tables)):
+    for batch in chain.from_iterable(map(slices, tables)):
         yield Chunk(with_columns(batch, wanted), 0, None, rows_from(first))
         first += batch.num_rows
 
 
-def open_stream(found: Schema, tables: Iterable[pa.Table], options: ReadOptions) -> tuple[Reader, list[Section]]:
-    reader = _StreamReader(options, found, tables)
+def open_stream(found: Schema, tables: Iterable[pa.Table], settings: ReadSettings) -> tuple[Reader, list[Section]]:
+    reader = _StreamReader(settings, found, tables)
     return reader, reader.sections(_NOWHERE)
 
 
@@ -110,33 +88,33 @@ def named_columns(schema: Schema) -> Schema:
 
 
 def open_data(
-    data: Any, schema: Schema | None, options: ReadOptions, spool: Any, *, rereads: bool
+    data: Any, schema: Schema | None, settings: ReadSettings, spool: Any, *, rereads: bool
 ) -> tuple[Reader, list[Section]]:
     """`spool` is an empty binary file, for a one-shot input that must be typed first, or that a job `rereads`."""
     reader: Reader
     if isinstance(data, pa.Table | pa.RecordBatch | Mapping):
-        reader = _TableReader(options, table_of(data))
+        reader = _TableReader(settings, table_of(data))
     elif is_pandas(data):
-        reader = _pandas_reader(data, options)
+        reader = _pandas_reader(data, settings)
     elif hasattr(data, "__arrow_c_stream__"):
         stream = data if isinstance(data, pa.RecordBatchReader) else pa.RecordBatchReader.from_stream(data)
         if hasattr(data, "__len__"):  # it is in memory already
-            reader = _TableReader(options, stream.read_all())
+            reader = _TableReader(settings, stream.read_all())
         else:
-            reader = _StreamReader(options, Schema.from_arrow(stream.schema), map(pa.table, stream))
+            reader = _StreamReader(settings, Schema.from_arrow(stream.schema), map(pa.table, stream))
     elif not isinstance(data, Iterable) or isinstance(data, str | bytes | np.ndarray):
         raise unwritable(data)
     elif schema is None or needs_types(schema):
         spooled = _Spool(tables_of(data, schema), spool)
-        reader = _StreamReader(options, spooled.schema(), spooled)
+        reader = _StreamReader(settings, spooled.schema(), spooled)
     else:
-        reader = _StreamReader(options, named_columns(schema), _watched(tables_of(data, schema), schema))
+        reader = _StreamReader(settings, named_columns(schema), _watched(tables_of(data, schema), schema))
     if rereads and isinstance(reader, _StreamReader) and not isinstance(reader.tables_given, _Spool):
         reader.tables_given = _Spool(reader.tables_given, spool)
     return reader, reader.sections(_NOWHERE)
 
 
-def _pandas_reader(frame: Any, options: ReadOptions) -> Reader:
+def _pandas_reader(frame: Any, settings: ReadSettings) -> Reader:
     """A named index is data. Slices are converted one at a time, so that the frame is never copied whole."""
     frame = frame.reset_index() if any(name is not None for name in frame.index.names) else frame
     try:
@@ -150,7 +128,7 @@ def _pandas_reader(frame: Any, options: ReadOptions) -> Reader:
     first, categories = next(tables), Categories()
     for batch in first.to_batches():
         categories.add(batch)
-    return _StreamReader(options, categories.applied(Schema.from_arrow(schema)), chain([first], tables))
+    return _StreamReader(settings, categories.applied(Schema.from_arrow(schema)), chain([first], tables))
 
 
 def _watched(tables: Iterable[pa.Table], schema: Schema) -> Iterator[pa.Table]:

@@ -42,7 +42,7 @@ def within_limit(chunks: Iterable[Chunk], most: int | None) -> Iterator[Chunk]:
     count, first = 0, ""
     for chunk in chunks:
         if isinstance(chunk.data, BadRow):
-            count, first = count + chunk.rows, first or str(chunk.data.error)
+            count, first = count + chunk.rows, first or chunk.data.error.message()
             if count > (most or 0):
                 raise too_many(most or 0, first)
         yield chunk

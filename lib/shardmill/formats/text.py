@@ -1,4 +1,4 @@
-"""Text files, a row for each line."""
+"""Text files, with a row for each line, for each paragraph or for each file."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -12,10 +12,11 @@ from shardmill import arrays
 from shardmill.arrays.text import split_lines
 from shardmill.cells import spelling
 from shardmill.cells.casting import cast
+from shardmill.codec import Codec
 from shardmill.errors import SchemaError, in_column, listing
-from shardmill.formats.base import Advance, Chunk, Section, batch_of, coalesced, counted
+from shardmill.formats.base import Advance, Chunk, LineStyle, ReadSettings, Section, batch_of, coalesced, counted
 from shardmill.formats.buffers import MOST_LINE_BYTES
-from shardmill.formats.lines import BOM, LineReader, Lines, LineStyle, LineWriter, RowBounds, line_start
+from shardmill.formats.lines import BOM, LineReader, Lines, LineWriter, RowBounds, line_start
 from shardmill.schema.model import Schema
 from shardmill.storage.files import File
 
@@ -23,7 +24,23 @@ from shardmill.storage.files import File
 _BREAKS = {"\n": r"\n|\r$", "\r\n": r"\n", "\r": r"\n|\r"}
 
 
+_BLANK = " \t\r\f"
+_BLANK_LINE = re.compile(f"(?m)^[{_BLANK}]*\n".encode())
+_TO_LAST_BLANK_LINE = re.compile(f"(?s).*\n[{_BLANK}]*\n".encode())
+_PARAGRAPH = re.compile(f"(?m)(?:^[{_BLANK}]*[^\n{_BLANK}].*\n?)+".encode())
+
+
+def reader_for_unit(settings: ReadSettings) -> "TextReader":
+    return {"line": TextReader, "paragraph": ParagraphReader, "file": FileReader}[settings.options.text_unit](settings)
+
+
 class TextReader(LineReader):
+    takes_text_unit = True
+
+    def line_style(self, section: Section) -> LineStyle | None:
+        style: LineStyle = section.detail
+        return style
+
     def sections(self, file: File) -> list[Section]:
         head = self.head(file, 1 << 16)
         ending = head
@@ -68,8 +85,9 @@ class TextReader(LineReader):
 
 
 class TextWriter(LineWriter):
-    def __init__(self, schema: Schema, style: LineStyle, delimiter: str) -> None:
-        super().__init__(schema, style, delimiter)
+    def __init__(self, codec: Codec, path: str, style: LineStyle) -> None:
+        super().__init__(codec, path, style)
+        schema = codec.schema
         own = [column for column, (_, name) in schema.givers().items() if not schema.features[name].derive]
         if len(own) != 1:
             raise SchemaError(
@@ -92,14 +110,10 @@ class TextWriter(LineWriter):
         return text
 
 
-_BLANK = " \t\r\f"
-_BLANK_LINE = re.compile(f"(?m)^[{_BLANK}]*\n".encode())
-_TO_LAST_BLANK_LINE = re.compile(f"(?s).*\n[{_BLANK}]*\n".encode())
-_PARAGRAPH = re.compile(f"(?m)(?:^[{_BLANK}]*[^\n{_BLANK}].*\n?)+".encode())
-
-
 class ParagraphReader(TextReader):
     """Blank lines part paragraphs. A paragraph's own lines are joined by LF, whatever ended them."""
+
+    reads_as_written = False
 
     def bounds(self, stream: pa.NativeFile, section: Section) -> tuple[int, int]:
         return _after_blank_line(stream, section.start), _after_blank_line(stream, section.stop)
@@ -139,6 +153,8 @@ def _after_blank_line(stream: pa.NativeFile, offset: int) -> int:
 
 class FileReader(TextReader):
     """A row is a file's whole text, with its own line ends."""
+
+    reads_as_written = False
 
     def sections(self, file: File) -> list[Section]:
         self.head(file, 16)  # which refuses what is not text

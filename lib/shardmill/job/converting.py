@@ -1,4 +1,4 @@
-"""One task's chunks, through the row steps, to what the output holds: blocks or, for Parquet, batches."""
+"""One task's chunks, through the row steps, to what the output holds: blocks, or else whole batches."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, fields
@@ -12,86 +12,85 @@ from shardmill.arrays import Ints, hashing
 from shardmill.codec import Codec, records
 from shardmill.codec.records import Block
 from shardmill.dataset import partitions
+from shardmill.dataset.manifest import Manifest
 from shardmill.dataset.shuffling import Keyed
 from shardmill.dataset.writers import Mixed
-from shardmill.formats.base import BadRow, Batches, Chunk, Section
-from shardmill.formats.lines import LineStyle, LineWriter
-from shardmill.formats.names import Compression, Format
-from shardmill.formats.registry import line_writer_class
+from shardmill.formats import FORMATS, Format
+from shardmill.formats.base import BadRow, Batches, Chunk, LineStyle, Section, Writer
 from shardmill.formats.sifting import converted
-from shardmill.formats.tfrecord.reader import TFRecordReader
 from shardmill.job.resume import Receipt, Receipts
-from shardmill.job.spec import SizeRange
+from shardmill.options.writing import Compression, SizeRange
 from shardmill.schema.model import Schema
 from shardmill.steps.base import Rows
-from shardmill.steps.chain import Counts, Steps, numbered, traced
-from shardmill.steps.tokens import Packer
+from shardmill.steps.chain import Chain, Counts, numbered, traced
 
-Outputs = Iterable[tuple[str, Any]]  # each with its folder
+Outputs = Iterable[tuple[str, Any]]  # blocks, batches or bad rows, each after its folder in the dataset
 
 _BLOCK_BYTES = 1_000_000
 _COMPANION_SAMPLE_ROWS = 512
 
 
-@dataclass(frozen=True)
+@dataclass(kw_only=True)
 class Writing:
     """What all of a job's tasks share, from the tally on."""
 
     reader: Batches
     source_schema: Schema  # under which the input is read
-    steps: Steps
-    schema: Schema  # of the output
+    chain: Chain
+    output: Manifest  # its format, schema, compression and partitions
+    path: str
     staging: str
-    format: Format
-    compression: Compression
     sizes: SizeRange | None  # None where the size range does not govern the output
-    copies_records: bool
-    line_style: LineStyle
-    delimiter: str
-    partition_by: tuple[str, ...]
+    copies_records: bool  # whether records pass through undecoded
     shuffle_seed: int | None
     most_bad_rows: int | None
     receipts: Receipts | None = None  # None where the job cannot resume
 
     def recalled(self, task: Any, work: Callable[[], Receipt]) -> Receipt:
+        """Do the work, unless an earlier run left its receipt."""
         return self.receipts.recalled(task, work) if self.receipts else work()
 
     @property
-    def block_bytes(self) -> int:
-        return (
-            max(1, min(_BLOCK_BYTES, self.sizes.least // 100 or self.sizes.most // 200)) if self.sizes else _BLOCK_BYTES
-        )
+    def format(self) -> Format:
+        return FORMATS[self.output.format]
 
-    @cached_property
-    def lines(self) -> LineWriter | None:
-        if self.format in ("tfrecord", "parquet"):
-            return None
-        return line_writer_class(self.format)(self.schema, self.line_style, self.delimiter)
+    @property
+    def compression(self) -> Compression:
+        return self.output.compression
+
+    @property
+    def block_bytes(self) -> int:
+        share = (self.sizes.least // 100 or self.sizes.most // 200) if self.sizes else _BLOCK_BYTES
+        return max(1, min(_BLOCK_BYTES, share))
 
     @cached_property
     def codec(self) -> Codec:
-        # An append lacks some of its dataset's features.
-        return Codec(self.schema, absent=self.schema.features.keys() - self.steps.schema.features.keys())
+        schema = self.output.schema  # in an append, the rows may lack some of its features
+        return Codec(schema, absent=schema.features.keys() - self.chain.schema.features.keys())
+
+    @cached_property
+    def writer(self) -> Writer:
+        made: Writer = self.format.load(self.format.writer)(
+            self._writing.codec, self.path, self.output.line_style or LineStyle()
+        )
+        return made
 
     @cached_property
     def partition_codec(self) -> Codec | None:
-        return Codec(self.steps.schema, self.partition_by) if self.partition_by else None
+        return Codec(self.chain.schema, self.output.partition_by) if self.output.partition_by else None
 
     def __getstate__(self) -> dict[str, Any]:
         # What is cached is made again only by a process that needs it.
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
-    @property
-    def header(self) -> bytes:
-        return self.lines.header if self.lines else b""
-
 
 class Converter:
+    """Converts one task's chunks, in order."""
+
     def __init__(self, writing: Writing, first_row: int) -> None:
-        self._writing, self._steps = writing, writing.steps
+        self._writing, self._chain = writing, writing.chain
         self._row = first_row
-        self.codec, self._keys = writing.codec, writing.partition_codec
-        self._packer = Packer(self._steps.windows) if self._steps.windows else None
+        self._regrouper = next((step.regrouper() for step in self._chain.steps if step.regrouper), None)
         self.companion_share: float | None = None
         self.counts = Counts()
 
@@ -99,26 +98,26 @@ class Converter:
         reader = self._writing.reader
         if not sections:
             return iter(())
-        if self._writing.copies_records and isinstance(reader, TFRecordReader):
-            return reader.read_blocks(sections, self._writing.schema)
-        if self._writing.format == "tfrecord" and self._steps.only_route:
-            reader = reader.with_dictionaries(self.codec.dictionary_columns)
+        if self._writing.copies_records:
+            return reader.read_blocks(sections, self._writing.output.schema)
+        if self._writing.format.has_records and all(step.only_routes for step in self._chain.steps):
+            reader = reader.with_dictionaries(self._writing.codec.dictionary_columns)
         return (
-            part for chunk in reader.read(sections, self._writing.source_schema) for part in self._steps.slices(chunk)
+            part for chunk in reader.read(sections, self._writing.source_schema) for part in self._chain.slices(chunk)
         )
 
     def _sifted(self, chunk: Chunk, convert: Callable[[Chunk], Any]) -> Iterator[Chunk]:
-        """A BadRow keeps its row's number, as a survey has counted it."""
+        """Number the chunk's rows and convert them. A bad row keeps its number, since the survey has counted it."""
         chunk, self._row = chunk._replace(first_row=self._row), self._row + chunk.rows
         return converted([chunk], convert, sifts=self._writing.most_bad_rows is not None)
 
     def training_values(self, chunk: Chunk) -> Iterator[list[pa.Array]]:
-        """What each step that learns has to count."""
+        """The training rows' values, for each step that learns from them."""
 
         def seen(chunk: Chunk) -> list[pa.Array]:
-            rows, _ = self._steps.apply(chunk, to_learn=True)
-            with traced(rows := rows.kept(rows.in_split(self._steps.training)), chunk):
-                return [step.seen(rows) for step in self._steps.learners]
+            rows, _ = self._chain.apply(chunk, to_learn=True)
+            with traced(rows := rows.kept(rows.in_split(self._chain.training)), chunk):
+                return [step.seen(rows) for step in self._chain.learners]
 
         return (part.data for part in self._sifted(chunk, seen) if not isinstance(part.data, BadRow))
 
@@ -133,25 +132,23 @@ class Converter:
                 yield from outputs
 
     def finish(self) -> Iterator[tuple[str, Any]]:
-        if self._packer:
-            yield from self._of_each(self._packer.finish())
-            self.counts.update(numbered(len(self._steps.steps), self._packer.counts))
+        if self._regrouper:
+            yield from self._of_each(self._regrouper.finish())
+            self.counts.update(numbered(len(self._chain.steps) - 1, self._regrouper.counts))
 
     def _converted(self, chunk: Chunk) -> tuple[Outputs, Counts]:
-        """It makes every check at once, and changes nothing until its outputs are taken."""
-        rows, counts = self._steps.apply(chunk)
-        if self._packer:
-            return self._of_each(self._packer.add(rows)), counts
-        if self._steps.late_splitting:
-            counts.update(numbered(len(self._steps.steps), {"rows_in": len(rows), "rows_out": len(rows)}))
-        if self._writing.format != "tfrecord":
+        """All checks are made here, but nothing changes until the outputs are taken, so a chunk can be tried again."""
+        rows, counts = self._chain.apply(chunk)
+        if self._regrouper:
+            return self._of_each(self._regrouper.add(rows)), counts
+        if not self._writing.format.has_records:
             return [output for each in _by_split(rows) for output in self._tables(*each, chunk)], counts
         with traced(rows, chunk):
             return self._records(rows), counts
 
     def _of_each(self, windows: Iterable[Rows]) -> Iterator[tuple[str, Any]]:
         for rows in windows:
-            if self._writing.format == "tfrecord":
+            if self._writing.format.has_records:
                 yield from self._records(rows)
             else:
                 yield from self._tables(*next(_by_split(rows)), Chunk(None, 0, None, str))
@@ -159,26 +156,31 @@ class Converter:
     def _tables(self, folder: str, rows: Rows, chunk: Chunk) -> Outputs:
         writing = self._writing
         with traced(rows, chunk):
-            table = self.codec.conform(rows.batch) if writing.reader.derives or self._steps.steps else rows.batch
-            return [(folder, each) for each in (writing.lines.blocks(table) if writing.lines else [table])]
+            table = (
+                self._writing.codec.conform(rows.batch) if writing.reader.derives or self._chain.steps else rows.batch
+            )
+            parts = writing.writer.blocks(table, writing.block_bytes) if writing.format.has_blocks else [table]
+            return [(folder, each) for each in parts]
 
     def _records(self, rows: Rows) -> Outputs:
         writing, batch = self._writing, rows.batch
         if not len(rows):
             return ()
         folders, groups = _folders(rows.split_names), rows.splits
-        partitioned = partitions.folders_of(self._keys.conform(batch)) if self._keys else None
-        is_regrouped = len(folders) > 1 or self._steps.late_splitting or writing.shuffle_seed is not None
+        partitioned = partitions.folders_of(keys.conform(batch)) if (keys := writing.partition_codec) else None
+        is_regrouped = len(folders) > 1 or writing.shuffle_seed is not None
         size = _BLOCK_BYTES if is_regrouped else writing.block_bytes
         if writing.copies_records:
-            blocks = records.smaller_blocks(batch, size)
+            blocks: Iterable[Block] = records.smaller_blocks(batch, size)
         else:
-            if partitioned:  # in one block with memory of its own, as it is held
-                blocks = iter([Block(self.codec.encode(batch), len(rows))])
+            if rows.encoded:
+                blocks = rows.encoded
+            elif partitioned:  # in a block with memory of its own, as it is held
+                blocks = [Block(writing.codec.encode(batch), len(rows))]
             else:
-                blocks = self.codec.encode_blocks(batch, size)
+                blocks = writing.writer.blocks(batch, size)
             if self.companion_share is None:
-                self.companion_share = self.codec.companion_share(batch.slice(0, _COMPANION_SAMPLE_ROWS))
+                self.companion_share = self._writing.codec.companion_share(batch.slice(0, _COMPANION_SAMPLE_ROWS))
         return self._routed(blocks, rows.numbers, folders, groups, partitioned)
 
     def _routed(
@@ -189,15 +191,15 @@ class Converter:
         splits: Ints | None,
         partitioned: tuple[list[str], Ints] | None,
     ) -> Iterator[tuple[str, Any]]:
-        late, seed, stop = self._steps.late_splitting, self._writing.shuffle_seed, 0
+        seed, stop = self._writing.shuffle_seed, 0
         keys = None if seed is None else hashing.of_numbers(numbers, f"shuffle {seed}")
         names, which = partitioned or ([""], None)
-        folders = [split + name for split in (_folders(late.names) if late else folders) for name in names]
+        folders = [split + name for split in folders for name in names]
         for block in blocks:
             start, stop = stop, stop + block.rows
-            groups = late.of_records(block) if late else None if splits is None else splits[start:stop]
+            groups = None if splits is None else splits[start:stop]
             if which is not None:
-                groups = which if groups is None else groups * len(names) + which
+                groups = which[start:stop] + (0 if groups is None else groups * len(names))
                 if keys is None:
                     yield "", Mixed(block, folders, groups)
                     continue

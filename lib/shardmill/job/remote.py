@@ -10,14 +10,12 @@ from functools import lru_cache
 from typing import Any
 
 from shardmill.errors import ShardmillError
-from shardmill.job.stages import STAGES
 from shardmill.storage import files
-from shardmill.summaries.statistics import STATS
 
 
-def run_task(stage_name: str, staging: str | None, shared: bytes, task: bytes) -> bytes:
-    (stage,) = (stage for stage in (*STAGES, STATS) if stage.name == stage_name)
-    return attempt(staging, lambda: stage.run(unpickled_once(shared), pickle.loads(task), lambda _: None))
+def run_task(staging: str | None, run: bytes, task: bytes) -> bytes:
+    """Call a Work's pickled `run` on one of its pickled tasks."""
+    return attempt(staging, lambda: unpickled_once(run)(pickle.loads(task), lambda _: None))
 
 
 @lru_cache(maxsize=1)

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import reduce
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -14,17 +13,13 @@ from shardmill.dataset import cutting
 from shardmill.dataset.inputs import InputFile, common_format, discover, of_split
 from shardmill.dataset.manifest import Manifest
 from shardmill.errors import DataError, ShardmillError, StorageFailedError, UsageError, listing
-from shardmill.formats import folder_columns
-from shardmill.formats.base import Advance, Batches, Reader, ReadOptions, Section, Surveying
-from shardmill.formats.lines import LineStyle
-from shardmill.formats.registry import reader_class
-from shardmill.formats.tfrecord.reader import divided
-from shardmill.job.spec import ReadSpec
+from shardmill.formats import FORMATS, IN_MEMORY, Format, folder_columns
+from shardmill.formats.base import Batches, LineStyle, Reader, ReadSettings, Section
+from shardmill.options.reading import ParseOptions, ReadOptions
 from shardmill.schema.binding import with_float32
 from shardmill.schema.merging import merge_schemas
 from shardmill.schema.model import Feature, Schema
 from shardmill.storage import files
-from shardmill.storage.files import File
 
 SECTION_BYTES = 4 << 20
 _MOST_SECTIONS = 1_000_000
@@ -33,18 +28,20 @@ _FEWEST_TASKS = 16
 _SMALLEST_TASK_BYTES = 1 << 18
 
 T = TypeVar("T")
+R = TypeVar("R", bound=ReadOptions)
 
 
 @dataclass
 class Source:
     """An input on its way through scan and survey."""
 
-    spec: ReadSpec
+    spec: ReadOptions
     reader: Reader
     sections: list[Section]
     schema: Schema | None  # the given one until `settle`, and then the job's
+    format: Format = IN_MEMORY
     notes: list[str] = field(default_factory=list)
-    files: list[File] = field(default_factory=list)
+    entries: list[InputFile] = field(default_factory=list)  # every file that was found, in any split
     manifests: list[Manifest] = field(default_factory=list)
     line_style: LineStyle | None = None
     numbers_rows: bool = False  # whether each section's first row must be known
@@ -58,35 +55,24 @@ class Source:
         return {section.file.path for section in self.sections} - {""}
 
     @property
-    def _files_schema(self) -> Schema | None:
+    def files_schema(self) -> Schema | None:
+        """The schema for the files themselves, which need not have the columns that their folders give."""
         return self.schema and folder_columns.relaxed(self.schema, folder_columns.names(self.sections))
 
-    def scan_tasks(self) -> list[list[Section]]:
-        return grouped([section for section in self.sections if self.reader.needs_scan(section)])
+    @property
+    def settled(self) -> Schema:
+        """The schema, once the survey has settled it."""
+        return cast(Schema, self.schema)
 
-    def align(self, results: list[list[Any]]) -> None:
-        self.sections = self.reader.align(self.sections, [scan for result in results for scan in result])
-
-    def survey_work(self) -> tuple[Surveying, list[list[Section]]]:
-        """What surveys a section, and the tasks."""
-        if self.reader.needs_survey(self.sections, self._files_schema):
-            return self.reader.surveyor(self._files_schema), grouped(self.sections)
-        features = self.schema.features.values() if self.schema else ()
-        derives_numbers = any(feature.derive == "row_number" for feature in features) and self.reader.derives
-        lacks_counts = (self.numbers_rows or derives_numbers) and any(section.rows is None for section in self.sections)
-        return self.reader.count, grouped(self.sections) if lacks_counts else []
-
-    def count(self, results: list[tuple[list[int], Any]]) -> Any:
-        """Note each section's rows, and return the merged facts."""
-        if results:
-            counts = [rows for result, _ in results for rows in result]
-            self.sections = [replace(section, rows=rows) for section, rows in zip(self.sections, counts, strict=True)]
-        return _merged([facts for _, facts in results])
+    @property
+    def weight(self) -> int:
+        return weight_of(self.sections)
 
     def settle(self, facts: Any) -> Schema:
+        """Fix the schema and the reader of batches, given what the survey found."""
         if not self.sections and self.schema is not None:
             return self.schema
-        own = self.reader.resolve(self.sections, facts, self._files_schema)
+        own = self.reader.resolve(self.sections, facts, self.files_schema)
         typed = {name: feature for manifest in self.manifests for name, feature in manifest.folder_columns.items()}
         if (named := self.spec.source_field) is not None:
             if self.schema is None and named in own.schema.sources():
@@ -102,7 +88,7 @@ class Source:
 
 @contextmanager
 def unchanged(sections: list[Section], *, checks_success: bool = True) -> Iterator[None]:
-    """A file that changes under a job gives a mixture of its versions, or an error that would mislead."""
+    """Fail if a file changes meanwhile, which would give a mixture of its versions or an error that misleads."""
 
     def check() -> None:
         for file in dict.fromkeys(section.file for section in sections):
@@ -118,28 +104,8 @@ def unchanged(sections: list[Section], *, checks_success: bool = True) -> Iterat
         check()
 
 
-def scan(reader: Reader, sections: list[Section], advance: Advance) -> list[Any]:
-    scans = []
-    with unchanged(sections, checks_success=False):
-        for section in sections:
-            scans.append(reader.scan(section))
-            advance(section.weight)
-    return scans
-
-
-def survey(surveying: Surveying, sections: list[Section], advance: Advance) -> tuple[list[int], Any]:
-    counts, facts = [], None
-    with unchanged(sections, checks_success=False):
-        for section in sections:
-            rows, more = surveying(section, advance)
-            counts.append(rows)
-            facts = _merged([facts, more])
-    return counts, facts
-
-
-def _merged(facts: list[Any]) -> Any:
-    known = [each for each in facts if each is not None]
-    return reduce(lambda first, second: first.merged(second), known) if known else None
+def weight_of(sections: list[Section]) -> int:
+    return sum(section.weight for section in sections)
 
 
 def grouped(sections: list[Section]) -> list[list[Section]]:
@@ -155,7 +121,16 @@ def in_groups(items: list[T], sizes: list[int]) -> list[list[T]]:
     return [items[first:stop] for first, stop in pairwise(cutting.even_cuts(np.array(sizes) + 1, count).tolist())]
 
 
-def given_schema(spec: ReadSpec) -> Schema | None:
+def resolved(spec: R) -> R:
+    """The options with absolute paths and a loaded schema, so that they mean the same on every worker."""
+    return spec.with_paths(files.absolute).model_copy(update={"given_schema": given_schema(spec)})
+
+
+def settings_of(spec: ReadOptions, section_bytes: int) -> ReadSettings:
+    return ReadSettings(spec.only(ParseOptions), section_bytes, spec.most_bad_rows)
+
+
+def given_schema(spec: ReadOptions) -> Schema | None:
     given: Any = spec.given_schema
     if isinstance(given, str):
         given = Schema.load(given)
@@ -170,61 +145,46 @@ def given_schema(spec: ReadSpec) -> Schema | None:
     return cast(Schema | None, given)
 
 
-def read_options(spec: ReadSpec, section_bytes: int) -> ReadOptions:
-    shared = {"record_type", "text_field", "text_unit", "encoding", "delimiter", "header", "skip_rows"}
-    return ReadOptions(section_bytes, most_bad_rows=spec.most_bad_rows, **spec.model_dump(include=shared))
-
-
-def open_input(spec: ReadSpec, output: str | None = None, section_bytes: int = SECTION_BYTES) -> Source:
-    schema = given_schema(spec)
-    salvages = spec.most_bad_rows is not None
+def open_source(spec: ReadOptions, output: str | None = None, section_bytes: int = SECTION_BYTES) -> Source:
+    """Find the input's files and cut them into sections. `output` is the job's, whose files are no input."""
+    schema, salvages = given_schema(spec), spec.most_bad_rows is not None
     inputs = discover(map(files.absolute, spec.input), output, spec.input_manifest, checks_sizes=not salvages)
-    sources = inputs.entries
-    if spec.input_split is not None:
-        sources = of_split(sources, spec.input_split)
+    entries = inputs.entries if spec.input_split is None else of_split(inputs.entries, spec.input_split)
+    if not entries:
+        raise UsageError(f"the input has no file in the split {spec.input_split!r}", "Choose another split.")
     if (named := spec.source_field) is not None:
-        sources = [replace(source, folders=(*source.folders, (named, source.name))) for source in sources]
-    format = spec.input_format or common_format(sources)
-    if spec.text_unit != "line" and format != "text":
-        raise UsageError(f"--text-unit is for text, and the input is {format}", "Add --from text, or leave it out.")
-    section_bytes = max(section_bytes, sum(source.file.size for source in sources) // _MOST_SECTIONS)
-    reader = reader_class(format, spec.text_unit)(read_options(spec, section_bytes))
+        entries = [replace(entry, folders=(*entry.folders, (named, entry.name))) for entry in entries]
+    format = FORMATS[spec.input_format] if spec.input_format else common_format(entries)
+    section_bytes = max(section_bytes, sum(entry.file.size for entry in entries) // _MOST_SECTIONS)
+    reader: Reader = format.load(format.reader)(settings_of(spec, section_bytes))
+    if spec.text_unit != "line" and not reader.takes_text_unit:
+        cause = f"--text-unit is for text, and the input is {format.name}"
+        raise UsageError(cause, "Add `--from text`, or leave it out.")
 
-    def section(source: InputFile) -> list[Section]:
-        own = reader.sections(source.file)
-        is_ours = source.manifest is not None and source.manifest.format == format
-        if is_ours or source.folders:
-            own = [replace(each, stored=source.stored if is_ours else None, folders=source.folders) for each in own]
-        # Damage can move the records away from their marks.
-        return divided(own[0]) if format == "tfrecord" and not salvages else own
+    def sections_of(entry: InputFile) -> list[Section]:
+        own = reader.sections(entry.file)
+        stored = entry.stored if entry.manifest and entry.manifest.format == format.name else None
+        if stored or entry.folders:
+            own = [part for each in own for part in reader.divided(replace(each, stored=stored, folders=entry.folders))]
+        return own
 
-    sections = [each for own in files.in_parallel(section, sources) for each in own]
-    manifests: dict[int, tuple[str, Manifest]] = {
-        id(source.manifest): (source.file.path, source.manifest) for source in sources if source.manifest
-    }
-    if (
-        schema is None
-        and format != "tfrecord"
-        and spec.text_unit == "line"
-        and sections
-        and all(each.stored for each in sections)
-    ):
-        schema = merge_schemas([(path, manifest.schema) for path, manifest in manifests.values()])
+    sections = [each for own in files.in_parallel(sections_of, entries) for each in own]
+    listed = {id(entry.manifest): (entry.file.path, entry.manifest) for entry in entries if entry.manifest}.values()
+    are_ours = reader.reads_as_written and sections and all(each.stored for each in sections)
+    if schema is None and are_ours and not format.has_records:  # a reader of records merges the schemas itself
+        schema = merge_schemas([(path, manifest.schema) for path, manifest in listed])
         schema = schema.as_record(spec.record_type or schema.record)
     if not sections and schema is None:
         raise DataError(
-            "it is empty, so it has no columns", "Check the path, or give a schema.", path=sources[0].file.path
+            "it is empty, so it has no columns", "Check the path, or give a schema.", path=entries[0].file.path
         )
-    reading = Source(spec, reader, sections, schema, manifests=[manifest for _, manifest in manifests.values()])
-    reading.files = [source.file for source in inputs.entries]
+    source = Source(spec, reader, sections, schema, format, [], inputs.entries, [manifest for _, manifest in listed])
     if inputs.skipped:
-        reading.notes.append(f"Skipped files that hold no rows: {listing(map(files.name, inputs.skipped), 4)}.")
-    styles = {manifest.line_style for _, manifest in manifests.values()} or {
-        each.detail if format == "text" else None for each in sections
-    }
-    if len(styles) == 1 and styles != {LineStyle()} and spec.text_unit == "line":
-        (reading.line_style,) = styles
-    return reading
+        source.notes.append(f"Skipped files that hold no rows: {listing(map(files.name, inputs.skipped), 4)}.")
+    styles = {manifest.line_style for manifest in source.manifests} or set(map(reader.line_style, sections))
+    if len(styles) == 1 and styles != {LineStyle()} and reader.reads_as_written:
+        (source.line_style,) = styles
+    return source
 
 
 class ReadTask(NamedTuple):
@@ -233,7 +193,7 @@ class ReadTask(NamedTuple):
 
 
 class Tables(NamedTuple):
-    """What all the tasks share."""
+    """A settled input, which tasks read as the table that its schema gives back."""
 
     batches: Batches
     schema: Schema
@@ -244,7 +204,7 @@ class Tables(NamedTuple):
 
 
 def joined(neighbours: list[ReadTask]) -> ReadTask:
-    """As one, they prepare the schema once."""
+    """Neighbouring tasks as one, which prepares the schema only once."""
     return ReadTask([section for task in neighbours for section in task.sections], neighbours[0].first_row)
 
 

@@ -1,35 +1,36 @@
 """Data that an engine already holds, such as a DataFrame or a PCollection. It joins a job at the write stage."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import pyarrow as pa
 
 from shardmill.errors import UsageError
 from shardmill.formats import memory
-from shardmill.job import preparing, stages
+from shardmill.job import driver, local
 from shardmill.job.converting import Writing
-from shardmill.job.destination import Destination, Run
+from shardmill.job.plan import Destination, Job, Outcome, Run, start
 from shardmill.job.resume import Receipt
-from shardmill.job.source import Source, read_options
+from shardmill.job.source import Source, settings_of
 from shardmill.job.spec import JobSpec
-from shardmill.job.stages import Job
-from shardmill.job.writing import TaskWriter
+from shardmill.job.stages import Runner, commit, write
+from shardmill.job.staging import TaskWriter
 from shardmill.schema.model import Schema
+from shardmill.steps import chain
 
 _ROW_BITS = 33
 MOST_TASKS = 1 << 62 - _ROW_BITS
 
 
-def stream_run(path: Any, options: dict[str, Any]) -> Run:
+def stream_run(path: Any, options: Mapping[str, Any]) -> Run:
     spec = JobSpec.of(input=path, output=path, **options)
-    if spec.output_format != "tfrecord" or spec.engine != "local":
+    if not spec.output_format.has_records or spec.engine != "local":
         raise UsageError("this writes TFRecords, on the engine that holds the data", "Leave out `to` and `engine`.")
     run = Run.of(spec, reads_files=False)
     schema = run.spec.given_schema
     if schema is not None and any(feature.derive == "row_number" for feature in schema.features.values()):
         raise UsageError("row_number needs every task's count of rows in advance", "Add the numbers as a column.")
-    if spec.may_tally:
+    if chain.may_learn(spec):
         cause = "rebalancing, or learning a vocabulary, reads the rows twice, and these are computed once"
         raise UsageError(cause, "List the vocabulary, or write the rows first and convert that dataset.")
     return run
@@ -39,26 +40,33 @@ def stream_job(destination: Destination, columns: pa.Schema | Schema, *, keeps_p
     """A job that is ready for its write stage. It touches no storage."""
     spec = destination.run.spec
     found = columns if isinstance(columns, Schema) else Schema.from_arrow(columns)
-    reader, splits = memory.open_stream(found, (), read_options(spec, 0))
-    job = preparing.start(destination, Source(spec, reader, splits, spec.given_schema))
+    reader, splits = memory.open_stream(found, (), settings_of(spec, 0))
+    job = start(destination, Source(spec, reader, splits, spec.given_schema))
     job.keeps_partitions = keeps_partitions
-    job.advance(stages.SCAN, [])
-    job.advance(stages.SURVEY, [])
-    return job
+    return driver.drive(job, driver.before_write(spec), local.in_threads(1))
+
+
+def received(job: Job, receipts: list[Receipt]) -> Job:
+    """End the write stage, whose tasks the engine has run by itself. `driver.after_write` comes next."""
+    return driver.end(write.STAGE, job, receipts)
+
+
+def finish_stream(job: Job, receipts: list[Receipt], runner: Runner) -> Outcome:
+    return commit.commit(driver.drive(received(job, receipts), driver.after_write(job.run.spec), runner))
 
 
 class StreamWriter:
     """One task's share of the data."""
 
     def __init__(self, writing: Writing, task: int) -> None:
-        """`task` sets its rows' numbers apart from those of the others, for a sample or a shuffle."""
+        """`task` keeps its rows' numbers apart from those of other tasks, since a sample or a shuffle uses them."""
         self._writing, self._writer = writing, TaskWriter(writing, task << _ROW_BITS)
         self._columns = list(writing.source_schema.sources())
         self.rows = 0
 
     def add(self, table: pa.Table | pa.RecordBatch) -> None:
         for chunk in memory.chunks([table], self._columns, self.rows):
-            for part in self._writing.steps.slices(chunk):
+            for part in self._writing.chain.slices(chunk):
                 self._writer.add(part)
         self.rows += table.num_rows
 

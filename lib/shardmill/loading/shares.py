@@ -1,24 +1,25 @@
 """Which records a trainer reads: those of one split, and of these one worker's share."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from functools import cache
+from typing import Any, NamedTuple
 
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from shardmill.codec import Codec
-from shardmill.dataset.inputs import InputFile, common_format, discover
-from shardmill.errors import SchemaError, UsageError, did_you_mean, listing
-from shardmill.formats.names import Compression
+from shardmill.dataset.inputs import InputFile, of_split, split_names
+from shardmill.errors import SchemaError, UsageError, listing
 from shardmill.formats.tfrecord.framing import compression_of
+from shardmill.formats.tfrecord.reader import PAYLOADS
 from shardmill.job import local
-from shardmill.job.progress import Progress
-from shardmill.job.source import open_input
-from shardmill.job.spec import ReadSpec
+from shardmill.job.source import open_source
+from shardmill.options.reading import ReadOptions
+from shardmill.options.writing import Compression
 from shardmill.schema import types
 from shardmill.schema.layout import Node, lay_out
 from shardmill.schema.model import Schema
 from shardmill.storage import files
-from shardmill.tensorflow.payloads import payloads
 
 TO_THE_END = -1
 
@@ -41,54 +42,45 @@ class Share(NamedTuple):
     record_bytes: int | None  # on disk, on average
 
 
-def find(spec: ReadSpec, split: str | None, worker: int, workers: int) -> Share:
-    paths = [files.absolute(path) for path in spec.input]
-    sources = discover(paths, None, spec.input_manifest).entries
-    if (format := common_format(sources)) != "tfrecord":
-        remedy = "Convert it first, with `shardmill convert`."
-        raise UsageError(f"it is {format}, and tf.data is given TFRecord only", remedy, path=sources[0].file.path)
-    sources = _of_split(sources, split, paths)
-    schema = local.settle(open_input(spec), Progress())
-    _check_layouts(sources, schema)
-    folders = {source.folders: source for source in sources}
-    prefixes = {values: _prefix(source, schema) for values, source in folders.items()}
-    foreign = [source.file for source in sources if source.manifest is None]
+def find(spec: ReadOptions, split: str | None, worker: int, workers: int) -> Share:
+    source = open_source(spec)
+    if not source.format.has_records:
+        cause = f"it is {source.format.name}, and tf.data is given TFRecord only"
+        raise UsageError(cause, "Convert it first, with `shardmill convert`.", path=source.entries[0].file.path)
+    entries = _of_one_split(source.entries, split, [files.absolute(path) for path in spec.input])
+    schema = local.settle(source)
+    _check_layouts(entries, schema)
+    folders = {entry.folders: entry for entry in entries}
+    prefixes = {values: _prefix(entry, schema) for values, entry in folders.items()}
+    foreign = [entry.file for entry in entries if entry.manifest is None]
     detected = dict(zip(foreign, files.in_parallel(compression_of, foreign), strict=True))
     selections = [
         Selection(
             each.file.path, each.manifest.compression if each.manifest else detected[each.file], prefixes[each.folders]
         )
-        for each in sources
+        for each in entries
     ]
     if foreign:
         return Share(schema, _uncounted_share(selections, worker, workers), None, None)
-    counts = [source.stored.records for source in sources if source.stored]
+    counts = [entry.stored.records for entry in entries if entry.stored]
     total = sum(counts)
     start, stop = total * worker // workers, total * (worker + 1) // workers
-    size = sum(source.file.size for source in sources) // max(total, 1)
+    size = sum(entry.file.size for entry in entries) // max(total, 1)
     return Share(schema, list(_between(selections, counts, start, stop)), stop - start, size)
 
 
-def _split_of(source: InputFile) -> str | None:
-    return source.stored.split if source.stored else None
-
-
-def _of_split(sources: list[InputFile], split: str | None, paths: list[str]) -> list[InputFile]:
-    known = list({name: None for source in sources if source.manifest for name in source.manifest.splits})
+def _of_one_split(entries: list[InputFile], split: str | None, paths: list[str]) -> list[InputFile]:
+    """A trainer must never get training and test rows together, so a dataset with splits needs one chosen."""
     if split is None:
-        first, *others = {_split_of(source) for source in sources}
+        first, *others = {entry.split for entry in entries}
         is_named_by_path = not others and all(first in path.split("/") for path in paths)
-        if known and not is_named_by_path:
+        if (known := split_names(entries)) and not is_named_by_path:
             raise UsageError(f"the dataset has the splits {listing(known)}", f"Choose one, as in split={known[0]!r}.")
-        return sources
-    if split not in known:
-        remedy = did_you_mean(split, known) or "It has none, so leave out `split`."
-        raise UsageError(f"the dataset has no split {split!r}", remedy)
-    for source in sources:
-        if _split_of(source) is None:
-            cause = "it belongs to no split, unlike the other files"
-            raise UsageError(cause, "Load it apart from them.", path=source.file.path)
-    return [source for source in sources if _split_of(source) == split]
+        return entries
+    chosen = of_split(entries, split)
+    if loose := [entry.file.path for entry in entries if entry.split is None]:
+        raise UsageError("it belongs to no split, unlike the other files", "Load it apart from them.", path=loose[0])
+    return chosen
 
 
 def _between(selections: list[Selection], counts: list[int], start: int, stop: int) -> Iterator[Selection]:
@@ -111,8 +103,8 @@ def _uncounted_share(selections: list[Selection], worker: int, workers: int) -> 
     return selections[worker:whole:workers] + rest
 
 
-def _prefix(source: InputFile, schema: Schema) -> bytes:
-    texts, givers = dict(source.folders), schema.sources()
+def _prefix(entry: InputFile, schema: Schema) -> bytes:
+    texts, givers = dict(entry.folders), schema.sources()
     features = {givers[column]: schema.features[givers[column]] for column in texts if column in givers}
     features = {name: feature for name, feature in features.items() if not feature.pack}
     if not features or schema.record == "bytes":
@@ -140,11 +132,11 @@ def _layout(schema: Schema) -> dict[tuple[str, bool], str]:
     }
 
 
-def _check_layouts(sources: list[InputFile], schema: Schema) -> None:
+def _check_layouts(entries: list[InputFile], schema: Schema) -> None:
     """Shardmill's own readers cast each dataset to the common schema. TensorFlow takes the values as they lie."""
     wanted = {} if schema.record == "bytes" else _layout(schema)
-    for source in {id(source.manifest): source for source in sources}.values():
-        stored = _layout(source.manifest.schema) if source.manifest and source.manifest.schema != schema else {}
+    for entry in {id(entry.manifest): entry for entry in entries}.values():
+        stored = _layout(entry.manifest.schema) if entry.manifest and entry.manifest.schema != schema else {}
         for (key, in_steps), spelling in stored.items():
             is_moved = (key, not in_steps) in wanted.keys() - stored.keys() and (key, in_steps) not in wanted
             if is_moved or wanted.get((key, in_steps), spelling) != spelling:
@@ -152,6 +144,17 @@ def _check_layouts(sources: list[InputFile], schema: Schema) -> None:
                 raise SchemaError(
                     f"it is stored as {spelling}, but would be parsed as {asked}",
                     "Write the data again under one schema, with `shardmill convert`.",
-                    path=source.file.path,
+                    path=entry.file.path,
                     column=key,
                 )
+
+
+@cache
+def _unframer() -> Codec:
+    return Codec(PAYLOADS)
+
+
+def payloads(codec: Codec, batch: pa.RecordBatch) -> NDArray[Any]:
+    """The batch's rows as the serialised Examples that a framework parses."""
+    found: NDArray[Any] = _unframer().decode(codec.encode(batch))[0].to_numpy(zero_copy_only=False)
+    return found

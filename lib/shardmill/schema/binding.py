@@ -43,7 +43,7 @@ def bind(schema: Schema, found: Schema, path: str | None) -> Binding:
             if len(columns) != 1:
                 raise SchemaError(
                     f"feature {name!r} counts fields, but the input has several columns",
-                    "Read it as lines with --from text, or name the column with `from`.",
+                    "Read it as lines with `--from text`, or name the column with `from`.",
                     path=path,
                 )
             feature = feature.changed(**{"from": next(iter(columns))})

@@ -17,12 +17,8 @@ from pyspark.errors import PySparkException
 from pyspark.sql import DataFrame, SparkSession
 
 from shardmill.errors import ShardmillError, UsageError, needs_extra
-from shardmill.job import remote, stages
-from shardmill.job.destination import Outcome, Run
-from shardmill.job.progress import Progress
-from shardmill.job.spec import JobSpec, cores
-from shardmill.job.stages import MapTasks, Stage
-from shardmill.job.stats.spec import StatsSpec
+from shardmill.job.engine import Answer, Program, Progress, Runner, Work, drive, remote
+from shardmill.options.commands import EngineOptions, cores
 
 with needs_extra("spark"):
     import pandas  # noqa: F401  (mapInArrow needs it, and says so only once a session has started)
@@ -33,32 +29,26 @@ RESULTS = "index long, result binary"
 _MOST_TASKS_JOINED = 8
 
 
-def run_job(run: Run, progress: Progress) -> Outcome:
-    job = stages.plan(run)
-    with _session(run.spec) as spark:
-        return stages.run_stages(job, mapper(spark, run.staging, progress))
+def run(program: Program[Any, Answer], progress: Progress) -> Answer:
+    state = program.start()
+    with _session(program.options) as spark:
+        return program.finish(drive(state, program.stages, runner(spark, program.staging, progress)))
 
 
-@contextmanager
-def mapping(spec: StatsSpec, progress: Progress) -> Iterator[MapTasks]:
-    with _session(spec) as spark:
-        yield mapper(spark, None, progress)
-
-
-def mapper(spark: SparkSession, staging: str | None, progress: Progress) -> MapTasks:
-    def map_stage(stage: Stage, shared: Any, tasks: list[Any]) -> list[Any]:
-        progress.begin(stage.name, None)
-        work = partial(_run_tasks, stage.name, staging, pickle.dumps(shared), list(map(pickle.dumps, tasks)))
+def runner(spark: SparkSession, staging: str | None, progress: Progress) -> Runner:
+    def run_tasks(stage: str, work: Work[Any, Any]) -> list[Any]:
+        progress.begin(stage, None)
+        each = partial(_run_tasks, staging, pickle.dumps(work.run), list(map(pickle.dumps, work.tasks)))
         try:
-            return collect(indices(spark, len(tasks)).mapInArrow(work, RESULTS))
+            return collect(indices(spark, len(work.tasks)).mapInArrow(each, RESULTS))
         except (PySparkException, Py4JJavaError) as error:
             lines = [line for line in str(error).strip().splitlines() if not line.startswith("\t")]
             raise ShardmillError(
-                f"Spark could not run the {stage.name} stage: {lines[1 if isinstance(error, Py4JJavaError) else -1]}",
+                f"Spark could not run the {stage} stage: {lines[1 if isinstance(error, Py4JJavaError) else -1]}",
                 "Check that each executor's Python has Shardmill, and see Spark's log.",
             ) from error
 
-    return map_stage
+    return run_tasks
 
 
 def indices(spark: SparkSession, count: int) -> DataFrame:
@@ -76,15 +66,15 @@ def collect(results: DataFrame) -> list[Any]:
 
 
 def _run_tasks(
-    stage: str, staging: str | None, shared: bytes, tasks: list[bytes], batches: Iterator[pa.RecordBatch]
+    staging: str | None, call: bytes, tasks: list[bytes], batches: Iterator[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
     for batch in batches:
-        results = [remote.run_task(stage, staging, shared, tasks[index]) for index in batch["id"].to_pylist()]
+        results = [remote.run_task(staging, call, tasks[index]) for index in batch["id"].to_pylist()]
         yield pa.record_batch([batch["id"], pa.array(results, pa.binary())], ["index", "result"])
 
 
 @contextmanager
-def _session(spec: JobSpec | StatsSpec) -> Iterator[SparkSession]:
+def _session(spec: EngineOptions) -> Iterator[SparkSession]:
     """The active session, or else one for the length of the job or of the submitted application."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     parser.add_argument("--master")
@@ -94,7 +84,7 @@ def _session(spec: JobSpec | StatsSpec) -> Iterator[SparkSession]:
     except argparse.ArgumentError as error:
         given, unknown = argparse.Namespace(conf=[]), [str(error.argument_name)]
     if wrong := unknown + [setting for setting in given.conf if "=" not in setting]:
-        raise UsageError(f"Spark does not take {wrong[0]!r} here", "Pass --master URL and --conf KEY=VALUE.")
+        raise UsageError(f"Spark does not take {wrong[0]!r} here", "Pass '--master URL' and '--conf KEY=VALUE'.")
     if (active := SparkSession.getActiveSession()) is not None:
         if spec.engine_args:
             raise UsageError("a Spark session is already active", "Configure it, and pass no engine arguments.")

@@ -3,37 +3,42 @@
 import pickle
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Literal, Unpack
 
 import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql.types import StructType
 
-from shardmill.api import reported
 from shardmill.dataset.manifest import Manifest
 from shardmill.errors import UsageError
-from shardmill.job import remote, stages, streams
-from shardmill.job.converting import Writing
-from shardmill.job.engines import tidied
-from shardmill.job.progress import Progress
-from shardmill.job.source import joined
+from shardmill.job.engine import JobSpec, Progress, ReadSpec, Writing, joined, remote, streams, tidied
+from shardmill.options.base import documented
+from shardmill.options.keywords import JobKeywords, Path, ReadKeywords, SchemaLike
 from shardmill.spark import engine
 from shardmill.spark.columns import Outgoing
 from shardmill.spark.plans import PartitionReader, ReadPlan, WritePlan, partition_id, write_partition
 
 
-def write_tfrecords(df: DataFrame, path: Any, *, vectors: str = "dense", **options: Any) -> Manifest:
-    """Write a DataFrame, which is computed once and not shuffled. The options are the command line's.
+@documented(JobSpec, "input", "output")
+def write_tfrecords(
+    df: DataFrame, path: Path, *, vectors: Literal["dense", "sparse"] = "dense", **options: Unpack[JobKeywords]
+) -> Manifest:
+    """Write a DataFrame as TFRecord shards, and return their manifest.
 
-    `vectors="sparse"` stores ML vectors as their indices and values, instead of as flat lists.
+    Args:
+        df: The rows. They are computed once, and are not shuffled.
+        path: The dataset's folder.
+        vectors: "dense" stores ML vectors as flat lists, and "sparse" as their indices and values.
     """
     with tidied(streams.stream_run(path, options)) as run:
-        plan = WritePlan(run, df.schema, vectors, keeps_partitions=True)
-        if plan.job.outcome is None:
+        plan, receipts = WritePlan(run, df.schema, vectors, keeps_partitions=True), []
+        if not plan.job.has_ended:
             # Only the attempt that Spark accepts returns a receipt, so retries add no rows.
-            receipts = engine.collect(df.mapInArrow(partial(_write, plan.job.shared, plan.outgoing), engine.RESULTS))
-            plan.job.advance(stages.WRITE, receipts)
-        map_tasks = engine.mapper(df.sparkSession, run.staging, Progress())
-        return reported(stages.run_stages(plan.job, map_tasks))
+            written = df.mapInArrow(partial(_write, plan.job.writing, plan.outgoing), engine.RESULTS)
+            receipts = engine.collect(written)
+        return streams.finish_stream(
+            plan.job, receipts, engine.runner(df.sparkSession, run.staging, Progress())
+        ).logged()
 
 
 def _write(writing: Writing, outgoing: Outgoing, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
@@ -41,9 +46,24 @@ def _write(writing: Writing, outgoing: Outgoing, batches: Iterator[pa.RecordBatc
     yield pa.record_batch({"index": [partition_id()], "result": [result]})
 
 
-def read_tfrecords(spark: SparkSession, path: Any, columns: Sequence[str] | None = None, **options: Any) -> DataFrame:
-    """Read TFRecord files, ours or anyone's. `schema` may also be a StructType."""
-    plan = ReadPlan({"input": path, "from": "tfrecord", **options}, columns, engine.mapper(spark, None, Progress()))
+@documented(ReadSpec, "input")
+def read_tfrecords(
+    spark: SparkSession,
+    path: Path | Sequence[Path],
+    columns: Sequence[str] | None = None,
+    *,
+    schema: SchemaLike | StructType | None = None,
+    **options: Unpack[ReadKeywords],
+) -> DataFrame:
+    """Read TFRecord files, ours or anyone's, as a DataFrame.
+
+    Args:
+        spark: The session.
+        path: A file, a folder or a glob, or several.
+        columns: The columns to read. Default: all.
+        schema: A Schema, a schema file or a StructType. Default: the manifest's, else inferred.
+    """
+    plan = ReadPlan({"input": path, **options}, schema, columns, engine.runner(spark, None, Progress()))
     work = partial(_read, plan.reader, list(map(pickle.dumps, plan.tasks)))
     return engine.indices(spark, len(plan.tasks)).mapInArrow(work, plan.struct)
 
@@ -55,7 +75,11 @@ def _read(reader: PartitionReader, tasks: list[bytes], batches: Iterator[pa.Reco
 
 
 def register(spark: SparkSession) -> None:
-    """Make `format("tfrecord")` Shardmill's, in this session."""
+    """Make `format("tfrecord")` Shardmill's.
+
+    Args:
+        spark: The session in which to do so.
+    """
     try:
         from shardmill.spark.source import TFRecordSource
     except ModuleNotFoundError as error:

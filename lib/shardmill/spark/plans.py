@@ -9,14 +9,22 @@ from pyspark import TaskContext
 from pyspark.sql.types import StructType
 
 from shardmill.errors import SchemaError, UsageError, did_you_mean
-from shardmill.formats.tfrecord.reader import TFRecordReader
-from shardmill.job import stages, streams
-from shardmill.job.converting import Writing
-from shardmill.job.destination import Destination, Run
-from shardmill.job.resume import Receipt
-from shardmill.job.source import ReadTask, Source, Tables, open_input, read_tasks
-from shardmill.job.spec import ReadSpec
-from shardmill.job.stages import MapTasks
+from shardmill.formats import RECORDS
+from shardmill.job.engine import (
+    Destination,
+    ReadSpec,
+    ReadTask,
+    Receipt,
+    Run,
+    Runner,
+    Source,
+    Tables,
+    Writing,
+    open_source,
+    read_tasks,
+    settle,
+    streams,
+)
 from shardmill.schema.model import Feature, Schema
 from shardmill.spark.columns import Incoming, Outgoing, stored_field, struct_for
 
@@ -27,7 +35,7 @@ class WritePlan:
             raise UsageError(f"vectors: {vectors!r} is not allowed", "Choose dense or sparse.")
         self.outgoing = Outgoing(struct, densifies=vectors == "dense", flags_sparse=run.spec.given_schema is None)
         self.job = streams.stream_job(Destination.open(run), self.outgoing.schema, keeps_partitions=keeps_partitions)
-        if self.job.outcome is None:
+        if not self.job.has_ended:
             changed = self.job.manifest.before_steps
             described = {name: each for name, each in self.outgoing.spark_fields.items() if name not in changed}
             self.job.manifest = replace(self.job.manifest, spark_fields=described)
@@ -51,14 +59,14 @@ class PartitionReader:
 
 
 class ReadPlan:
-    """The `schema` option may also be a StructType, which then is the DataFrame's."""
+    """The `given` schema may also be a StructType, which then is the DataFrame's."""
 
-    def __init__(self, options: dict[str, Any], columns: Sequence[str] | None, map_tasks: MapTasks) -> None:
-        asked = options.get("schema") if isinstance(options.get("schema"), StructType) else None
-        source = open_input(ReadSpec.of(**options | ({"schema": None} if asked is not None else {})))
+    def __init__(self, options: dict[str, Any], given: Any, columns: Sequence[str] | None, runner: Runner) -> None:
+        asked = given if isinstance(given, StructType) else None
+        source = open_source(ReadSpec.of(**{"from": RECORDS.name, **options}, schema=given if asked is None else None))
         if asked is not None:
             source.schema = _schema_for(asked, source)
-        schema = stages.settle(source, map_tasks)
+        schema = settle(source, runner)
         table = schema.to_arrow()
         described = {name: each for manifest in source.manifests for name, each in manifest.spark_fields.items()}
         self.struct = struct_for(table, described) if asked is None else asked
@@ -78,7 +86,7 @@ def _schema_for(struct: StructType, source: Source) -> Schema:
     features = {field.name: Feature.from_arrow(stored_field(field)).changed(if_missing="absent") for field in struct}
     if record == "bytes":
         return Schema.of(features, record=record)
-    keys = source.reader.keys_seen(source.sections) if isinstance(source.reader, TFRecordReader) else {}
+    keys = source.reader.keys_seen(source.sections)
     for name, feature in features.items():
         is_nested = len(feature.shape or ()) > 1 and record == "sequence_example"
         if (name, False) not in keys and ((name, True) in keys or is_nested):

@@ -19,13 +19,9 @@ from pyspark.sql.types import StructType
 
 from shardmill.dataset import commit, cutting
 from shardmill.errors import UsageError, did_you_mean
-from shardmill.job import local, stages, streams
-from shardmill.job.engines import tidied
-from shardmill.job.preparing import weigh_splits
-from shardmill.job.progress import Progress
-from shardmill.job.resume import Receipt
-from shardmill.job.source import joined
-from shardmill.job.spec import JobSpec, ReadSpec, cores
+from shardmill.job.engine import JobSpec, ReadSpec, Receipt, joined, local, streams, tidied, weight_of
+from shardmill.options.base import Options
+from shardmill.options.commands import cores
 from shardmill.spark.plans import ReadPlan, WritePlan, write_partition
 
 _PARTITION_BYTES = 128 << 20  # as in Spark's own file sources
@@ -39,9 +35,9 @@ _CODECS = {
 _JARS_PAYLOADS = {"record": "bytes", "features": {"byteArray": "binary"}}
 
 
-def _options(given: Mapping[str, str], spec: type[ReadSpec], *own: str) -> dict[str, Any]:
+def _options(given: Mapping[str, str], spec: type[Options], *own: str) -> dict[str, Any]:
     """Spark's options ignore case, so `shardSize` is `shard_size`."""
-    names = [*(field.alias or name for name, field in spec.model_fields.items()), *own, "path", "paths", "codec"]
+    names = [*(option.name for option in spec.described()), *own, "path", "paths", "codec"]
     known = {name.replace("_", ""): name for name in names}
     options: dict[str, Any] = {}
     for key, value in given.items():
@@ -67,10 +63,11 @@ class TFRecordSource(DataSource):
         options.pop("compression", None)  # the content tells it
         paths = [*json.loads(options.pop("paths", "[]")), *filter(None, [options.pop("path", None)])]
         columns = [name.strip() for name in options.pop("columns").split(",")] if "columns" in options else None
+        schema: Any = options.pop("schema", None)
         if asked is not None or options.get("record_type") == "bytes":
-            options["schema"] = _JARS_PAYLOADS if asked is None else asked
+            schema = _JARS_PAYLOADS if asked is None else asked
         # There is no session here, so any survey runs on the driver's cores.
-        return ReadPlan({"input": paths, "from": "tfrecord", **options}, columns, local.mapper(None, Progress()))
+        return ReadPlan({"input": paths, **options}, schema, columns, local.in_threads(None))
 
     def schema(self) -> StructType:
         self._plan = self._read_plan(None)
@@ -93,7 +90,7 @@ class _Reader(DataSourceReader):
 
     def partitions(self) -> Sequence[InputPartition]:
         # Spark takes longer over a task than decoding a small one does. A data source is not told its cluster's size.
-        sizes = np.array([weigh_splits(task.sections) + 1 for task in self._tasks], np.int64)
+        sizes = np.array([weight_of(task.sections) + 1 for task in self._tasks], np.int64)
         count = min(max(cores(), int(sizes.sum()) // _PARTITION_BYTES), len(sizes))
         cuts = cutting.even_cuts(sizes, count).tolist() if count else []
         return [InputPartition(joined(self._tasks[first:stop])) for first, stop in pairwise(cuts)]
@@ -114,13 +111,13 @@ class _Writer(DataSourceArrowWriter):
 
     def write(self, iterator: Iterator[pa.RecordBatch]) -> WriterCommitMessage:
         job = self._plan.job
-        return _Message(Receipt([]) if job.outcome else write_partition(job.shared, self._plan.outgoing, iterator))
+        return _Message(Receipt([]) if job.outcome else write_partition(job.writing, self._plan.outgoing, iterator))
 
     def commit(self, messages: list[WriterCommitMessage | None]) -> None:
         job = self._plan.job
         with tidied(job.run):
-            job.advance(stages.WRITE, [message.receipt for message in messages if isinstance(message, _Message)])
-            stages.run_stages(job, local.mapper(job.run.spec.workers, Progress()))
+            receipts = [message.receipt for message in messages if isinstance(message, _Message)]
+            streams.finish_stream(job, receipts, local.in_threads(job.run.spec.workers))
 
     def abort(self, messages: list[WriterCommitMessage | None]) -> None:
         run = self._plan.job.run

@@ -1,9 +1,10 @@
-"""What every step takes and gives."""
+"""What every step takes, gives and declares."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container
+from collections import Counter
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -14,21 +15,30 @@ from shardmill.arrays import Ints, Mask
 from shardmill.arrays.plain import to_plain
 from shardmill.cells import spelling
 from shardmill.cells.casting import cast, spell_cells
+from shardmill.codec import Codec
 from shardmill.codec.features import Conversion
+from shardmill.codec.records import Block
 from shardmill.errors import DataError, SchemaError, did_you_mean, in_column
+from shardmill.options.commands import ConvertOptions
 from shardmill.schema import types
 from shardmill.schema.model import Feature, Schema
+
+MOST_VALUES = 5_000_000
+_FEWEST_HELD = 1 << 16
 
 
 @dataclass(frozen=True)
 class Rows:
+    """A batch on its way through the steps."""
+
     batch: pa.RecordBatch  # or a block, where records are copied as they are
-    numbers: Ints  # each row's in the input, from which any chance of its is drawn
+    numbers: Ints  # each row's number in the input, which also seeds any random choice about it
     path: str | None = None
     split_names: tuple[str, ...] = ()
     splits: Ints | None = None  # each row's, as an index into the names
     is_traceable: bool = True  # whether the numbers still say where in the input the rows are
     counts: dict[str, int] = field(default_factory=dict)  # of the last step
+    encoded: list[Block] | None = None  # their records, where the last step had to make those anyway
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -50,26 +60,82 @@ class Rows:
         return replace(self, batch=self.batch.set_column(index, name, values))
 
     def in_split(self, names: Container[str | None]) -> Mask:
-        """Without splits, every row is in any."""
+        """Which rows lie in one of these splits. Where there are no splits, all do."""
         if self.splits is None:
             return np.ones(len(self), bool)
         return np.array([each in names for each in self.split_names], bool)[self.splits]
 
 
-class Step(ABC):
-    """Instances are pickled to workers. `apply` keeps no state, as a batch with a bad row is halved and tried again."""
+@dataclass
+class Context:
+    """What a step may know when it is made. The chain brings it up to date after each step."""
 
-    needs_training = False  # whether what it does depends on which split is for training
+    options: ConvertOptions
+    schema: Schema  # of the rows that the step takes
+    input_splits: Mapping[str, str]  # each input file's split, where the output keeps them
+    saved: Callable[[str], str | None]  # gives the path of a side file that the dataset already has
+    first_rows: Callable[[], Rows]  # reads the input's start, through the steps so far
+    written: Callable[[], Schema]  # gives `schema` without the columns that only steer steps
+    training: tuple[str, ...] = ()  # the names that the training split may have
+
+
+class Regrouper(Protocol):
+    """Makes new rows out of one task's rows, holding some back from batch to batch."""
+
+    counts: Counter[str]
+
+    def add(self, rows: Rows) -> Iterator[Rows]: ...
+
+    def finish(self) -> Iterator[Rows]: ...
+
+
+class Step:
+    """One change to the rows. It is pickled to workers, and declares all that a job must know about it."""
+
+    is_filter = False  # it leaves rows out, which the manifest counts
+    is_slow = False  # it costs far more time and memory than encoding does
+    most_rows = 2**62  # in one batch
+    only_routes = False  # it does no more than choose each row's split
+    keeps_records = False  # it does not even look at the rows, so records can be copied undecoded
+    sees_helpers = True  # it comes before the columns that only steer steps are dropped
+    needs_training = False  # what it does depends on which split is for training
+    follows_tally = False  # the values that steps learn from are counted before it
+    split_names: tuple[str, ...] | None = None  # if it chooses splits, those that are known before any row is read
+    regrouper: Callable[[], Regrouper] | None = None  # for a last step that works across batches, in place of `apply`
 
     def __init__(self, schema: Schema, **settings: Any) -> None:
         self.schema = schema  # of the rows that it gives
         self.settings = settings  # for the manifest
+        self.notes: list[str] = []  # for the summary
 
-    @abstractmethod
-    def apply(self, rows: Rows) -> Rows: ...
+    @classmethod
+    def made(cls, context: Context) -> Iterator["Step"]:
+        """The steps of this kind that the options ask for."""
+        raise NotImplementedError
+
+    @classmethod
+    def consulted(cls, options: ConvertOptions) -> Iterable[str | None]:
+        """The columns that steer it. They are read even where the schema leaves them out of the records."""
+        return ()
+
+    @classmethod
+    def may_learn(cls, options: ConvertOptions) -> bool:
+        """Whether it must see all the training rows first, unless the dataset has saved what it learnt."""
+        return False
+
+    @classmethod
+    def needs_row_numbers(cls, options: ConvertOptions) -> bool:
+        return False
+
+    def apply(self, rows: Rows) -> Rows:
+        """It must keep no state, as a batch with a bad row is halved and tried again."""
+        return rows
+
+    def precede(self, codec: Codec) -> None:
+        """The last step is told the codec that will encode its rows."""
 
     def side_files(self) -> dict[str, bytes]:
-        """What is saved beside the data."""
+        """The files that are saved beside the data, by name."""
         return {}
 
 
@@ -141,7 +207,7 @@ class Replacing(Step):
 
 
 def with_leaves(array: pa.Array, change: Callable[[pa.Array], pa.Array]) -> pa.Array:
-    """A plain array with its scalars changed."""
+    """Apply `change` to the scalars of a plain array, and keep its lists and structs around them."""
     type_, valid = array.type, arrays.valid_mask(array)
     if isinstance(type_, pa.StructType):
         fields = [with_leaves(each, change) for each in array.flatten()]
@@ -166,28 +232,27 @@ def as_keys(values: pa.Array) -> pa.Array:
     return values.cast(pa.large_binary())
 
 
-MOST_VALUES = 5_000_000
-_FEWEST_HELD = 1 << 16
-
-
-class Learning(Step):
+class Learning(Step, ABC):
     """A step that may have to see all the training rows first."""
 
     is_ready = False
+    follows_tally = True
 
     @abstractmethod
     def seen(self, rows: Rows) -> pa.Array:
-        """The values to count, as keys."""
+        """The values to count in these rows, as `as_keys` spells them."""
 
     @abstractmethod
     def learn(self, values: pa.Array, counts: list[int]) -> None:
-        """The commonest come first."""
+        """Take the distinct values and how often each occurs, with the commonest first."""
 
     @abstractmethod
     def too_many(self) -> DataError: ...
 
 
 class Tally:
+    """Counts how often each value occurs in the training rows, for a step that learns."""
+
     def __init__(self, step: Learning) -> None:
         self._step = step
         self._parts = [pa.table({"values": pa.nulls(0, pa.large_binary()), "counts": pa.nulls(0, pa.int64())})]

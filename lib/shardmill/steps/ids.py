@@ -1,7 +1,7 @@
 """Values to integer ids: by a vocabulary, or by a hash."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from urllib.parse import quote
 
 import numpy as np
@@ -14,18 +14,26 @@ from shardmill.arrays.lookup import Lookup
 from shardmill.cells import spelling
 from shardmill.cells.casting import cast
 from shardmill.errors import DataError, SchemaError, excerpt, in_column
+from shardmill.options.commands import ConvertOptions
 from shardmill.schema import types
 from shardmill.schema.model import Schema
-from shardmill.steps.base import MOST_VALUES, Learning, Replacing, Rows, as_keys
+from shardmill.steps.base import MOST_VALUES, Context, Learning, Replacing, Rows, Step, as_keys
 from shardmill.storage import files
 
 UNKNOWN = 0
 
 
 class HashBuckets(Replacing):
+    sees_helpers = False
+
     def __init__(self, schema: Schema, name: str, buckets: int) -> None:
         super().__init__(schema, name, "--hash-buckets", step="hash_buckets", buckets=buckets)
         self.becomes("int64")
+
+    @classmethod
+    def made(cls, context: Context) -> Iterator[Step]:
+        for name, buckets in context.options.hash_buckets.items():
+            yield cls(context.schema, name, buckets)
 
     def apply(self, rows: Rows) -> Rows:
         def bucketed(values: pa.Array) -> pa.Array:
@@ -38,11 +46,30 @@ class HashBuckets(Replacing):
 class Vocabulary(Replacing, Learning):
     """The first word has the id 1, and any other value 0, as in Keras's StringLookup."""
 
+    sees_helpers = False
+
     def __init__(self, schema: Schema, name: str, most: int | None) -> None:
         super().__init__(schema, name, "--vocabulary", step="vocabulary")
         self.becomes("int64")
         self._most = most
         self.file_name = f"vocabulary-{quote(self.name, safe='')}.json"
+
+    @classmethod
+    def made(cls, context: Context) -> Iterator[Step]:
+        for name, given in context.options.vocabulary.items():
+            step = cls(context.schema, name, given if isinstance(given, int) else None)
+            listed = read_words(given) if isinstance(given, str) else list(given) if isinstance(given, tuple) else None
+            path = context.saved(step.file_name)  # an append keeps the dataset's ids
+            words = read_words(path) if path else listed
+            if listed not in (None, words):
+                raise SchemaError("the dataset has another vocabulary for it", f"Give {path}, or no list.", column=name)
+            if words is not None:
+                step.use(words)
+            yield step
+
+    @classmethod
+    def may_learn(cls, options: ConvertOptions) -> bool:
+        return any(isinstance(given, int | None) for given in options.vocabulary.values())
 
     def use(self, words: Sequence[str]) -> None:
         if len(set(words)) < len(words):

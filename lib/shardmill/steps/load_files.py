@@ -1,6 +1,7 @@
 """A column of paths to the bytes of those files."""
 
 import posixpath
+from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -9,7 +10,7 @@ from shardmill import arrays
 from shardmill.errors import BatchTooLongError, DataError, SchemaError, excerpt
 from shardmill.schema import types
 from shardmill.schema.model import Schema
-from shardmill.steps.base import Replacing, Rows
+from shardmill.steps.base import Context, Replacing, Rows, Step
 from shardmill.storage import files
 
 _BATCH_BYTES = 64 << 20
@@ -18,12 +19,20 @@ _BATCH_BYTES = 64 << 20
 class LoadFiles(Replacing):
     """Data must not be able to pull any file on a worker into a dataset, so a path has to stay under one folder."""
 
+    is_slow = True
+    most_rows = 256
+
     def __init__(self, schema: Schema, name: str, root: str | None, default_root: str) -> None:
         super().__init__(schema, name, "--load-files", step="load_files")
         if not (types.is_text(self.element) or self.element == pa.null()):
             raise SchemaError("--load-files names it, but it holds no text", "Declare it as string.", column=name)
         self.becomes("large_binary")
         self._root, self._default_root = root, default_root
+
+    @classmethod
+    def made(cls, context: Context) -> Iterator[Step]:
+        for name in context.options.load_files:
+            yield cls(context.schema, name, context.options.files_root, files.absolute("."))
 
     def apply(self, rows: Rows) -> Rows:
         root = self._root or (files.parent(rows.path) if rows.path else self._default_root)

@@ -10,7 +10,7 @@ from shardmill.cells.casting import cast
 from shardmill.errors import SchemaError, in_column
 from shardmill.options.steps import EVERY
 from shardmill.schema.model import Schema
-from shardmill.steps.base import Column, Rows, Step, with_leaves
+from shardmill.steps.base import Column, Context, Rows, Step, with_leaves
 
 
 def _has_floats(type_: pa.DataType) -> bool:
@@ -19,7 +19,7 @@ def _has_floats(type_: pa.DataType) -> bool:
 
 
 def _columns(schema: Schema, name: str) -> Iterator[Column]:
-    """A packed feature has several."""
+    """The columns with floats that a rule's name stands for. A packed feature has several."""
     if name == EVERY:
         named = list(schema.givers())
     else:
@@ -38,6 +38,11 @@ class NonFinite(Step):
             chosen |= {column.name: (column, rules[name]) for column in columns}
         self._rules = [(column, "0" if rule == "fill" else rule) for column, rule in chosen.values() if rule != "keep"]
 
+    @classmethod
+    def made(cls, context: Context) -> Iterator[Step]:
+        if context.options.non_finite:
+            yield cls(context.schema, context.options.non_finite)
+
     def apply(self, rows: Rows) -> Rows:
         filled = 0
 
@@ -53,7 +58,7 @@ class NonFinite(Step):
                 arrays.refuse(
                     is_wrong.to_numpy(zero_copy_only=False),
                     lambda row: f"it holds {wide[row]}, which --non-finite refuses",
-                    "Mend it, give a number to fill in, or pass --on-bad-rows quarantine.",
+                    "Mend it, give a number to fill in, or pass `--on-bad-rows quarantine`.",
                 )
             filled += is_wrong.true_count
             return cast(pc.if_else(is_wrong, pa.scalar(float(rule), wide.type), wide), values.type)

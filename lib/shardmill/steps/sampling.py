@@ -1,6 +1,6 @@
 """Steps that keep training rows by chance. A row's chance comes from the seed and its number in the input."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,8 +9,9 @@ import pyarrow.compute as pc
 
 from shardmill.arrays import hashing
 from shardmill.errors import DataError, listing
+from shardmill.options.commands import ConvertOptions
 from shardmill.schema.model import Schema
-from shardmill.steps.base import Column, Learning, Rows, Step, as_keys
+from shardmill.steps.base import Column, Context, Learning, Rows, Step, as_keys
 
 _MOST_CLASSES = 100_000
 
@@ -21,11 +22,20 @@ def _thinned(rows: Rows, chances: Any, training: tuple[str, ...], salt: str) -> 
 
 
 class Sample(Step):
-    needs_training = True
+    is_filter = needs_training = follows_tally = True
 
     def __init__(self, schema: Schema, share: float, training: tuple[str, ...], seed: int) -> None:
         super().__init__(schema, step="sample", share=share, seed=seed)
         self._training = training
+
+    @classmethod
+    def made(cls, context: Context) -> Iterator[Step]:
+        if share := context.options.sample:
+            yield cls(context.schema, share, context.training, context.options.seed)
+
+    @classmethod
+    def needs_row_numbers(cls, options: ConvertOptions) -> bool:
+        return options.sample is not None
 
     def apply(self, rows: Rows) -> Rows:
         return _thinned(rows, self.settings["share"], self._training, f"sample {self.settings['seed']}")
@@ -34,11 +44,28 @@ class Sample(Step):
 class Rebalance(Learning):
     """The scarcest class, for its share, keeps all its rows. No row is repeated."""
 
+    is_filter = True
+
     def __init__(
         self, schema: Schema, column: str, shares: Mapping[str, float], training: tuple[str, ...], seed: int
     ) -> None:
         super().__init__(schema, step="rebalance", column=column, seed=seed)
         self._column, self._shares, self._training = Column(schema, column, "--rebalance"), shares, training
+
+    @classmethod
+    def made(cls, context: Context) -> Iterator[Step]:
+        if (options := context.options).rebalance:
+            yield cls(context.schema, options.rebalance, options.class_shares, context.training, options.seed)
+
+    @classmethod
+    def consulted(cls, options: ConvertOptions) -> Iterable[str | None]:
+        return [options.rebalance]
+
+    @classmethod
+    def may_learn(cls, options: ConvertOptions) -> bool:
+        return options.rebalance is not None
+
+    needs_row_numbers = may_learn
 
     def seen(self, rows: Rows) -> pa.Array:
         return as_keys(self._column.of(rows))
@@ -52,7 +79,7 @@ class Rebalance(Learning):
             raise self.too_many()
         if values.null_count:
             cause = "some training rows have a null here, and so no class to rebalance"
-            raise DataError(cause, "Leave them out with --where 'COLUMN is not null'.", column=self._column.name)
+            raise DataError(cause, "Leave them out with `--where 'COLUMN is not null'`.", column=self._column.name)
         classes = [value.decode(errors="backslashreplace") for value in values.to_pylist()]
         shares = self._shares or {name: 1 / len(classes) for name in classes}
         if classes and shares.keys() != set(classes):

@@ -1,9 +1,8 @@
 """Which split each row belongs to."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,22 +15,41 @@ from shardmill.arrays.hashing import Hashes
 from shardmill.codec import Codec, records
 from shardmill.codec.records import Block
 from shardmill.errors import DataError, excerpt, in_column
+from shardmill.options.commands import ConvertOptions
 from shardmill.options.steps import MOST_SPLITS, SPLIT_NAME
 from shardmill.schema.model import Schema
-from shardmill.steps.base import Column, Rows, Step, as_keys
+from shardmill.steps.base import Column, Context, Rows, Step, as_keys
 
 BUCKETS = 1_000_000
+_BLOCK_BYTES = 1_000_000
 _BETWEEN, _NULL = b"\x1f", b"\x00"
 
 
 class Splitting(Step):
-    names: tuple[str, ...] = ()  # those that are known before any row is read
+    only_routes = True
+    split_names: tuple[str, ...] = ()
+
+    @classmethod
+    def made(cls, context: Context) -> Iterator[Step]:
+        options, schema = context.options, context.schema
+        if options.split_column:
+            yield ByColumn(schema, options.split_column)
+        elif options.split_by:
+            yield ByKey(schema, options.split, options.split_by)
+        elif options.split:
+            yield ByRecord(schema, options.split, context.written())
+        elif context.input_splits:
+            yield ByFile(schema, context.input_splits)
+
+    @classmethod
+    def consulted(cls, options: ConvertOptions) -> Iterable[str | None]:
+        return [*options.split_by, options.split_column]
 
 
 class _ByHash(Splitting):
     def __init__(self, schema: Schema, shares: Mapping[str, float], **settings: Any) -> None:
         super().__init__(schema, step="split", shares=dict(shares), **settings)
-        self.names = tuple(shares)
+        self.split_names = tuple(shares)
         self._ends = np.round(np.cumsum(list(shares.values()))[:-1] * BUCKETS).astype(np.uint64)
 
     def _of_hashes(self, hashes: Hashes) -> Ints:
@@ -48,7 +66,7 @@ class ByKey(_ByHash):
         keys = (
             pc.binary_join_element_wise(*parts, pa.scalar(_BETWEEN, pa.large_binary())) if len(parts) > 1 else parts[0]
         )
-        return replace(rows, split_names=self.names, splits=self._of_hashes(hashing.of_strings(keys)))
+        return replace(rows, split_names=self.split_names, splits=self._of_hashes(hashing.of_strings(keys)))
 
 
 class ByRecord(_ByHash):
@@ -56,21 +74,18 @@ class ByRecord(_ByHash):
 
     def __init__(self, schema: Schema, shares: Mapping[str, float], written: Schema) -> None:
         super().__init__(schema, shares)
-        self.written = written
+        self._codec = Codec(written)
 
-    @cached_property
-    def _codec(self) -> Codec:
-        return Codec(self.written)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_codec"}
-
-    def of_records(self, block: Block) -> Ints:
-        return self._of_hashes(records.fingerprints(block))
+    def precede(self, codec: Codec) -> None:
+        self._codec = codec  # so the records that are hashed are the very ones to write, and are encoded only once
 
     def apply(self, rows: Rows) -> Rows:
-        splits = [self.of_records(block) for block in self._codec.encode_blocks(rows.batch, 1 << 20)]
-        return replace(rows, split_names=self.names, splits=np.concatenate([np.zeros(0, np.int64), *splits]))
+        blocks, hashes = [], [np.zeros(0, np.uint64)]
+        for block in self._codec.encode_blocks(rows.batch, _BLOCK_BYTES):
+            hashes.append(records.fingerprints(block))
+            blocks.append(Block(pa.py_buffer(block.data.to_pybytes()), block.rows))  # the next block reuses its memory
+        splits = self._of_hashes(np.concatenate(hashes))
+        return replace(rows, split_names=self.split_names, splits=splits, encoded=blocks)
 
 
 class ByColumn(Splitting):
@@ -97,10 +112,12 @@ class ByColumn(Splitting):
 class ByFile(Splitting):
     """The splits that the input already has."""
 
+    keeps_records = True
+
     def __init__(self, schema: Schema, splits: Mapping[str, str]) -> None:
         super().__init__(schema, step="split", by="input")
         self._splits = splits
-        self.names = tuple(dict.fromkeys(splits.values()))
+        self.split_names = tuple(dict.fromkeys(splits.values()))
 
     def apply(self, rows: Rows) -> Rows:
         return replace(rows, split_names=(self._splits[rows.path or ""],), splits=np.zeros(len(rows), np.int64))

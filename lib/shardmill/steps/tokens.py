@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -10,10 +10,11 @@ import pyarrow as pa
 
 from shardmill import arrays
 from shardmill.arrays import hashing
-from shardmill.errors import SchemaError, UsageError, needs_extra
+from shardmill.errors import SchemaError, UsageError, listing, needs_extra
+from shardmill.options.steps import is_json
 from shardmill.schema import types
 from shardmill.schema.model import Schema
-from shardmill.steps.base import Replacing, Rows
+from shardmill.steps.base import Context, Replacing, Rows, Step
 from shardmill.storage import files
 
 TOKENS, SEGMENTS = "tokens", "segment_ids"
@@ -31,9 +32,9 @@ def _library() -> Any:
 
 
 def read_tokenizer(name: str) -> str:
-    """Its whole definition, so that workers need no network and cannot get another version."""
+    """Load a tokenizer's whole definition, so that workers need no network and cannot get another version."""
     library = _library()
-    content = files.read_bytes(name) if name.lower().endswith(".json") else None
+    content = files.read_bytes(name) if is_json(name) else None
     try:
         tokenizer = library.from_pretrained(name) if content is None else library.from_str(content.decode("utf-8-sig"))
         _compiled(definition := str(tokenizer.to_str()))
@@ -49,6 +50,8 @@ def _compiled(definition: str) -> Any:
 
 
 class Tokenize(Replacing):
+    is_slow, sees_helpers = True, False
+
     def __init__(self, schema: Schema, field: str, definition: str, *, is_packed: bool) -> None:
         super().__init__(schema, field, "--text-field", step="tokenize")
         if not (types.is_text(self.element) or self.element == pa.null()) or (self.shape and is_packed):
@@ -57,6 +60,17 @@ class Tokenize(Replacing):
             )
         self.becomes("int32", name=TOKENS, axes=(None,))
         self._definition, self._adds_specials = definition, not is_packed
+
+    @classmethod
+    def made(cls, context: Context) -> Iterator[Step]:
+        if not (options := context.options).tokenizer:
+            return
+        definition, saved = read_tokenizer(options.tokenizer), context.saved(FILE_NAME)
+        if saved and read_tokenizer(saved) != definition:
+            raise SchemaError("the dataset was written with another tokenizer", "Give this one.", path=saved)
+        yield (step := cls(context.schema, options.text_field, definition, is_packed=bool(options.sequence_length)))
+        if options.sequence_length:
+            yield Windows(step, options.sequence_length, options.end_of_text, drops_remainder=options.drop_remainder)
 
     def side_files(self) -> dict[str, bytes]:
         return {FILE_NAME: self._definition.encode()}
@@ -97,19 +111,22 @@ class Tokenize(Replacing):
         return rows.batch.column(self._target)
 
 
-class Windows:
+class Windows(Step):
     """How documents are packed. Each ends with the end-of-text token, and runs on into the next window."""
 
     def __init__(self, tokenize: Tokenize, length: int, end: str | None, *, drops_remainder: bool) -> None:
         self.tokenize, self.length, self.drops_remainder = tokenize, length, drops_remainder
         self.end = tokenize.end_of_text(end)
         feature = {"type": "int32", "shape": [length], "required": True}
-        self.schema = Schema.of({TOKENS: feature, SEGMENTS: feature})
-        self.settings = {"step": "windows", "length": length, "end_of_text_id": self.end}
+        schema = Schema.of({TOKENS: feature, SEGMENTS: feature})
+        super().__init__(schema, step="windows", length=length, end_of_text_id=self.end)
+        self.regrouper = partial(Packer, self)
+        if others := [name for name in tokenize.schema.features if name != TOKENS]:
+            self.notes.append(f"A window spans rows, so it leaves out {listing(others)}.")
 
 
 class Packer:
-    """One task's windows. Each split has its own."""
+    """Fills one task's windows. Each split has windows of its own."""
 
     def __init__(self, windows: Windows) -> None:
         self._windows = windows

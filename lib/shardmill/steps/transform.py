@@ -1,5 +1,6 @@
 """A user's function from batch to batch."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +13,7 @@ from shardmill.codec import Codec
 from shardmill.errors import DataError, UsageError, listing
 from shardmill.options.steps import Portable
 from shardmill.schema.model import Schema
-from shardmill.steps.base import Rows, Step
+from shardmill.steps.base import Context, Rows, Step
 
 
 class Transform(Step):
@@ -34,6 +35,11 @@ class Transform(Step):
         for name, feature in Schema.from_arrow(made).features.items():
             features |= staying.get(name, {name: feature})
         self.schema = Schema.of(features, record=schema.record)
+
+    @classmethod
+    def made(cls, context: Context) -> Iterator[Step]:
+        if context.options.transform:
+            yield cls(context.schema, context.options.transform, context.first_rows())
 
     def _call(self, rows: Rows) -> pa.RecordBatch:
         result = self._function.function(Codec(self._given).conform(rows.batch))

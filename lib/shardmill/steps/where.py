@@ -1,5 +1,6 @@
 """`--where`. As in SQL, a comparison with a null is neither true nor false, and such a row is dropped."""
 
+from collections.abc import Iterable, Iterator
 from decimal import Decimal
 from functools import reduce
 from typing import Any
@@ -13,20 +14,32 @@ from shardmill.cells import spelling
 from shardmill.cells.casting import cast
 from shardmill.errors import DataError, SchemaError
 from shardmill.options import conditions
+from shardmill.options.commands import ConvertOptions
 from shardmill.options.conditions import Constant, Test
 from shardmill.schema import types
 from shardmill.schema.model import Schema
-from shardmill.steps.base import Column, Rows, Step
+from shardmill.steps.base import Column, Context, Rows, Step
 
 _JOINS = {"and": pc.and_kleene, "or": pc.or_kleene}
 
 
 class Where(Step):
+    is_filter = True
+
     def __init__(self, schema: Schema, condition: str) -> None:
         super().__init__(schema, step="where", condition=condition)
         self._test = conditions.parse(condition)
         self._columns = {name: Column(schema, name, "--where") for name in self._test.columns()}
         _evaluate(self._test, {name: pa.nulls(0, column.type) for name, column in self._columns.items()})
+
+    @classmethod
+    def made(cls, context: Context) -> Iterator[Step]:
+        if context.options.where:
+            yield cls(context.schema, context.options.where)
+
+    @classmethod
+    def consulted(cls, options: ConvertOptions) -> Iterable[str]:
+        return conditions.parse(options.where).columns() if options.where else ()
 
     def apply(self, rows: Rows) -> Rows:
         passed = _evaluate(self._test, {name: column.of(rows) for name, column in self._columns.items()})

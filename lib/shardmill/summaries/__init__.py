@@ -1,1 +1,1 @@
-"""Statistics of an input: a survey whose tasks give small summaries that merge."""
+"""What is in an input: its first records, its faults, its statistics, and the page that shows them."""

@@ -2,10 +2,8 @@
 
 from collections.abc import Sequence
 
-from shardmill.cli.inspection import short_names
-from shardmill.cli.rendering import size_text
 from shardmill.summaries.markup import Content, Markup, tag
-from shardmill.summaries.wording import Report, figure, percent, value
+from shardmill.summaries.wording import Report, figure, percent, short_names, size_text, value
 
 _HEIGHT = 100
 _LEAST_HEIGHT = 1.5  # so that a rare value still shows

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from html import escape
 from typing import TypeAlias
 
-from shardmill.cli.rendering import printable
+from shardmill.summaries.wording import printable
 
 
 class Markup(str):

@@ -5,10 +5,9 @@ import hashlib
 from collections.abc import Iterator
 from importlib.resources import files
 
-from shardmill.cli.rendering import counted, size_text
 from shardmill.summaries import charts, wording
 from shardmill.summaries.markup import Content, Markup, tag
-from shardmill.summaries.wording import Report, figure, percent, value
+from shardmill.summaries.wording import Report, counted, figure, percent, size_text, value
 
 _MOST_OPEN = 12  # with more features than this, each starts folded to one line
 _MOST_HEAVY = 6

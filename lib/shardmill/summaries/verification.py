@@ -1,28 +1,17 @@
-"""Looking into datasets without converting them: their schema, and `verify`."""
+"""`verify`: checks datasets without converting them."""
 
 from typing import NamedTuple
 
 from shardmill.dataset.inputs import InputFile, discover
-from shardmill.dataset.manifest import Manifest
 from shardmill.dataset.modes import file_checksum
 from shardmill.errors import DataError, ShardmillError
 from shardmill.formats.base import Advance, BadRow, Section, batch_bytes
 from shardmill.formats.tfrecord.framing import blocks
-from shardmill.job import local
-from shardmill.job.progress import Progress
-from shardmill.job.source import open_input
-from shardmill.job.spec import ReadSpec
-from shardmill.schema.model import Schema
+from shardmill.job import Progress, local
+from shardmill.job.stages import Work
 from shardmill.storage import files
 
 _MOST_FAULTS = 10_000  # for one file
-
-
-def schema_at(path: str) -> Schema:
-    """The schema in a schema file, or that of some data."""
-    if path.lower().endswith((".yaml", ".yml", ".json", ".pbtxt")):
-        return Manifest.load(files.absolute(path)).schema if path.endswith("manifest.json") else Schema.load(path)
-    return local.settle(open_input(ReadSpec.of(input=path)), Progress())
 
 
 class Verdict(NamedTuple):
@@ -38,19 +27,18 @@ def verify(paths: list[str], manifest: str | None, workers: int | None, progress
     faults: list[ShardmillError] = []
     entries = discover(map(files.absolute, paths), None, manifest, on_fault=faults.append).entries
     size = sum(entry.file.size for entry in entries)
-    progress.begin("verify", size)
-    results = local.map_tasks(_verify_file, None, entries, workers, progress)
+    results = local.in_threads(workers, progress)("verify", Work(_verify_file, entries, size))
     faults += [fault for _, found in results for fault in found]
     count = sum(count for count, _ in results)
     return Verdict(len(entries), count, size, sum(entry.stored is None for entry in entries), faults)
 
 
-def _verify_file(_: None, entry: InputFile, advance: Advance) -> tuple[int, list[ShardmillError]]:
-    """Its intact records, and its faults."""
+def _verify_file(entry: InputFile, advance: Advance) -> tuple[int, list[ShardmillError]]:
+    """Count a file's intact records, and list its faults."""
     count, path = 0, entry.file.path
     faults: list[ShardmillError] = []
     try:
-        if entry.manifest and entry.stored and entry.manifest.format != "tfrecord":
+        if entry.manifest and entry.stored and not entry.manifest.has_records:
             if file_checksum(path) != entry.stored.end.crc32c:
                 cause = "its checksum is not the manifest's, so it was altered"
                 raise DataError(cause, "Write the dataset again.", path=path)

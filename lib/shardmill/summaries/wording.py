@@ -1,12 +1,10 @@
-"""The phrases that the table and the page share. All that they return is printable."""
+"""The phrases that the command line and the page share. All that they return is printable."""
 
 import math
 import re
 from collections.abc import Iterator
-from itertools import accumulate, combinations
+from itertools import accumulate, combinations, takewhile
 from typing import Any
-
-from shardmill.cli.rendering import counted, printable, size_text
 
 Report = dict[str, Any]  # the whole report, or a part of it
 
@@ -114,3 +112,26 @@ def accuracy(report: Report) -> str:
 
 def _up(share: float) -> str:
     return f"{math.ceil(share * 10_000) / 10_000:.2%}"
+
+
+def printable(text: str) -> str:
+    """Escape control characters, since those in data and in names must not reach a terminal."""
+    return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
+
+
+def size_text(size: float) -> str:
+    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if size >= scale:
+            return f"{size / scale:.1f} {unit}"
+    return f"{size:.0f} B"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def short_names(paths: list[str]) -> list[str]:
+    """The paths without the folder that they all share, so that splits and partitions still show."""
+    levels = zip(*(path.split("/")[:-1] for path in paths), strict=False)
+    shared = len(list(takewhile(lambda names: len(set(names)) == 1, levels)))
+    return [path.split("/", shared)[-1] for path in paths]

@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 from shardmill.codec import Codec
 from shardmill.codec.features import Conversion
 from shardmill.errors import in_column, needs_extra
+from shardmill.loading.shares import payloads
 from shardmill.schema import types
 from shardmill.schema.model import Feature, Schema
 from shardmill.schema.parsing import tensors
 from shardmill.tensorflow.parsing import parse_spec
-from shardmill.tensorflow.payloads import payloads
 
 with needs_extra("tensorflow"):
     import tensorflow as tf

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
-from shardmill.api import Path
 from shardmill.errors import UsageError, needs_extra
-from shardmill.job.spec import ReadSpec
+from shardmill.job.engine import ReadSpec
 from shardmill.loading import shares
+from shardmill.options.keywords import Path, SchemaLike
 from shardmill.tensorflow import records
 from shardmill.tensorflow.elements import Names, Padding, Parser
 
@@ -33,12 +33,13 @@ def load(
     decode: bool = False,
     worker_index: int | None = None,
     num_workers: int | None = None,
-    schema: Any = None,
+    schema: SchemaLike | None = None,
     manifest: Path | None = None,
 ) -> Any:
     """TFRecord files, folders or globs as a `tf.data.Dataset` of dicts of tensors.
 
     Args:
+        path: A file, a folder or a glob, or several.
         split: The split to read. A dataset that has splits needs one.
         batch_size: Without it, each element is one record.
         label: Makes each element `(features, label)`. Several names give a dict of labels.
@@ -50,6 +51,7 @@ def load(
         padded: Pads ragged features to the batch's longest: with 0 or "", or with a dict's value for their name.
         decode: Undoes `pack` and `encoding`.
         worker_index: Which share to read, from 0. The `num_workers` shares hold every record once.
+        num_workers: How many workers share the records.
         schema: A Schema or a schema file. Default: the manifest's, else inferred from all the records.
         manifest: The dataset's manifest, where it is kept elsewhere.
     """

@@ -9,7 +9,7 @@ from shardmill.errors import needs_extra
 from shardmill.schema.model import Schema
 from shardmill.schema.parsing import Tensor, tensors
 from shardmill.schema.tf_export import Repeated, Symbol, call
-from shardmill.summaries.verification import schema_at
+from shardmill.summaries.inspection import schema_at
 
 with needs_extra("tensorflow"):
     import tensorflow as tf
@@ -19,6 +19,9 @@ def parse_spec(schema: Schema | str | os.PathLike[str]) -> Any:
     """The features for `tf.io.parse_example`, from a Schema, a schema file or a dataset.
 
     For SequenceExamples it is a pair: the context's features and the feature lists'.
+
+    Args:
+        schema: A Schema, or the path of a schema file or of a dataset.
     """
     schema = schema if isinstance(schema, Schema) else schema_at(os.fspath(schema))
     context, lists = specs(tensors(schema))

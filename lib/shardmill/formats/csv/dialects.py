@@ -10,9 +10,9 @@ from itertools import islice, pairwise, takewhile
 from typing import NamedTuple
 
 from shardmill.errors import DataError, excerpt
-from shardmill.formats.base import ReadOptions
+from shardmill.formats import without_codec
 from shardmill.formats.lines import BOM
-from shardmill.formats.names import without_codec
+from shardmill.options.reading import ParseOptions
 
 DELIMITERS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
 _SPECIAL = {*DELIMITERS, *'"\n\r'}
@@ -112,7 +112,7 @@ def _is_spaced(table: list[Row], head: bytes, delimiter: str) -> bool:
     return all(cell.startswith(" ") for cell in table[0].cells[1:]) and not any(map(unspaced.search, lines))
 
 
-def _read_as(head: bytes, is_whole: bool, start: int, delimiter: str, options: ReadOptions) -> _Reading | None:
+def _read_as(head: bytes, is_whole: bool, start: int, delimiter: str, options: ParseOptions) -> _Reading | None:
     skipped = options.skip_rows or 0
     sample = list(islice(rows(head, delimiter, start), skipped + _SAMPLE_ROWS))
     sample = [row for row in sample if is_whole or row.stop < len(head)]
@@ -165,7 +165,7 @@ def _choose(readings: list[_Reading], usual: str) -> _Reading:
     return best
 
 
-def detect(head: bytes, is_whole: bool, path: str, options: ReadOptions) -> Dialect | None:
+def detect(head: bytes, is_whole: bool, path: str, options: ParseOptions) -> Dialect | None:
     """None where `head` holds no whole row."""
     start = len(BOM) if head.startswith(BOM) else 0
     delimiter = options.delimiter
@@ -225,7 +225,7 @@ def _names(reading: _Reading, *, check: bool) -> list[str]:
     if check and not reading.is_marked and _looks_like_data(cells, reading.next_cells):
         raise DataError(
             f"the first row looks like data, not names: it holds {excerpt(next(filter(_is_value, cells)))}",
-            "Pass --no-header if the file has no header, or --header if this is it.",
+            "Pass `--no-header` if the file has no header, or `--header` if this is it.",
         )
     stripped = [cell.strip() for cell in cells]
     cells = stripped if not reading.is_marked and len(set(stripped)) == len(set(cells)) else cells

@@ -14,30 +14,19 @@ import pyarrow.compute as pc
 from pyarrow import csv
 
 from shardmill.arrays.text import count_line_feeds, follow_quotes
-from shardmill.cells import spelling
-from shardmill.cells.casting import parse_cells, spell_cells
+from shardmill.cells.casting import parse_cells
 from shardmill.cells.inference import ColumnFacts
-from shardmill.errors import DataError, SchemaError, in_column
+from shardmill.errors import DataError, SchemaError
 from shardmill.formats.base import Advance, BadRow, Chunk, Section, batch_bytes, batch_of, counted, located
 from shardmill.formats.buffers import whole_rows
 from shardmill.formats.csv import dialects
 from shardmill.formats.csv.dialects import Dialect, Row
 from shardmill.formats.csv.facts import CsvFacts, Guess
-from shardmill.formats.lines import (
-    BOM,
-    LineReader,
-    Lines,
-    LineStyle,
-    LineWriter,
-    Readings,
-    RowBounds,
-    line_start,
-    with_readings,
-)
+from shardmill.formats.lines import BOM, LineReader, Lines, Readings, RowBounds, line_start, with_readings
 from shardmill.formats.sifting import converted
 from shardmill.schema.binding import Binding, needs_types
 from shardmill.schema.model import Schema
-from shardmill.schema.types import is_number, spell
+from shardmill.schema.types import spell
 from shardmill.storage.files import File
 
 _PROBE_BYTES = 1 << 16
@@ -127,7 +116,7 @@ class CsvReader(LineReader):
             data = lines.data
             if data[:3].to_pybytes() == BOM:  # Arrow would drop it from this cell
                 data = pa.py_buffer(BOM + data.to_pybytes())
-            reading = csv.ReadOptions(use_threads=False, block_size=data.size + 1, column_names=dialect.names)
+            reading = csv.ReadSettings(use_threads=False, block_size=data.size + 1, column_names=dialect.names)
             try:
                 table = csv.read_csv(data, reading, parsing, converting) if lines.data.size else None
             except pa.ArrowInvalid as error:
@@ -322,29 +311,3 @@ def _misshapen(dialect: Dialect, lines: Lines, error: Exception) -> DataError:
         "Mend the row or its quotes, or remove a footer. If the header was misjudged, pass --delimiter or --skip-rows.",
         row=row.line if row else None,
     )
-
-
-class CsvWriter(LineWriter):
-    def __init__(self, schema: Schema, style: LineStyle, delimiter: str) -> None:
-        super().__init__(schema, style, delimiter)
-        if not self.formats:
-            raise SchemaError("there are no columns to write", "Check the input.")
-        self._delimiter = delimiter
-        self.header = dialects.header_line(list(self.formats), delimiter).encode()
-
-    def lines(self, columns: dict[str, pa.Array], rows: int) -> pa.Array:
-        cells = []
-        for name, column in columns.items():
-            with in_column(name):
-                text = spell_cells(column, self.formats[name])
-            is_bare = is_number(column.type) and self.formats[name] is None
-            cells.append(text if is_bare else self._quoted(text, is_alone=len(columns) == 1))
-        return pc.binary_join_element_wise(*cells, spelling.literal(self._delimiter), null_handling="replace")
-
-    def _quoted(self, text: pa.Array, *, is_alone: bool) -> pa.Array:
-        cells = spelling.csv_cells(text, self._delimiter)
-        if is_alone and any(spelling.holds_byte(text, other.encode()) for other in dialects.DELIMITERS):
-            # With one column, the header shows no delimiter, and a reader could take another for it.
-            others = "".join(dialects.DELIMITERS)
-            return pc.replace_substring_regex(cells, f'^[^"]*[{others}][^"]*$', r'"\0"', max_replacements=1)
-        return cells

@@ -13,8 +13,8 @@ from shardmill.arrays.text import split_lines
 from shardmill.cells.json_reading import Documents, JsonFacts
 from shardmill.cells.json_writing import json_objects, to_json
 from shardmill.errors import DataError, in_column
-from shardmill.formats.base import Advance, Chunk, Section, Surveying, batch_of, located
-from shardmill.formats.lines import BOM, LineReader, Lines, LineStyle, LineWriter, Readings, RowBounds, with_readings
+from shardmill.formats.base import Advance, Chunk, LineStyle, Section, Surveying, batch_of, located
+from shardmill.formats.lines import BOM, LineReader, Lines, LineWriter, Readings, RowBounds, with_readings
 from shardmill.formats.sifting import converted
 from shardmill.schema.binding import Binding, needs_types
 from shardmill.schema.model import MOST_COLUMNS, Schema

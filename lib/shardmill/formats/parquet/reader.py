@@ -27,16 +27,18 @@ from shardmill.formats.base import (
     rows_from,
     with_columns,
 )
-from shardmill.formats.categories import Categories
 from shardmill.formats.sifting import converted
+from shardmill.formats.typed import Categories, merged_columns
 from shardmill.schema import types
 from shardmill.schema.binding import needs_types
-from shardmill.schema.merging import merge_fields
 from shardmill.schema.model import Schema
 from shardmill.storage import files
 from shardmill.storage.files import File
 
 _MOST_NANOSECOND_MS = 2**63 // 10**6
+_STRINGS = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
+_MOST_BYTES_FOR_A_VALUE = 3  # a string that is written out takes at least four
+_MOST_BYTES = 4 << 20  # of a dictionary that is kept, since each batch copies it
 
 
 @dataclass(frozen=True, eq=False)
@@ -190,13 +192,7 @@ class ParquetReader(Reader):
             is_far = facts and facts.far_timestamps and field.name in footer.int96
             return field.with_type(types.map_scalars(field.type, _in_microseconds)) if is_far else field
 
-        footers: dict[Footer, str] = {}
-        for section in sections:
-            footers.setdefault(section.detail, section.file.path)
-        fields = merge_fields(
-            (path, [typed(footer, field) for field in footer.schema]) for footer, path in footers.items()
-        )
-        schema = Schema.from_arrow(pa.schema(fields))
+        schema = merged_columns(sections, lambda footer: [typed(footer, field) for field in footer.schema])
         return facts.categories.applied(schema) if facts else schema
 
     def read(self, sections: list[Section], schema: Schema) -> Iterator[Chunk]:
@@ -219,11 +215,6 @@ class ParquetReader(Reader):
                     )
                     yield from converted([chunk], partial(_with_checked_text, texts), sifts=self.sifts)
                     first += rows
-
-
-_STRINGS = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
-_MOST_BYTES_FOR_A_VALUE = 3  # a string that is written out takes at least four
-_MOST_BYTES = 4 << 20  # which bounds what each batch copies
 
 
 def worth_keeping(

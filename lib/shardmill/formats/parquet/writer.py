@@ -1,4 +1,4 @@
-"""Batches to one Parquet file."""
+"""Writing Parquet."""
 
 from contextlib import suppress
 from typing import Any
@@ -7,12 +7,18 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from shardmill.errors import DataError
+from shardmill.formats.base import TableFile, Writer
 
 _ROW_GROUP_BYTES = 64 << 20
 
 
-class ParquetWriter:
-    """Gathers batches into row groups."""
+class ParquetWriter(Writer):
+    def open(self, sink: Any) -> TableFile:
+        return _RowGroups(sink, self.codec.arrow_schema)
+
+
+class _RowGroups:
+    """One Parquet file, which gathers batches into row groups."""
 
     def __init__(self, sink: Any, schema: pa.Schema) -> None:
         try:

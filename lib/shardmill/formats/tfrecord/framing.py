@@ -12,7 +12,7 @@ from shardmill.errors import DataError
 from shardmill.formats import compression
 from shardmill.formats.base import BadRow, Chunk, Section, located
 from shardmill.formats.buffers import Stream, whole_rows
-from shardmill.formats.names import Compression
+from shardmill.options.writing import Compression
 from shardmill.storage import files
 from shardmill.storage.files import File
 

@@ -25,28 +25,26 @@ _MOST_CELLS = 1 << 24  # rows times features in a batch, however sparse the reco
 PAYLOADS = Schema.of({"record": {"type": "binary", "required": True}}, record="bytes")
 
 
-def divided(section: Section) -> list[Section]:
-    """A shard of ours, cut at its marks."""
-    stored = section.stored
-    if stored is None or not stored.marks:
-        return [section]
-    return [
-        replace(
-            section,
-            start=start.offset,
-            stop=end.offset,
-            weight=end.offset - start.offset,
-            stored=replace(stored, start=start, end=end, marks=()),
-        )
-        for start, end in pairwise([stored.start, *stored.marks, stored.end])
-    ]
-
-
 class TFRecordReader(Reader):
     derives = False
 
     def sections(self, file: File) -> list[Section]:
         return [Section(file, 0, -1, file.size)]
+
+    def divided(self, section: Section) -> list[Section]:
+        stored = section.stored
+        if stored is None or not stored.marks or self.sifts:  # damage can move the records away from their marks
+            return [section]
+        return [
+            replace(
+                section,
+                start=start.offset,
+                stop=end.offset,
+                weight=end.offset - start.offset,
+                stored=replace(stored, start=start, end=end, marks=()),
+            )
+            for start, end in pairwise([stored.start, *stored.marks, stored.end])
+        ]
 
     def _reads_payloads(self, schema: Schema | None) -> bool:
         return (schema.record if schema else self.options.record_type) == "bytes"
@@ -58,7 +56,7 @@ class TFRecordReader(Reader):
         # Every pass must set aside the same records, though a decoder looks at only some of each.
         is_checked = self.sifts and are_examples and not section.stored
         chunks = converted(chunks, _well_formed, sifts=True) if is_checked else chunks
-        return within_limit(chunks, self.options.most_bad_rows)
+        return within_limit(chunks, self.most_bad_rows)
 
     def glimpse(self, sections: list[Section]) -> RecordFacts | None:
         """The facts of the first records that have no manifest."""
@@ -80,7 +78,6 @@ class TFRecordReader(Reader):
         return bool(stored_schemas.lacking(schema, self.keys_seen(sections)))
 
     def keys_seen(self, sections: list[Section]) -> stored_schemas.Keys:
-        """The keys that the manifests and the first records show."""
         return self._keys(sections, self.glimpse(sections))
 
     def survey(self, section: Section, advance: Advance) -> tuple[int, Any]:
@@ -145,7 +142,6 @@ class TFRecordReader(Reader):
         )
 
     def passes_through(self, sections: list[Section], schema: Schema) -> bool:
-        """Whether the records, as they are, mean the same under the job's schema."""
         return schema.record == "bytes" or all(stored == schema for _, stored in self._stored(sections))
 
     def read_blocks(self, sections: list[Section], schema: Schema) -> Iterator[Chunk]:

@@ -1,27 +1,30 @@
-"""The two stages of a shuffle: spread, for buckets that would not fit in memory, and the sort itself."""
+"""Shuffle: sorts the staged records by random keys. Spread comes first, for buckets that would not fit in memory."""
 
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from shardmill.dataset import cutting, packing, shuffling
-from shardmill.dataset.pieces import Piece
+from shardmill.dataset.pieces import by_group
 from shardmill.dataset.shuffling import Buckets, Load, SpillWriter
 from shardmill.formats.base import Advance
-from shardmill.job import source
 from shardmill.job.converting import Writing
+from shardmill.job.plan import Job
 from shardmill.job.resume import Receipt
-from shardmill.job.spec import SizeRange
-from shardmill.job.writing import piece_writer
+from shardmill.job.source import in_groups
+from shardmill.job.stages import Stage, Work
+from shardmill.job.staging import piece_writer
+from shardmill.options.writing import SizeRange
 
 _SMALLEST_TASK = SizeRange(16_000_000, 32_000_000)
 _USUAL_TASK = SizeRange(100_000_000, 200_000_000)
 
 
 class Stretch(NamedTuple):
-    """A stretch of one group's records."""
+    """Neighbouring buckets of one folder's records."""
 
     group: str
     loads: list[Load]
@@ -31,30 +34,26 @@ class Stretch(NamedTuple):
         return sum(map(packing.size_of, self.loads))
 
 
-def weigh(stretches: list[Stretch]) -> int:
-    return sum(stretch.size for stretch in stretches)
-
-
 def _described(stage: str, stretches: list[Stretch]) -> object:
     return stage, [[list(map(vars, load)) for load in stretch.loads] for stretch in stretches]
 
 
-def spread_tasks(groups: dict[str, list[Piece]]) -> tuple[list[Piece], list[list[Stretch]]]:
-    """The spills that can be sorted as they are, and the tasks that spread the others."""
-    ready, tasks = [], []
+def _spread_work(job: Job) -> Work[list[Stretch], Receipt]:
+    """Spills whose buckets fit in memory stay in the job as they are. The others become tasks."""
+    groups, job.pieces, tasks = by_group(job.pieces), [], []
     for group, spills in groups.items():
         buckets = Buckets(spills)
         if buckets.fit_memory:
-            ready += spills
+            job.pieces += spills
             continue
         for spans in buckets.spans(np.arange(len(buckets.sizes) + 1)):
             sizes = np.array([packing.size_of([span]) for span in spans])
             cuts = cutting.even_cuts(sizes, 1 + int(sizes.sum()) // (4 * shuffling.SPILL_BYTES))
             tasks += [[Stretch(group, [spans[first:stop]])] for first, stop in pairwise(cuts.tolist())]
-    return ready, tasks
+    return Work(partial(_spread, job.writing), tasks, sum(stretch.size for (stretch,) in tasks))
 
 
-def spread(writing: Writing, stretches: list[Stretch], advance: Advance) -> Receipt:
+def _spread(writing: Writing, stretches: list[Stretch], advance: Advance) -> Receipt:
     def work() -> Receipt:
         writer = SpillWriter(writing.staging, depth=2)
         for group, (load,) in stretches:
@@ -66,17 +65,18 @@ def spread(writing: Writing, stretches: list[Stretch], advance: Advance) -> Rece
     return writing.recalled(_described("spread", stretches), work)
 
 
-def sort_tasks(groups: dict[str, list[Piece]], writing: Writing) -> list[list[Stretch]]:
+def _sort_work(job: Job) -> Work[list[Stretch], Receipt]:
     """Real sizes are known by now, so an uncompressed stretch is cut to be one shard."""
+    writing, groups, job.pieces, stretches = job.writing, by_group(job.pieces), [], []
     sizes = max(writing.sizes, _SMALLEST_TASK) if writing.sizes and writing.compression == "none" else _USUAL_TASK
-    stretches = []
     for group, spills in groups.items():
         buckets = Buckets(spills)
         stretches += [Stretch(group, loads) for loads in buckets.loads(cutting.cut(buckets.sizes, *sizes))]
-    return source.in_groups(stretches, [stretch.size for stretch in stretches])
+    weights = [stretch.size for stretch in stretches]
+    return Work(partial(_sort, writing), in_groups(stretches, weights), sum(weights))
 
 
-def sort(writing: Writing, stretches: list[Stretch], advance: Advance) -> Receipt:
+def _sort(writing: Writing, stretches: list[Stretch], advance: Advance) -> Receipt:
     def work() -> Receipt:
         pieces = []
         for stretch in stretches:
@@ -88,3 +88,10 @@ def sort(writing: Writing, stretches: list[Stretch], advance: Advance) -> Receip
         return Receipt(pieces)
 
     return writing.recalled(_described("shuffle", stretches), work)
+
+
+def _merge(job: Job, receipts: list[Receipt]) -> None:
+    job.pieces += [piece for receipt in receipts for piece in receipt.pieces]
+
+
+SPREAD, SORT = Stage("spread", _spread_work, _merge), Stage("shuffle", _sort_work, _merge)

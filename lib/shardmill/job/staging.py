@@ -1,7 +1,9 @@
-"""The write stage: a task's splits to staged pieces."""
+"""What a task writes to its staging folder: pieces of the output, and its bad rows."""
 
+import base64
+import json
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import chain, repeat
@@ -10,17 +12,18 @@ from typing import Any, Protocol
 
 import pyarrow as pa
 
-from shardmill.dataset.pieces import Piece, StagedFile
+from shardmill.arrays.plain import to_plain
+from shardmill.cells.json_writing import json_objects, to_json
+from shardmill.codec.records import Block
+from shardmill.dataset.pieces import Piece, PieceFile, StagedFile, stored_form
 from shardmill.dataset.shuffling import SpillWriter
 from shardmill.dataset.writers import GroupWriter, PieceWriter
-from shardmill.formats.base import Advance, BadRow, Chunk
+from shardmill.errors import DataError
+from shardmill.formats.base import BadRow, Chunk
+from shardmill.formats.sifting import too_many
 from shardmill.job.converting import Converter, Outputs, Writing
-from shardmill.job.lookahead import is_worth_a_thread, one_ahead
-from shardmill.job.planning import WriteTask
-from shardmill.job.quarantine import Quarantine
 from shardmill.job.resume import Receipt
-from shardmill.job.source import unchanged
-from shardmill.job.spec import SizeRange
+from shardmill.options.writing import SizeRange
 from shardmill.steps.splitting import refuse_too_many
 
 _ROOMY_PIECES = 8
@@ -39,11 +42,11 @@ class TaskWriter:
         self.converter = Converter(writing, first_row)
         self._quarantine = Quarantine(writing.staging, writing.most_bad_rows or 0)
         self._sink: Sink
-        if writing.format == "parquet":
-            self._sink = _BySplit(partial(_ParquetSink, writing.staging, self.converter.codec.arrow_schema))
+        if not writing.format.has_blocks:
+            self._sink = _BySplit(partial(_TableSink, writing))
         elif writing.shuffle_seed is not None:
             self._sink = SpillWriter(writing.staging)
-        elif writing.partition_by:
+        elif writing.output.partition_by:
             self._sink = GroupWriter(writing.staging, writing.compression, writing.block_bytes)
         else:
             self._sink = _BySplit(partial(piece_writer, writing, expected_bytes))
@@ -65,37 +68,21 @@ class TaskWriter:
         return Receipt(self._sink.close(), share, quarantine.close(), quarantine.first, dict(converter.counts))
 
 
-def write(writing: Writing, task: WriteTask, advance: Advance) -> Receipt:
-    def work() -> Receipt:
-        writer = TaskWriter(writing, task.first_row, task.expected_bytes)
-        reading = one_ahead if task.has_spare_core and is_worth_a_thread(task.sections) else nullcontext
-        with unchanged(task.sections), reading(writer.converter.chunks(task.sections)) as chunks:
-            for chunk in chunks:
-                writer.add(chunk)
-                advance(chunk.weight)
-        return writer.close()
-
-    ranges = [(section.file, section.start, section.stop) for section in task.sections]
-    receipt = writing.recalled([ranges, task.first_row, task.expected_bytes], work)
-    advance(sum(section.weight for section in task.sections) * receipt.was_resumed)
-    return receipt
-
-
 def piece_writer(writing: Writing, expected_bytes: int | None) -> PieceWriter:
     limits = _piece_limits(writing.sizes, expected_bytes)
     return PieceWriter(
         writing.staging,
         writing.compression,
-        writing.header,
+        writing.writer.header,
         writing.block_bytes,
         writing.sizes or (0, inf),
         limits,
-        are_records=writing.format == "tfrecord",
+        are_records=writing.format.has_records,
     )
 
 
 def _piece_limits(sizes: SizeRange | None, expected: int | None) -> Iterator[float]:
-    """Equal pieces of the expected bytes, the last of which may run on, so that each is already a shard."""
+    """The size at which to end each piece, chosen so that each is already a shard. The last may run on."""
     if sizes is None:
         return repeat(inf)
     if expected is None:
@@ -119,16 +106,14 @@ class _BySplit:
         self._sinks[group].add(group, output)
 
     def close(self) -> list[Piece]:
-        sinks = self._sinks or {"": self._open()}  # an empty Parquet file still has its columns
+        sinks = self._sinks or {"": self._open()}  # a table without rows still has its columns
         return [replace(piece, group=group) for group, sink in sinks.items() for piece in sink.close()]
 
 
-class _ParquetSink:
-    def __init__(self, staging: str, schema: pa.Schema) -> None:
-        from shardmill.formats.parquet.writer import ParquetWriter
-
-        self._file, self._rows = StagedFile(staging), 0
-        self._writer = ParquetWriter(self._file, schema)
+class _TableSink:
+    def __init__(self, writing: Writing) -> None:
+        self._file, self._rows = StagedFile(writing.staging), 0
+        self._writer = writing.writer.open(self._file)
 
     def add(self, _: str, batch: pa.RecordBatch) -> None:
         self._writer.write(batch)
@@ -137,3 +122,45 @@ class _ParquetSink:
     def close(self) -> list[Piece]:
         self._writer.close()
         return [self._file.close(self._rows)]
+
+
+class Quarantine:
+    """One task's bad rows, as JSON Lines, which no spreadsheet runs."""
+
+    def __init__(self, staging: str, most: int) -> None:
+        self._staging, self._most = staging, most
+        self._file: PieceFile | None = None
+        self._rows = 0
+        self.first = ""
+
+    def add(self, bad: BadRow) -> None:
+        self._rows, self.first = self._rows + bad.rows, self.first or bad.error.message()
+        if self._rows > self._most:
+            raise too_many(self._most, self.first)
+        self._file = self._file or PieceFile(self._staging, "none", b"")
+        self._file.add(*stored_form(Block(pa.py_buffer(_line(bad).encode()), bad.rows), "none"))
+
+    def close(self) -> Piece | None:
+        return self._file.close() if self._file else None
+
+
+def _line(bad: BadRow) -> str:
+    error = bad.error
+    told = {"file": error.path, "place": error.place, "column": error.column, "reason": error.cause, "rows": bad.rows}
+    return f"{json.dumps(told)[:-1]}{_content(bad.content)}}}\n"
+
+
+def _content(content: bytes | pa.RecordBatch | None) -> str:
+    if content is None:
+        return ""
+    if isinstance(content, bytes):
+        with suppress(UnicodeDecodeError):
+            return f', "text": {json.dumps(content.decode())}'
+        return f', "base64": "{base64.b64encode(content).decode()}"'
+    with suppress(DataError, UnicodeDecodeError, pa.ArrowInvalid):
+        values = json_objects(content.schema.names, [to_json(to_plain(each)) for each in content.columns], 1)
+        return f', "values": {values[0].as_py()}'
+    stream = pa.BufferOutputStream()  # for what JSON cannot spell
+    with pa.ipc.new_stream(stream, content.schema) as writer:
+        writer.write_batch(content)
+    return f', "arrow": "{base64.b64encode(stream.getvalue()).decode()}"'

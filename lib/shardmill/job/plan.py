@@ -1,27 +1,34 @@
-"""A job's side of its output: what is there already, and what that means for the records to come."""
+"""A job's plan: its run, its destination, and the state that its stages pass on."""
 
+import logging
 import re
 import secrets
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from shardmill.dataset import commit, modes
 from shardmill.dataset.manifest import Manifest
 from shardmill.dataset.modes import Target
+from shardmill.dataset.packing import ShardPlan
+from shardmill.dataset.pieces import Piece
 from shardmill.dataset.places import Place
-from shardmill.errors import SchemaError, StorageError, did_you_mean
-from shardmill.formats.names import Compression
-from shardmill.job import resume, source
+from shardmill.errors import SchemaError, ShardmillError, StorageError, did_you_mean, in_python
+from shardmill.job import resume
+from shardmill.job.converting import Writing
+from shardmill.job.source import SECTION_BYTES, Source, open_source, resolved
 from shardmill.job.spec import JobSpec
+from shardmill.options.writing import Compression
 from shardmill.schema import types
-from shardmill.schema.appending import appended
+from shardmill.schema.appending import appended, for_text
 from shardmill.schema.model import Feature, Schema
+from shardmill.steps import chain
 from shardmill.storage import files
 
-_SPLITS_IN_A_SHARD = 24
-_SMALLEST_SPLIT = 1024
-_PATHS_SPLIT = 8192  # a few bytes of path stand for a whole file
+_SECTIONS_IN_A_SHARD = 24
+_SMALLEST_SECTION = 1024
+_PATHS_SECTION = 8192  # a few bytes of path stand for a whole file
 
 
 @dataclass(frozen=True)
@@ -34,7 +41,7 @@ class Run:
 
     @classmethod
     def of(cls, spec: JobSpec, *, reads_files: bool = True) -> "Run":
-        spec = spec.with_paths(files.absolute).model_copy(update={"given_schema": source.given_schema(spec)})
+        spec = resolved(spec)
         can_resume = reads_files and not spec.dry_run and spec.transform is None  # nothing shows if a function changed
         return cls(spec, key=resume.job_key(spec) if can_resume else None)
 
@@ -61,8 +68,8 @@ class Run:
 
     @property
     def section_bytes(self) -> int:
-        most = _PATHS_SPLIT if self.spec.load_files else source.SECTION_BYTES
-        return max(_SMALLEST_SPLIT, min(most, self.spec.sizes.most // 2 // _SPLITS_IN_A_SHARD))
+        most = _PATHS_SECTION if self.spec.load_files else SECTION_BYTES
+        return max(_SMALLEST_SECTION, min(most, self.spec.sizes.most // 2 // _SECTIONS_IN_A_SHARD))
 
 
 class Outcome(NamedTuple):
@@ -70,9 +77,17 @@ class Outcome(NamedTuple):
     notes: list[str]
     run: str | None = None  # the id in the names of the shards that were written, if any were
 
+    def logged(self) -> Manifest:
+        """Send the notes to the `shardmill` logger, as Python's callers see no summary."""
+        for note in self.notes:
+            logging.getLogger("shardmill").info(in_python(note))
+        return self.manifest
+
 
 @dataclass(frozen=True)
 class Destination:
+    """What is at a job's output already, and what that means for the records to come."""
+
     run: Run
     present: dict[str, int]
     base: Manifest | None = None  # the dataset that the job adds to
@@ -91,7 +106,7 @@ class Destination:
         spec, place = run.spec, run.place
         present = modes.present_files(place)
         if present and spec.mode == "ignore":
-            manifest = modes.stored_manifest(place) or Manifest(spec.output_format, "none", (), Schema.of({}), ())
+            manifest = modes.stored_manifest(place) or Manifest(spec.output_format.name, "none", (), Schema.of({}), ())
             return cls(run, {}, outcome=Outcome(manifest, ["The output already exists."]))
         run.target.check(present, ())
         if files.size(Place(around := files.parent(spec.output)).manifest) is not None:
@@ -101,7 +116,11 @@ class Destination:
         if base and spec.mode == "append" and spec.run_id in base.run_ids:
             return cls(run, {}, outcome=Outcome(base, [f"The run {spec.run_id!r} is already in the dataset."]))
         if base:
-            asked = {"format": "tfrecord", "compression": spec.compression, "partition_by": spec.partition_by or None}
+            asked = {
+                "format": spec.output_format.name,
+                "compression": spec.compression,
+                "partition_by": spec.partition_by or None,
+            }
             for option, value in asked.items():
                 if value is not None and value != getattr(base, option):
                     cause = f"the dataset's {option} is {getattr(base, option) or 'not set'}, and this job's is {value}"
@@ -157,3 +176,64 @@ def _check_lasting(stored: dict[str, str], spec: JobSpec) -> None:
             flag = option.replace("_", "-")
             cause = f"the dataset's --{flag} is {was or 'not set'}, and this job's is {now or 'not set'}"
             raise StorageError(cause, "Make them agree, or write a new dataset.", path=spec.output)
+
+
+@dataclass
+class Job:
+    destination: Destination
+    outcome: Outcome | None = None  # set where the job ends without writing
+    keeps_partitions: bool = True  # in the records, as well as in the folders' names
+    source: Source = field(init=False)
+    # The stages fill in the rest, from `prepare` on.
+    writing: Writing = field(init=False)
+    manifest: Manifest = field(init=False)  # of what this job writes, without its shards
+    pieces: list[Piece] = field(default_factory=list)  # the staged records
+    shards: list[tuple[str, ShardPlan]] = field(default_factory=list)  # each one's folder and blocks
+    indexes: list[Piece] = field(default_factory=list)  # one for each shard, if any
+    side_files: dict[str, Piece] = field(default_factory=dict)
+
+    @property
+    def run(self) -> Run:
+        return self.destination.run
+
+    @property
+    def has_ended(self) -> bool:
+        return self.outcome is not None
+
+    @property
+    def packed(self) -> list[Piece]:
+        return [shard for _, shard in self.shards if isinstance(shard, Piece)]
+
+
+def plan(run: Run, source: Source | None = None) -> Job:
+    """Look at the output and the input. `source` stands in for input files."""
+    return start(Destination.open(run), source)
+
+
+def start(destination: Destination, source: Source | None) -> Job:
+    job, run, base = Job(destination, destination.outcome), destination.run, destination.base
+    if not job.has_ended:
+        source = job.source = source or open_source(run.spec, run.spec.output, run.section_bytes)
+        if source.paths:
+            run.target.check(destination.present, source.paths)
+        if base and source.schema is None and source.format.is_text:
+            source.schema = for_text(base.schema, base.before_steps)
+        source.schema = chain.reading_schema(run.spec, source.schema)
+        source.numbers_rows = chain.needs_row_numbers(run.spec)
+    return job
+
+
+@contextmanager
+def tidied(run: Run) -> Iterator[Run]:
+    """A run leaves nothing behind but what it commits or, if it was cut short, what the next can resume from."""
+    new_folders = commit.missing_folders(run.place)
+    try:
+        yield run
+    except BaseException as error:
+        if run.key and resume.is_passing(error) and resume.may_have_receipts(run.place.staging(run.key)):
+            if isinstance(error, ShardmillError):
+                error.remedy += " The same command resumes from the tasks that finished."
+        else:
+            commit.abandon(run.place, run.own_folder if resume.is_passing(error) else run.home, new_folders)
+        raise
+    commit.abandon(run.place, run.own_folder, new_folders)

@@ -14,10 +14,8 @@ from shardmill.dataset.pieces import stored_form
 from shardmill.dataset.shuffling import Keyed
 from shardmill.dataset.writers import Mixed
 from shardmill.formats.base import Section
-from shardmill.job import source
 from shardmill.job.converting import Converter, Writing
-from shardmill.job.spec import SizeRange
-from shardmill.steps.splitting import ByFile
+from shardmill.options.writing import SizeRange
 
 _SAMPLE_BYTES = 1 << 20
 _SAMPLE_WEIGHT = 16 << 20  # a filter may leave no bytes to judge by
@@ -34,7 +32,7 @@ _FEW_TASKS = 4
 class WriteTask(NamedTuple):
     sections: list[Section]
     first_row: int = 0
-    expected_bytes: int | None = None  # of its largest split
+    expected_bytes: int | None = None  # of what it writes to its largest split
     expected_total: int | None = None
     has_spare_core: bool = False
 
@@ -52,12 +50,12 @@ def _estimate(writing: Writing, sections: list[Section]) -> Estimate:
     raw: Counter[str] = Counter()
     for index in sorted({0, len(sections) // 2}):
         converter = Converter(writing, 0)
-        enough_bytes = raw.total() + (1 if writing.steps.are_slow else _SAMPLE_BYTES)
+        enough_bytes = raw.total() + (1 if writing.chain.is_slow else _SAMPLE_BYTES)
         enough_weight = weight + _SAMPLE_WEIGHT
         for chunk in converter.chunks([sections[index]]):
             for count, (folder, output) in enumerate(converter.outputs(chunk)):
                 output = output.block if isinstance(output, Keyed | Mixed) else output
-                split = folder.partition("/")[0] if writing.steps.splitting else ""
+                split = folder.partition("/")[0] if writing.chain.splitting else ""
                 if isinstance(output, pa.RecordBatch):
                     raw[split] += output.get_total_buffer_size()
                 elif isinstance(output, Block):
@@ -71,7 +69,7 @@ def _estimate(writing: Writing, sections: list[Section]) -> Estimate:
     if not weight:
         return Estimate()
     rate = raw.total() / weight
-    is_mixed = len(raw) > 1 and not isinstance(writing.steps.splitting, ByFile)
+    is_mixed = len(raw) > 1 and not all(step.keeps_records for step in writing.chain.steps if step.only_routes)
     largest_share = max(raw.values()) / raw.total() if is_mixed else 1
     return Estimate(rate, rate * (deflated / sampled if sampled else 1), largest_share)
 
@@ -99,26 +97,16 @@ def write_tasks(
         cuts = cutting.even_cuts(weights, most)
     # Where little of the input is kept, or a step is slow, the output's size says little about the work.
     fewest = int(weights.sum()) // _FILTERED_TASK_WEIGHT if estimate.raw < 1 / 4 else 0
-    fewest = max(fewest, min(raw_bytes // _SLOW_TASK_BYTES, _MOST_SLOW_TASKS) * writing.steps.are_slow)
+    fewest = max(fewest, min(raw_bytes // _SLOW_TASK_BYTES, _MOST_SLOW_TASKS) * writing.chain.is_slow)
     if len(cuts) - 1 < fewest:
         cuts = cutting.even_cuts(weights, fewest)
     ends = offsets_from(expected)
     return [
         task._replace(expected_bytes=size, expected_total=int(size / estimate.largest_share))
-        for task, size in zip(_tasks(sections, cuts), np.diff(ends[cuts]).tolist(), strict=True)
+        for task, size in zip(tasks_between(sections, cuts), np.diff(ends[cuts]).tolist(), strict=True)
     ]
 
 
-def numbered_tasks(sections: list[Section], most: int) -> list[WriteTask]:
-    """For a pass that writes nothing."""
-    count = min(len(source.grouped(sections)), most)
-    return (
-        _tasks(sections, cutting.even_cuts(np.array([section.weight + 1 for section in sections]), count))
-        if sections
-        else []
-    )
-
-
-def _tasks(sections: list[Section], cuts: Ints) -> list[WriteTask]:
+def tasks_between(sections: list[Section], cuts: Ints) -> list[WriteTask]:
     rows = offsets_from(np.array([section.rows or 0 for section in sections]))
     return [WriteTask(sections[first:stop], int(rows[first])) for first, stop in pairwise(cuts.tolist())]

@@ -1,0 +1,97 @@
+"""The order of a job's stages, and the loop that takes a state through stages."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+from shardmill.dataset.manifest import Manifest
+from shardmill.job.plan import Job, Outcome, Run, plan
+from shardmill.job.source import Source
+from shardmill.job.spec import JobSpec
+from shardmill.job.stages import (
+    Runner,
+    S,
+    Stage,
+    Work,
+    commit,
+    index,
+    pack,
+    prepare,
+    scan,
+    shuffle,
+    survey,
+    tally,
+    write,
+)
+from shardmill.options.commands import EngineOptions
+from shardmill.schema.model import Schema
+from shardmill.steps import chain
+
+Stages = Sequence[Stage[Any, Any, Any]]
+Answer = TypeVar("Answer")
+
+SETTLING: Stages = (scan.STAGE, survey.STAGE)
+
+
+def before_write(spec: JobSpec) -> Stages:
+    return [*SETTLING, prepare.STAGE, *[tally.STAGE] * chain.may_learn(spec)]
+
+
+def after_write(spec: JobSpec) -> Stages:
+    return [*[shuffle.SPREAD, shuffle.SORT] * spec.shuffle, pack.STAGE, *[index.STAGE] * spec.index]
+
+
+@dataclass(frozen=True)
+class Program(Generic[S, Answer]):
+    """All that an engine is given. It calls `start` once, takes the state through the stages, and calls `finish`."""
+
+    options: EngineOptions
+    start: Callable[[], S]
+    stages: Stages
+    finish: Callable[[S], Answer]
+    from_json: Callable[[Any], Answer]  # for an engine that can hand the answer back only in a file
+    staging: str | None = None  # a folder that the workers share, if the program has one
+
+
+def conversion(run: Run, source: Source | None = None) -> Program[Job, Outcome]:
+    """A whole job, from its plan to its commit."""
+    stages = [*before_write(run.spec), write.STAGE, *after_write(run.spec)]
+    return Program(run.spec, partial(plan, run, source), stages, commit.commit, _outcome, run.staging)
+
+
+def _outcome(content: Any) -> Outcome:
+    return Outcome(Manifest.from_dict(content[0]), *content[1:])
+
+
+def begin(stage: Stage[S, Any, Any], state: S) -> Work[Any, Any] | None:
+    """The stage's work, or None where it has no tasks."""
+    work = stage.work(state) if stage.work and not state.has_ended else None
+    return work if work and work.tasks and not state.has_ended else None
+
+
+def end(stage: Stage[S, Any, Any], state: S, results: list[Any]) -> S:
+    if not state.has_ended:
+        stage.merge(state, results)
+    return state
+
+
+def drive(state: S, stages: Stages, runner: Runner) -> S:
+    """The loop for an engine that has a driver. One that lays out a graph calls `begin` and `end` itself."""
+    for stage in stages:
+        work = begin(stage, state)
+        end(stage, state, runner(stage.name, work) if work else [])
+    return state
+
+
+@dataclass
+class Reading:
+    """The state of a program that only reads."""
+
+    source: Source
+    has_ended: bool = False
+
+
+def settle(source: Source, runner: Runner) -> Schema:
+    """Scan and survey an input that no job will write, and give its schema."""
+    return drive(Reading(source), SETTLING, runner).source.settled

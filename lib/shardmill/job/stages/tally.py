@@ -1,0 +1,46 @@
+"""Tally: counts the values of the training rows, for the steps that learn from them."""
+
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from shardmill.dataset import cutting
+from shardmill.formats.base import Advance
+from shardmill.job.converting import Converter, Writing
+from shardmill.job.plan import Job
+from shardmill.job.sizing import WriteTask, tasks_between
+from shardmill.job.source import grouped, unchanged
+from shardmill.job.stages import Stage, Work
+from shardmill.steps.base import Tally
+
+_MOST_TASKS = 256  # each may return millions of values
+
+
+def _work(job: Job) -> Work[WriteTask, list[pa.Table]]:
+    sections, tasks = job.source.sections, []
+    if sections and job.writing.chain.learners:
+        weights = np.array([section.weight + 1 for section in sections])
+        tasks = tasks_between(sections, cutting.even_cuts(weights, min(len(grouped(sections)), _MOST_TASKS)))
+    return Work(partial(_run, job.writing), tasks, job.source.weight)
+
+
+def _run(writing: Writing, task: WriteTask, advance: Advance) -> list[pa.Table]:
+    converter, tallies = Converter(writing, task.first_row), list(map(Tally, writing.chain.learners))
+    with unchanged(task.sections, checks_success=False):
+        for chunk in converter.chunks(task.sections):
+            for seen in converter.training_values(chunk):
+                for each, values in zip(tallies, seen, strict=True):
+                    each.count(values)
+            advance(chunk.weight)
+    return [each.table() for each in tallies]
+
+
+def _merge(job: Job, results: list[list[pa.Table]]) -> None:
+    for index, total in enumerate(list(map(Tally, job.writing.chain.learners))):
+        for tables in results:
+            total.add(tables[index])
+        total.teach()
+
+
+STAGE = Stage("tally", _work, _merge)

@@ -1,0 +1,145 @@
+"""Write: each task takes its sections through the steps and stages the result, as pieces."""
+
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
+
+from shardmill.dataset import packing
+from shardmill.dataset.packing import Span
+from shardmill.dataset.pieces import Piece, by_group, staged_bytes
+from shardmill.dataset.places import QUARANTINE
+from shardmill.errors import DataError, listing
+from shardmill.formats.base import Advance, Chunk
+from shardmill.formats.sifting import too_many
+from shardmill.job import resume
+from shardmill.job.converting import Writing
+from shardmill.job.plan import Job, Outcome
+from shardmill.job.resume import Receipt, Receipts
+from shardmill.job.sizing import WriteTask, write_tasks
+from shardmill.job.source import unchanged, weight_of
+from shardmill.job.stages import Stage, Work
+from shardmill.job.staging import TaskWriter
+from shardmill.options.commands import cores
+from shardmill.steps import splitting
+
+_LEAST_WEIGHT_AHEAD = 1 << 20  # tinier files are mostly Python's work, and two threads would only trade the GIL
+
+
+def _work(job: Job) -> Work[WriteTask, Receipt]:
+    spec, source, writing = job.run.spec, job.source, job.writing
+    if job.run.key:
+        folder, chain = job.run.place.staging(job.run.key), writing.chain
+        output = writing.output.schema, writing.compression, writing.output.partition_by, writing.output.line_style
+        basis = resume.digest(
+            writing.source_schema, output, [step.settings for step in chain.steps], chain.side_files()
+        )
+        writing.receipts = Receipts(folder, basis, resume.may_have_receipts(folder))
+    in_one = spec.is_single_file and not writing.format.has_blocks  # such files cannot be joined afterwards
+    tasks = write_tasks(writing, source.sections, spec.sizes, in_one=in_one, estimates=spec.dry_run)
+    # A caller's own iterator may have to stay in its thread.
+    if spec.engine == "local" and writing.reader.can_reread and len(tasks) < (spec.workers or cores()):
+        tasks = [task._replace(has_spare_core=True) for task in tasks]
+    if spec.dry_run:
+        expected, features = [task.expected_total for task in tasks], len(job.manifest.schema.features)
+        size = "" if None in expected else f" about {sum(each or 0 for each in expected) / 1e6:,.1f} MB with"
+        note = f"A real run would write{size} {features} feature(s), in {len(tasks)} task(s)."
+        job.outcome = Outcome(job.manifest, [*source.notes, note])
+    return Work(partial(_run, writing), tasks, source.weight)
+
+
+def _run(writing: Writing, task: WriteTask, advance: Advance) -> Receipt:
+    def work() -> Receipt:
+        writer = TaskWriter(writing, task.first_row, task.expected_bytes)
+        reads_ahead = task.has_spare_core and weight_of(task.sections) > _LEAST_WEIGHT_AHEAD * len(task.sections)
+        reading = one_ahead if reads_ahead else nullcontext
+        with unchanged(task.sections), reading(writer.converter.chunks(task.sections)) as chunks:
+            for chunk in chunks:
+                writer.add(chunk)
+                advance(chunk.weight)
+        return writer.close()
+
+    ranges = [(section.file, section.start, section.stop) for section in task.sections]
+    receipt = writing.recalled([ranges, task.first_row, task.expected_bytes], work)
+    advance(weight_of(task.sections) * receipt.was_resumed)
+    return receipt
+
+
+@contextmanager
+def one_ahead(chunks: Iterator[Chunk]) -> Iterator[Iterator[Chunk]]:
+    """Read the next chunk in a second thread while the last is written. Chunks and errors keep their order."""
+
+    def taken() -> Iterator[Chunk]:
+        coming = reader.submit(next, chunks, None)
+        while (chunk := coming.result()) is not None:
+            coming = reader.submit(next, chunks, None)
+            yield chunk
+
+    with ThreadPoolExecutor(1) as reader:
+        yield taken()
+
+
+def _merge(job: Job, receipts: list[Receipt]) -> None:
+    written = job.pieces = [piece for receipt in receipts for piece in receipt.pieces]
+    rows, least = sum(piece.rows for piece in written), job.run.spec.min_rows
+    _report_steps(job, receipts, written)
+    _gather_quarantine(job, receipts, rows or job.manifest.filtered)
+    if resumed := sum(receipt.was_resumed for receipt in receipts):
+        job.source.notes.append(f"Resumed: an earlier run had finished {resumed} of {len(receipts)} write task(s).")
+    if rows < least:
+        cause = f"the job has {rows:,} rows, and --min-rows is {least:,}, so the output is left as it was"
+        raise DataError(cause, "Check the input.", path=job.run.spec.output)
+    if companions := sum(receipt.companion_share * piece.size for receipt in receipts for piece in receipt.pieces):
+        share = max(companions / sum(piece.size for piece in written), 0.01)
+        job.source.notes.append(
+            f"Companions, which keep doubles and nulls exact, are about {share:.0%} of the bytes."
+            " `--floats float32` rounds doubles instead."
+        )
+
+
+def _report_steps(job: Job, receipts: list[Receipt], written: list[Piece]) -> None:
+    chain, spec, notes = job.writing.chain, job.run.spec, job.source.notes
+    counts: Counter[str] = Counter()
+    for receipt in receipts:
+        counts.update(receipt.counts)
+    reports, splits = chain.report(counts), job.manifest.splits
+    if spec.shuffle:
+        reports.append({"step": "shuffle", "seed": spec.seed})
+    if chain.splitting:
+        found = dict.fromkeys(group.partition("/")[0] for group in by_group(written))
+        splitting.refuse_too_many(len(found))
+        splits = splits or tuple(sorted(found, key=lambda name: name not in chain.training)) or ("train",)
+        chain.check_training(splits)
+        if empty := [name for name in splits if name not in found]:
+            notes.append(f"No row fell in the split(s) {listing(empty)}.")
+    filtered = 0
+    for report in (report for step, report in zip(chain.steps, reports, strict=False) if step.is_filter):
+        filtered += report["rows_in"] - report["rows_out"]
+        notes.append(f"--{report['step']} kept {report['rows_out']:,} of {report['rows_in']:,} rows.")
+    for name, content in chain.side_files().items():
+        job.side_files[job.run.place.side_name(name)] = staged_bytes(job.run.staging, content)
+        notes.append(f"Saved {job.run.place.side_path(job.run.place.side_name(name))}.")
+    reports = [{"run": job.run.id, **report} for report in reports]
+    job.manifest = replace(job.manifest, splits=splits, steps=tuple(reports), filtered=filtered)
+
+
+def _gather_quarantine(job: Job, receipts: list[Receipt], good_rows: int) -> None:
+    pieces = [receipt.quarantine for receipt in receipts if receipt.quarantine]
+    if not pieces:
+        return
+    run, count = job.run, sum(piece.rows for piece in pieces)
+    first = next(receipt.first_bad_row for receipt in receipts if receipt.quarantine)
+    if count > run.spec.max_bad_rows:
+        raise too_many(run.spec.max_bad_rows, first)
+    if not good_rows:
+        raise DataError(f"no row is left once the bad ones are set aside. One is at {first}")
+    name = run.place.side_name(f"{run.id}.{QUARANTINE}" if job.destination.base else QUARANTINE)
+    spans = [Span(piece.path, 0, piece.blocks) for piece in pieces]
+    job.side_files[name] = packing.assemble(spans, run.staging, "none", b"", lambda _: None)
+    job.manifest = replace(job.manifest, quarantined=count)
+    job.source.notes.append(f"Quarantined {count:,} bad row(s) in {run.place.side_path(name)}. The first: {first}")
+
+
+STAGE = Stage("write", _work, _merge)

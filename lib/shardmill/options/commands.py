@@ -1,0 +1,56 @@
+"""The groups of options that each command takes, and those that choose its engine."""
+
+import os
+from typing import Annotated, ClassVar, Self
+
+from pydantic import field_validator, model_validator
+
+from shardmill.options.base import Option
+from shardmill.options.reading import ReadOptions, WorkerOptions
+from shardmill.options.steps import StepOptions
+from shardmill.options.writing import WriteOptions
+from shardmill.schema.yaml_file import mistake
+
+
+def cores() -> int:
+    """The default number of workers."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class EngineOptions(WorkerOptions):
+    heading: ClassVar[str] = "Running"
+
+    engine: Annotated[str, Option("What runs the work.")] = "local"
+    engine_args: Annotated[
+        tuple[str, ...], Option("Arguments for Spark or Beam.", is_flag=False, python_type="Sequence[str]")
+    ] = ()
+    temp_dir: Annotated[
+        str | None,
+        Option("A folder for data that can be read only once, and for Beam's statistics.", "DIR", python_type="Path"),
+    ] = None
+
+    @model_validator(mode="after")
+    def _check_engine(self) -> Self:
+        if self.engine_args and self.engine == "local":
+            raise mistake("the local engine takes no arguments. Choose spark or beam", "engine")
+        return self
+
+
+class ConvertOptions(EngineOptions, StepOptions, WriteOptions, ReadOptions):
+    """All that a conversion takes."""
+
+
+class StatsOptions(EngineOptions, ReadOptions):
+    heading: ClassVar[str] = "Reporting"
+
+    html: Annotated[str | None, Option("Also write a page with charts to this .html file.", "FILE", is_path=True)] = (
+        None
+    )
+
+    @field_validator("html")
+    @classmethod
+    def _check_html(cls, path: str | None) -> str | None:
+        # `--html data/*.csv` would otherwise overwrite the first input.
+        if path is not None and not path.lower().endswith((".html", ".htm")):
+            raise ValueError(f"{path!r} is not a page's name. End it with .html")
+        return path

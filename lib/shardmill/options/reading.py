@@ -1,0 +1,88 @@
+"""The options that say what to read, and how."""
+
+import codecs
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
+
+from shardmill.options.base import Option, Options
+from shardmill.schema import RecordType
+
+
+class ParseOptions(Options):
+    """What a format's reader is told."""
+
+    heading: ClassVar[str] = "Reading"
+
+    record_type: Annotated[RecordType | None, Option("The kind of record, for an inferred schema.")] = None
+    text_field: Annotated[str, Option("The column that holds the text.")] = "text"
+    text_unit: Annotated[Literal["line", "paragraph", "file"], Option("What one row of text holds.")] = "line"
+    encoding: Annotated[str, Option("The encoding of CSV, JSON Lines and text input.")] = "utf-8"
+    delimiter: Annotated[str | None, Option("What separates a CSV input's cells. Default: detected.", "CHAR")] = None
+    header: Annotated[bool | None, Option("Whether a CSV input has a header. Default: it must.")] = None
+    skip_rows: Annotated[NonNegativeInt | None, Option("Rows above a CSV's header. Default: detected.")] = None
+
+    @field_validator("encoding")
+    @classmethod
+    def _check_encoding(cls, name: str) -> str:
+        try:
+            "".encode(name)
+            return codecs.lookup(name).name.removesuffix("-sig")
+        except LookupError:
+            raise ValueError(f"{name!r} is not an encoding. Name one such as utf-8, cp1252 or utf-16") from None
+
+    @field_validator("delimiter")
+    @classmethod
+    def _check_delimiter(cls, text: str | None) -> str | None:
+        text = "\t" if text in ("tab", "\\t") else text
+        if text is not None and (len(text) != 1 or not text.isascii() or text in '"\r\n\0'):
+            raise ValueError(f"{text!r} cannot separate cells. Give one ASCII character, or the word tab")
+        return text
+
+
+class SourceOptions(Options):
+    """Which rows and columns are read."""
+
+    heading: ClassVar[str] = "Reading"
+
+    input: Annotated[tuple[str, ...], Option("Files, folders or globs.", is_path=True, is_flag=False)]
+    given_schema: Annotated[
+        Any,
+        Field(alias="schema"),
+        Option(
+            "A schema file, YAML or TFMD. Default: the input's manifest, else inferred.",
+            "FILE",
+            python_type="SchemaLike",
+        ),
+    ] = None
+    input_format: Annotated[str | None, Field(alias="from"), Option("The input's format. Default: from its names.")] = (
+        None
+    )
+    input_manifest: Annotated[
+        str | None, Option("The input's manifest, if it is kept elsewhere.", "FILE", is_path=True)
+    ] = None
+    input_split: Annotated[str | None, Option("Read only this split of a dataset. Default: all.")] = None
+    floats: Annotated[Literal["exact", "float32"], Option("float32 rounds doubles and decimals.")] = "exact"
+    source_field: Annotated[str | None, Field(min_length=1), Option("Add a column of each row's file name.")] = None
+
+    @field_validator("input", mode="before")
+    @classmethod
+    def _check_input(cls, paths: Any) -> Any:
+        if not paths or (isinstance(paths, list) and not all(paths)):
+            raise ValueError("a path is empty. Name a file, a folder or a glob")
+        return [paths] if isinstance(paths, str) else paths
+
+
+class WorkerOptions(Options):
+    heading: ClassVar[str] = "Running"
+
+    workers: Annotated[PositiveInt | None, Option("How many cores to use here. Default: all.")] = None
+
+
+class ReadOptions(WorkerOptions, ParseOptions, SourceOptions):
+    """All that reading an input takes."""
+
+    @property
+    def most_bad_rows(self) -> int | None:
+        """How many rows may be set aside. It is None where a bad row is an error."""
+        return None
