@@ -367,9 +367,9 @@ class Schema(Model):
         """Read a schema file: YAML, JSON, or TFMD's `.pbtxt`."""
         path = files.absolute(os.fspath(path))
         if path.lower().endswith(".pbtxt"):
-            from shardmill.schema.tfmd import from_pbtxt
+            from shardmill.schema.pbtxt_file import read_pbtxt  # here, because protobuf is slow to import
 
-            return from_pbtxt(files.read_bytes(path), path)
+            return cls.from_dict(read_pbtxt(files.read_bytes(path), path))
         return Document(files.read_bytes(path), path).validate(cls)
 
     def to_dict(self) -> dict[str, Any]:
