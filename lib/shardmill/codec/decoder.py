@@ -12,7 +12,7 @@ from shardmill.arrays.lookup import key_slots, key_table
 from shardmill.codec import records
 from shardmill.codec.records import Block
 from shardmill.errors import DataError
-from shardmill.kernels import decode, keys, outputs, status
+from shardmill.kernels import decode, keys, status
 from shardmill.kernels.wire import FEATURE_LISTS, FEATURES, SCALAR, STEPS
 from shardmill.schema.layout import Form, Kind, Leaf
 
@@ -20,9 +20,9 @@ DECODED_TYPES = {Kind.BYTES: pa.binary(), Kind.FLOAT: pa.float32(), Kind.INT64: 
 
 # The buffers that can grow: their address, use and room in the kernel's table.
 _VALUES, _DATA, _STEP_SIZES = range(3)
-_ADDRESSES = [outputs.VALUES, outputs.DATA, outputs.STEP_SIZES]
-_USES = [outputs.VALUES_USED, outputs.DATA_USED, outputs.STEPS_USED]
-_ROOMS = [outputs.VALUES_ROOM, outputs.DATA_ROOM, outputs.STEPS_ROOM]
+_ADDRESSES = [decode.VALUES, decode.DATA, decode.STEP_SIZES]
+_USES = [decode.VALUES_USED, decode.DATA_USED, decode.STEPS_USED]
+_ROOMS = [decode.VALUES_ROOM, decode.DATA_ROOM, decode.STEPS_ROOM]
 
 
 class Decoded(NamedTuple):
@@ -58,12 +58,12 @@ class _Memory:
 class Decoder:
     def __init__(self, leaves: list[Leaf]) -> None:
         self._leaves = {leaf: (DECODED_TYPES[leaf.kind], int(leaf.form), leaf.kind == Kind.BYTES) for leaf in leaves}
-        table, self._keys = key_table([leaf.key.encode() for leaf in leaves], len(outputs.FIELDS))
+        table, self._keys = key_table([leaf.key.encode() for leaf in leaves], len(decode.FIELDS))
         self._blank = table
-        table[:, outputs.KIND] = [leaf.kind for leaf in leaves]
-        table[:, outputs.FORM] = [leaf.form for leaf in leaves]
-        table[:, outputs.ROW] = -1
-        kinds, forms = table[:, outputs.KIND], table[:, outputs.FORM]
+        table[:, decode.KIND] = [leaf.kind for leaf in leaves]
+        table[:, decode.FORM] = [leaf.form for leaf in leaves]
+        table[:, decode.ROW] = -1
+        kinds, forms = table[:, decode.KIND], table[:, decode.FORM]
         table[:, keys.MAP] = np.where(forms == Form.STEPS, FEATURE_LISTS, FEATURES)
         self._is_scalar = forms == Form.SCALAR
         self._widths = np.stack(
@@ -79,8 +79,8 @@ class Decoder:
         table = self._blank.copy()
         present = np.zeros((len(table), rows), bool)
         row_sizes = np.zeros((np.count_nonzero(~self._is_scalar), rows + 1), np.int64)
-        table[:, outputs.PRESENT] = arrays.address(present) + rows * np.arange(len(table))
-        table[~self._is_scalar, outputs.ROW_SIZES] = arrays.address(row_sizes) + 8 * (rows + 1) * np.arange(
+        table[:, decode.PRESENT] = arrays.address(present) + rows * np.arange(len(table))
+        table[~self._is_scalar, decode.ROW_SIZES] = arrays.address(row_sizes) + 8 * (rows + 1) * np.arange(
             len(row_sizes)
         )
         memory = self._allocate(table, rows, size)
@@ -94,13 +94,13 @@ class Decoder:
             bitmap = pa.py_buffer(bitmaps[index]) if nulls[index] else None
             own = [memory.buffer(index, _VALUES)]
             if has_data:
-                own.append(memory.buffer(index, _DATA).slice(0, table[index, outputs.DATA_USED]))
+                own.append(memory.buffer(index, _DATA).slice(0, table[index, decode.DATA_USED]))
             if form == SCALAR:
                 leaves[leaf] = pa.Array.from_buffers(type_, rows, [bitmap, *own], nulls[index])
                 continue
-            array = pa.Array.from_buffers(type_, table[index, outputs.VALUES_USED], [None, *own], 0)
+            array = pa.Array.from_buffers(type_, table[index, decode.VALUES_USED], [None, *own], 0)
             if form == STEPS:
-                counts = np.frombuffer(memory.buffer(index, _STEP_SIZES), np.int64, table[index, outputs.STEPS_USED])
+                counts = np.frombuffer(memory.buffer(index, _STEP_SIZES), np.int64, table[index, decode.STEPS_USED])
                 step_offsets = arrays.offsets_from(np.maximum(counts, 0))
                 array = arrays.make_list(pa.large_list(type_), step_offsets, array, counts >= 0)
             parts = [bitmap, pa.py_buffer(next(offsets))]
@@ -111,7 +111,7 @@ class Decoder:
         rooms = (np.minimum(1.15 * self._density, 1) * size).astype(np.int64) + 64
         rooms[self._is_scalar, 0] = rows + 16
         # An odd number of cache lines each, so that columns written side by side do not evict one another.
-        sizes = np.where(self._widths, ((self._widths * (rooms + 1) + outputs.SLACK + 63) // 64 | 1) * 64, 0)
+        sizes = np.where(self._widths, ((self._widths * (rooms + 1) + decode.SLACK + 63) // 64 | 1) * 64, 0)
         memory = _Memory(sizes)
         table[:, _ADDRESSES], table[:, _ROOMS] = memory.addresses, rooms
         return memory
@@ -123,23 +123,23 @@ class Decoder:
         row, at = 0, start
         while True:
             code, row, at, leaf = decode.decode_rows(*fixed, row, block.rows, at, limit)
-            index = (leaf - fixed[0]) // outputs.STRIDE
+            index = (leaf - fixed[0]) // decode.STRIDE
             if code == status.DONE:
                 return traits
             if code != status.NEEDS_ROOM:
                 raise self._error(code, row, table, index)
-            which = _ROOMS.index(table[index, outputs.WANTED])
-            wanted = int(table[index, outputs.WANTED_SIZE])
+            which = _ROOMS.index(table[index, decode.WANTED])
+            wanted = int(table[index, decode.WANTED_SIZE])
             expected = wanted * min(1.15 * block.data.size / max(at - start, 1), 16)
             room = max(wanted, min(int(max(expected, 1.5 * wanted)), block.data.size))
-            new = memory.resized(index, which, int(self._widths[index, which]) * (room + 1) + outputs.SLACK)
+            new = memory.resized(index, which, int(self._widths[index, which]) * (room + 1) + decode.SLACK)
             table[index, [_ADDRESSES[which], _ROOMS[which]]] = new.address, room
 
     def _error(self, code: int, row: int, table: Ints, index: int) -> DataError:
         if code == status.SEVERAL_VALUES:
             cause, remedy = ("it has several values where one belongs", "Give the feature a shape, such as [null].")
         elif code == status.WRONG_KIND:
-            found, wanted = Kind(table[index, outputs.FOUND_KIND]), Kind(table[index, outputs.KIND])
+            found, wanted = Kind(table[index, decode.FOUND_KIND]), Kind(table[index, decode.KIND])
             cause, remedy = (f"the record holds {found!s} where its type takes {wanted!s}", "Mend the feature's type.")
         else:
             return records.fault(code, row)

@@ -10,7 +10,7 @@ import pyarrow as pa
 from shardmill import arrays
 from shardmill.arrays import Ints
 from shardmill.codec.records import Pending
-from shardmill.kernels import encode, leaves
+from shardmill.kernels import encode
 from shardmill.kernels.wire import ENTRY_KEY
 from shardmill.schema.layout import Form, Leaf
 
@@ -36,14 +36,14 @@ class Encoder:
         fields = [bytes([ENTRY_KEY]) + _varint(len(key)) + key for key in (leaf.key.encode() for leaf in every)]
         self._keys = pa.py_buffer(b"".join(fields) + bytes(32))
         self._numbers = {leaf: number for number, leaf in enumerate(every)}
-        table = self._blank = np.zeros((len(every), len(leaves.FIELDS)), np.int64)
-        table[:, leaves.KEY_SIZE] = [len(field) for field in fields]
-        table[:, leaves.KEY] = self._keys.address + arrays.offsets_from(table[:, leaves.KEY_SIZE])[:-1]
-        table[:, leaves.KIND] = [leaf.kind for leaf in every]
-        table[:, leaves.FORM] = [leaf.form for leaf in every]
+        table = self._blank = np.zeros((len(every), len(encode.FIELDS)), np.int64)
+        table[:, encode.KEY_SIZE] = [len(field) for field in fields]
+        table[:, encode.KEY] = self._keys.address + arrays.offsets_from(table[:, encode.KEY_SIZE])[:-1]
+        table[:, encode.KIND] = [leaf.kind for leaf in every]
+        table[:, encode.FORM] = [leaf.form for leaf in every]
         # A record has its features in order, and then its feature lists.
         self._ranks = np.repeat(np.arange(len(features)), list(map(len, features)) or 0)
-        self._ranks += len(features) * (table[:, leaves.FORM] == Form.STEPS)
+        self._ranks += len(features) * (table[:, encode.FORM] == Form.STEPS)
         self._is_sequence = is_sequence
         self._marked = marked
 
@@ -59,7 +59,7 @@ class Encoder:
         if parts and rows:
             ranks = self._ranks[np.concatenate([part.numbers for part in parts])]
             table = np.concatenate(list(map(self._described, parts)))[np.argsort(ranks, kind="stable")]
-        lists = int(np.count_nonzero(table[:, leaves.FORM] == Form.STEPS))
+        lists = int(np.count_nonzero(table[:, encode.FORM] == Form.STEPS))
         fixed = arrays.address(table), len(table) - lists, lists if self._is_sequence else -1, int(self._marked)
         return Pending(rows, lambda *range_: encode.encode_rows(*fixed, *range_), held=(self, table, parts))
 
@@ -67,5 +67,5 @@ class Encoder:
         table = self._blank[part.numbers]
         type_, batch = part.batch.__arrow_c_array__()
         structs = _inside_capsule(type_, b"arrow_schema"), _inside_capsule(batch, b"arrow_array")
-        leaves.describe(arrays.address(table), *structs)
+        encode.describe(arrays.address(table), *structs)
         return table

@@ -10,7 +10,7 @@ import pyarrow as pa
 from shardmill import arrays
 from shardmill.arrays import hashing
 from shardmill.errors import DataError
-from shardmill.kernels import framing, ordering, status
+from shardmill.kernels import framing, status
 from shardmill.kernels.encode import SLACK
 from shardmill.kernels.wire import MOST_RECORD_BYTES
 
@@ -90,7 +90,7 @@ def grouped(blocks: list[Block], groups: arrays.Ints) -> Iterator[tuple[int, Blo
     table = arrays.address(addresses)
     for group, (first, stop), size in zip(present.tolist(), pairwise(rows.tolist()), sizes.tolist(), strict=True):
         data = pa.allocate_buffer(size)
-        ordering.gather(table, 1, first, stop, data.address, data.address + size)
+        framing.gather(table, 1, first, stop, data.address, data.address + size)
         yield group, Block(data, stop - first), order[first:stop]
 
 

@@ -11,13 +11,13 @@ from shardmill import arrays
 from shardmill.arrays import Ints
 from shardmill.arrays.hashing import Hashes
 from shardmill.codec.records import Block, Pending
-from shardmill.kernels import ordering
+from shardmill.kernels import framing
 
 
 def with_keys(block: Block, keys: Hashes) -> Block:
     """A copy of the records, each with its key in its header."""
     copy = pa.allocate_buffer(block.data.size)
-    ordering.copy_with_keys(block.data.address, block.data.size, block.rows, arrays.address(keys), copy.address)
+    framing.copy_with_keys(block.data.address, block.data.size, block.rows, arrays.address(keys), copy.address)
     return Block(copy, block.rows)
 
 
@@ -35,7 +35,7 @@ class KeyedRecords:
         """None where the block is damaged. Call it while the block is still in the CPU's cache."""
         (data, rows), start = block, block.data.address
         addresses, keys = np.full(rows + 1, start + data.size), np.empty(rows, np.uint64)
-        is_whole = ordering.find_keys(start, start + data.size, rows, arrays.address(addresses), arrays.address(keys))
+        is_whole = framing.find_keys(start, start + data.size, rows, arrays.address(addresses), arrays.address(keys))
         return cls([data], addresses[:-1], addresses[1:] - addresses[:-1], keys) if is_whole else None
 
     @classmethod
@@ -46,5 +46,5 @@ class KeyedRecords:
     def blocks(self, order: Ints, size: int, *, keeps_keys: bool) -> Iterator[Block]:
         """The records in the given order. Unless it `keeps_keys`, they get their true headers back."""
         addresses = self._addresses[order]
-        write = partial(ordering.gather, arrays.address(addresses), int(keeps_keys))
+        write = partial(framing.gather, arrays.address(addresses), int(keeps_keys))
         yield from Pending(len(order), write).blocks(size)

@@ -1,53 +1,37 @@
-"""Arrow buffers to framed Examples. The table of `leaves` describes the buffers."""
+"""Encodes Arrow buffers as framed Examples.
 
+The caller passes a table with a row of FIELDS for each key, and `leaf` is the address of one such row.
+"""
+
+from shardmill.kernels import memory, wire
 from shardmill.kernels.compiler import helper, inline, kernel
 from shardmill.kernels.framing import FOOTER, HEADER, seal
-from shardmill.kernels.leaves import (
-    CELL_PRESENT,
-    CELLS,
-    DATA,
-    DATA_END,
-    INDICES,
-    KEY,
+from shardmill.kernels.memory import load8, load32, load64, out_of_line, prefetch, short_loop, store8, store32, store64
+from shardmill.kernels.wire import BYTES, FLOAT, INT64, delimited_size, varint_size, write_header, write_varint
+
+# A cell is what one Feature holds: a row's values or, in a feature list, a step's.
+FIELDS = (
+    KEY,  # the entry's key field, ready-made, with 32 readable bytes after it
     KEY_SIZE,
     KIND,
-    PRESENT,
+    FORM,
+    PRESENT,  # a bitmap over rows, or 0 where all are present
     PRESENT_SHIFT,
-    ROW_STEPS,
-    STRIDE,
-    VALUES,
-    bytes_offset,
-)
-from shardmill.kernels.memory import (
-    AHEAD,
-    copy,
-    copy32,
-    load8,
-    load32,
-    load64,
-    out_of_line,
-    prefetch,
-    short_loop,
-    store8,
-    store32,
-)
-from shardmill.kernels.wire import (
-    BYTES,
-    DELIMITED,
-    ENTRY,
-    ENTRY_VALUE,
-    FEATURE_LISTS,
-    FEATURES,
-    FLOAT,
-    INT64,
-    STEP,
-    VALUE,
-    copy_value,
-    delimited_size,
-    varint_size,
-    write_header,
-    write_varint,
-)
+    INDICES,  # int32 indices from rows to a dictionary's values, or 0
+    CELLS,  # int64 offsets from cells to values, or 0 for one value each
+    VALUES,  # int64 or float32 values, or offsets into DATA
+    WIDE_OFFSETS,  # whether those offsets are int64
+    DATA,
+    DATA_END,
+    ROW_STEPS,  # int64 offsets from rows to cells
+    CELL_PRESENT,  # a bitmap over steps, or 0
+) = range(14)
+STRIDE = 8 * len(FIELDS)
+
+# Of Arrow's structs.
+_LENGTH, _NULL_COUNT, _OFFSET, _, _CHILD_COUNT, _BUFFERS, _CHILDREN, _DICTIONARY = range(8)
+_TYPE_FORMAT, _TYPE_CHILDREN, _TYPE_DICTIONARY = 0, 5, 6
+_LARGE_BINARY, _LARGE_STRING = ord("Z"), ord("U")
 
 # Room kept free at the end of the output, for headers and for writes that overshoot.
 SLACK = 128
@@ -57,13 +41,67 @@ _NEAR = 192
 
 
 @inline
+def _buffer(array: int, index: int) -> int:
+    return load64(load64(array, _BUFFERS), index)
+
+
+@inline
+def _bitmap(array: int) -> int:
+    return _buffer(array, 0) if load64(array, _NULL_COUNT) else 0
+
+
+@inline
+def _child(type_: int, array: int, index: int) -> tuple[int, int]:
+    return load64(load64(type_, _TYPE_CHILDREN), index), load64(load64(array, _CHILDREN), index)
+
+
+@inline
+def _bytes_offset(leaf: int, index: int) -> int:
+    offsets = load64(leaf, VALUES)
+    return load64(offsets, index) if load64(leaf, WIDE_OFFSETS) else load32(offsets, index)
+
+
+@kernel
+def describe(leaves: int, batch_type: int, batch: int) -> None:
+    """A row for each column of a batch, given its KEY, KIND and FORM.
+
+    Lists are large ones, and not slices. A dictionary has int32 indices, and bytes values that are not null.
+    """
+    for index in range(load64(batch, _CHILD_COUNT)):
+        leaf = leaves + index * STRIDE
+        type_, array = _child(batch_type, batch, index)
+        store64(leaf, PRESENT, _bitmap(array))
+        store64(leaf, PRESENT_SHIFT, load64(array, _OFFSET))
+        if load64(array, _DICTIONARY):
+            store64(leaf, INDICES, _buffer(array, 1) + 4 * load64(array, _OFFSET))
+            type_, array = load64(type_, _TYPE_DICTIONARY), load64(array, _DICTIONARY)
+        if load64(leaf, FORM) == wire.STEPS:
+            store64(leaf, ROW_STEPS, _buffer(array, 1))
+            type_, array = _child(type_, array, 0)
+            store64(leaf, CELL_PRESENT, _bitmap(array))
+        if load64(leaf, FORM) != wire.SCALAR:
+            store64(leaf, CELLS, _buffer(array, 1))
+            type_, array = _child(type_, array, 0)
+        letter, length = load8(load64(type_, _TYPE_FORMAT), 0), load64(array, _LENGTH)
+        is_wide = letter == _LARGE_BINARY or letter == _LARGE_STRING
+        width = 8 if is_wide or load64(leaf, KIND) == INT64 else 4
+        store64(leaf, WIDE_OFFSETS, 1 if is_wide else 0)
+        store64(leaf, VALUES, _buffer(array, 1) + width * load64(array, _OFFSET))
+        if load64(leaf, KIND) != BYTES:
+            store64(leaf, DATA_END, load64(leaf, VALUES) + width * length)
+        elif length:
+            store64(leaf, DATA, _buffer(array, 2))
+            store64(leaf, DATA_END, _buffer(array, 2) + _bytes_offset(leaf, length))
+
+
+@inline
 def _is_set(bitmap: int, index: int) -> bool:
     return not bitmap or (load8(bitmap, index >> 3) >> (index & 7)) & 1 == 1
 
 
 @inline
 def _copy_bytes(leaf: int, at: int, source: int, size: int) -> int:
-    copy_value(at, source, size, load64(leaf, DATA_END))
+    wire.copy_value(at, source, size, load64(leaf, DATA_END))
     return at + size
 
 
@@ -81,7 +119,7 @@ def _content_size(leaf: int, cell: int) -> int:
             size += varint_size(load64(values, index))
     else:
         for index in range(first, stop):
-            size += delimited_size(bytes_offset(leaf, index + 1) - bytes_offset(leaf, index))
+            size += delimited_size(_bytes_offset(leaf, index + 1) - _bytes_offset(leaf, index))
     return size
 
 
@@ -94,17 +132,17 @@ def _list_size(leaf: int, content: int) -> int:
 def _write_feature(leaf: int, cell: int, content: int, at: int) -> int:
     cells, kind, values = load64(leaf, CELLS), load64(leaf, KIND), load64(leaf, VALUES)
     first, stop = (load64(cells, cell), load64(cells, cell + 1)) if cells else (cell, cell + 1)
-    at = write_header(at, kind << 3 | DELIMITED, _list_size(leaf, content))
+    at = write_header(at, kind << 3 | wire.DELIMITED, _list_size(leaf, content))
     if kind == BYTES:
         for index in range(first, stop):
-            start = bytes_offset(leaf, index)
-            size = bytes_offset(leaf, index + 1) - start
-            at = _copy_bytes(leaf, write_header(at, VALUE, size), load64(leaf, DATA) + start, size)
+            start = _bytes_offset(leaf, index)
+            size = _bytes_offset(leaf, index + 1) - start
+            at = _copy_bytes(leaf, write_header(at, wire.VALUE, size), load64(leaf, DATA) + start, size)
     elif content:
-        at = write_header(at, VALUE, content)
+        at = write_header(at, wire.VALUE, content)
         if kind == FLOAT:
-            for line in range(0, min(content, AHEAD), 64):
-                prefetch(values + 4 * first + AHEAD + line)
+            for line in range(0, min(content, memory.AHEAD), 64):
+                prefetch(values + 4 * first + memory.AHEAD + line)
             return _copy_bytes(leaf, at, values + 4 * first, content)
         for index in range(first, stop):
             at = write_varint(at, load64(values, index))
@@ -114,9 +152,9 @@ def _write_feature(leaf: int, cell: int, content: int, at: int) -> int:
 @inline
 def _write_key(leaf: int, at: int) -> int:
     key, size = load64(leaf, KEY), load64(leaf, KEY_SIZE)
-    copy32(at, key)
+    memory.copy32(at, key)
     if size > 32:
-        copy(at, key, size)
+        memory.copy(at, key, size)
     return at + size
 
 
@@ -126,7 +164,7 @@ def _open_entry(leaf: int, value_size: int, at: int, end: int) -> int:
     size = load64(leaf, KEY_SIZE) + delimited_size(value_size)
     if size > end - at:
         return 0
-    return write_header(_write_key(leaf, write_header(at, ENTRY, size)), ENTRY_VALUE, value_size)
+    return write_header(_write_key(leaf, write_header(at, wire.ENTRY, size)), wire.ENTRY_VALUE, value_size)
 
 
 @helper
@@ -140,12 +178,12 @@ def _write_entry(leaf: int, row: int, at: int, end: int) -> int:
 @inline
 def _open_short_entry(leaf: int, list_size: int, at: int) -> int:
     """As `_open_entry`, up to the list's content, where every length takes one byte."""
-    store8(at, 0, ENTRY)
+    store8(at, 0, wire.ENTRY)
     store8(at, 1, load64(leaf, KEY_SIZE) + 4 + list_size)
     at = _write_key(leaf, at + 2)
-    kind_tag = load64(leaf, KIND) << 3 | DELIMITED
-    store32(at, 0, ENTRY_VALUE | (list_size + 2) << 8 | kind_tag << 16 | list_size << 24)
-    store8(at, 4, VALUE)
+    kind_tag = load64(leaf, KIND) << 3 | wire.DELIMITED
+    store32(at, 0, wire.ENTRY_VALUE | (list_size + 2) << 8 | kind_tag << 16 | list_size << 24)
+    store8(at, 4, wire.VALUE)
     store8(at, 5, list_size - 2)
     return at + 6
 
@@ -167,8 +205,8 @@ def _write_scalar_entry(leaf: int, row: int, at: int, end: int) -> int:
             prefetch(values + 8 * row + _NEAR)
             value = load64(values, row)
             return write_varint(_open_short_entry(leaf, 2 + varint_size(value), at), value)
-        start = bytes_offset(leaf, row)
-        size = bytes_offset(leaf, row + 1) - start
+        start = _bytes_offset(leaf, row)
+        size = _bytes_offset(leaf, row + 1) - start
         if not indices:
             prefetch(values + 4 * row + _NEAR)
             prefetch(load64(leaf, DATA) + start + _NEAR)
@@ -192,10 +230,10 @@ def _write_feature_list(leaf: int, row: int, at: int, end: int) -> int:
     for step in range(first, stop):
         if _is_set(present, step):
             content = _content_size(leaf, step)
-            at = write_header(at, STEP, delimited_size(_list_size(leaf, content)))
+            at = write_header(at, wire.STEP, delimited_size(_list_size(leaf, content)))
             at = _write_feature(leaf, step, content, at)
         else:
-            at = write_header(at, STEP, 0)
+            at = write_header(at, wire.STEP, 0)
     return at
 
 
@@ -205,7 +243,7 @@ def _close_map(field: int, tag: int, guess: int, stop: int, marked: int) -> tupl
     size = stop - field - guess
     header = 1 + varint_size(size) + marked
     if header != guess:
-        copy(field + header, field + guess, size)
+        memory.copy(field + header, field + guess, size)
     store8(field, 0, tag)
     # A marked length has one byte more than it needs: a final zero, which parsers accept.
     for index in range(1, header):
@@ -242,12 +280,12 @@ def encode_rows(
         stop = _write_features(leaves, lists, row, at + HEADER + features_header, end)
         if not stop:
             break
-        stop, features_header = _close_map(at + HEADER, FEATURES, features_header, stop, marked)
+        stop, features_header = _close_map(at + HEADER, wire.FEATURES, features_header, stop, marked)
         if feature_lists >= 0:
             field, stop = stop, _write_features(lists, lists + feature_lists * STRIDE, row, stop + lists_header, end)
             if not stop:
                 break
-            stop, lists_header = _close_map(field, FEATURE_LISTS, lists_header, stop, 0)
+            stop, lists_header = _close_map(field, wire.FEATURE_LISTS, lists_header, stop, 0)
         # One record behind, as a CPU is slow to read back what it has only just written.
         if unsealed < at:
             seal(unsealed, at - FOOTER)

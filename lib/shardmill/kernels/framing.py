@@ -7,6 +7,9 @@ from shardmill.kernels.status import BAD_LENGTH_CRC, BAD_PAYLOAD_CRC, DONE, TOO_
 from shardmill.kernels.wire import MOST_RECORD_BYTES
 
 HEADER, FOOTER = 12, 4
+# In a shuffle, a sort key replaces the header's last eight bytes: the length's zero upper half, and its checksum.
+_SORT_KEY = 4
+_RECORDS_AHEAD = 8
 
 
 @inline
@@ -101,3 +104,45 @@ def record_offsets(start: int, count: int, offsets: int) -> None:
     for row in range(count):
         at = payload(at)[1] + FOOTER
         store64(offsets, row + 1, at - start)
+
+
+@kernel
+def copy_with_keys(start: int, size: int, count: int, keys: int, at: int) -> None:
+    copy(at, start, size)
+    for row in range(count):
+        store64(at + _SORT_KEY, 0, load64(keys, row))
+        at += HEADER + load32(at, 0) + FOOTER
+
+
+@kernel
+def find_keys(at: int, end: int, count: int, addresses: int, keys: int) -> bool:
+    """Whether exactly that many records lie there."""
+    for row in range(count):
+        if end - at < HEADER:
+            return False
+        prefetch(at + AHEAD)
+        store64(addresses, row, at)
+        store64(keys, row, load64(at + _SORT_KEY, 0))
+        at += HEADER + load32(at, 0) + FOOTER
+    return at == end
+
+
+@kernel
+def gather(addresses: int, keeps_keys: int, row: int, rows: int, at: int, end: int) -> tuple[int, int]:
+    """Copy records from anywhere until one does not fit: (next row, position). Keys may give way to headers."""
+    while row < rows:
+        record = load64(addresses, row)
+        length = load32(record, 0)
+        size = HEADER + length + FOOTER
+        if size > end - at:
+            break
+        coming = load64(addresses, min(row + _RECORDS_AHEAD, rows - 1))
+        for line in range(0, min(size + 64, 512), 64):
+            prefetch(coming + line)
+        copy(at, record, size)
+        if not keeps_keys:
+            store64(at, 0, length)
+            store32(at + 8, 0, length_crc(length))
+        at += size
+        row += 1
+    return row, at

@@ -1,5 +1,6 @@
 """What the keys of unknown Examples hold: their kinds, their counts, and whether their bytes are text."""
 
+from shardmill.kernels import wire
 from shardmill.kernels.compiler import helper, inline, kernel
 from shardmill.kernels.decode import judge_key
 from shardmill.kernels.framing import FOOTER, is_intact, payload
@@ -7,25 +8,7 @@ from shardmill.kernels.keys import KEY, KEY_SIZE, MAP, find_slot
 from shardmill.kernels.memory import copy, load8, load64, out_of_line, shift_right, short_loop, store64, trailing_zeros
 from shardmill.kernels.status import BAD_PAYLOAD_CRC, DONE, MALFORMED, NEEDS_ROOM, NOT_AN_EXAMPLE
 from shardmill.kernels.utf8 import is_text
-from shardmill.kernels.wire import (
-    BYTES,
-    ENTRY,
-    ENTRY_VALUE,
-    FEATURE_LISTS,
-    FEATURES,
-    FLOAT,
-    HIGH_BITS,
-    INT64,
-    ONE_FLOAT,
-    ONE_INT64,
-    SHORT_ENTRY_REACH,
-    STEP,
-    VALUE,
-    kind_of_tag,
-    read_entry,
-    read_field,
-    short_entry,
-)
+from shardmill.kernels.wire import BYTES, FLOAT, INT64
 
 # A key's facts are bits. 1 << kind says that it held values of that kind.
 SEVERAL = 1 << 4
@@ -34,17 +17,9 @@ EMPTY_OF_KIND = 5  # 1 << (5 + kind) says that it held an empty list of that kin
 _HOLDS = 1 << BYTES | 1 << FLOAT | 1 << INT64
 _BROKEN = -1
 
-FIELDS = (
-    _KEY,
-    _KEY_SIZE,
-    _MAP,
-    FACTS,
-    ROW,  # the last row that had this key
-    FACTS_BEFORE_ROW,
-    FIRST_BYTES_ROW,  # the first row with values of each kind
-    FIRST_FLOAT_ROW,
-    FIRST_INT64_ROW,
-) = range(9)
+# The table has a row for each key. ROW is the last record that had the key. FIRST_BYTES_ROW is the first record in
+# which it held bytes, and the two fields after it say the same of floats and int64s.
+FIELDS = (_KEY, _KEY_SIZE, _MAP, FACTS, ROW, FACTS_BEFORE_ROW, FIRST_BYTES_ROW, _, _) = range(9)
 STRIDE = 8 * len(FIELDS)
 
 # The fields of the table's header.
@@ -53,7 +28,7 @@ HEADER_FIELDS = (ROWS, ROWS_END, SLOTS, SLOT_MASK, KEYS, KEYS_END, SAW_FEATURE_L
 
 @inline
 def _is_text(start: int, stop: int, limit: int) -> bool:
-    if 0 < stop - start <= 8 and not shift_right(load64(stop - 8, 0) & HIGH_BITS, 64 - 8 * (stop - start)):
+    if 0 < stop - start <= 8 and not shift_right(load64(stop - 8, 0) & wire.HIGH_BITS, 64 - 8 * (stop - start)):
         return True
     return is_text(start, stop, limit)
 
@@ -68,7 +43,7 @@ def _value_facts(kind: int, start: int, stop: int, known: int, limit: int) -> in
     if load8(stop, -1) >= 128:
         return _BROKEN
     size = min(stop - start, 8)
-    first_end = trailing_zeros(shift_right(~load64(start + size - 8, 0) & HIGH_BITS, 64 - 8 * size)) >> 3
+    first_end = trailing_zeros(shift_right(~load64(start + size - 8, 0) & wire.HIGH_BITS, 64 - 8 * size)) >> 3
     while first_end >= 8 and load8(start, first_end) >= 128:
         short_loop()
         first_end += 1
@@ -81,20 +56,20 @@ def _feature_facts(at: int, end: int, wrapper: int, known: int, limit: int) -> i
     out_of_line()
     facts = found = 0
     while at < end:
-        tag, cursor, at = read_field(at, end)
+        tag, cursor, at = wire.read_field(at, end)
         while tag == wrapper and cursor < at:
-            kind_tag, value, cursor = read_field(cursor, at)
-            kind = kind_of_tag(kind_tag)
+            kind_tag, value, cursor = wire.read_field(cursor, at)
+            kind = wire.kind_of_tag(kind_tag)
             if not kind_tag:
                 return _BROKEN
             if kind and kind != found:
                 facts, found = 1 << (EMPTY_OF_KIND + kind), kind
-            unpacked = ONE_INT64 if kind == INT64 else ONE_FLOAT if kind == FLOAT else VALUE
+            unpacked = wire.ONE_INT64 if kind == INT64 else wire.ONE_FLOAT if kind == FLOAT else wire.VALUE
             while kind and value < cursor:
-                value_tag, start, value = read_field(value, cursor)
+                value_tag, start, value = wire.read_field(value, cursor)
                 if not value_tag:
                     return _BROKEN
-                if (value_tag == VALUE or value_tag == unpacked) and (kind == BYTES or start < value):
+                if (value_tag == wire.VALUE or value_tag == unpacked) and (kind == BYTES or start < value):
                     more = _value_facts(kind, start, value, known, limit)
                     if more == _BROKEN:
                         return _BROKEN
@@ -106,11 +81,11 @@ def _feature_facts(at: int, end: int, wrapper: int, known: int, limit: int) -> i
 def _steps_facts(at: int, end: int, known: int, limit: int) -> int:
     facts = 0
     while at < end:
-        tag, cursor, at = read_field(at, end)
-        while tag == ENTRY_VALUE and cursor < at:
+        tag, cursor, at = wire.read_field(at, end)
+        while tag == wire.ENTRY_VALUE and cursor < at:
             step = cursor
-            step_tag, _, cursor = read_field(cursor, at)
-            facts |= _feature_facts(step, cursor, STEP, known, limit) if step_tag else _BROKEN
+            step_tag, _, cursor = wire.read_field(cursor, at)
+            facts |= _feature_facts(step, cursor, wire.STEP, known, limit) if step_tag else _BROKEN
     return facts
 
 
@@ -147,10 +122,10 @@ def _note(leaf: int, row: int, facts: int) -> None:
 def _survey_short_entries(slots: int, mask: int, row: int, at: int, end: int, limit: int) -> int:
     """Stops at a new key, and at any entry that is not short and usual."""
     out_of_line()
-    last = min(end, limit - SHORT_ENTRY_REACH)
+    last = min(end, limit - wire.SHORT_ENTRY_REACH)
     while at < last:
-        key, key_size, start, stop, kind = short_entry(at, end)
-        leaf = load64(find_slot(slots, mask, key, key_size, FEATURES), 0) if kind and start < stop else 0
+        key, key_size, start, stop, kind = wire.short_entry(at, end)
+        leaf = load64(find_slot(slots, mask, key, key_size, wire.FEATURES), 0) if kind and start < stop else 0
         facts = _value_facts(kind, start, stop, load64(leaf, FACTS_BEFORE_ROW), limit) if leaf else _BROKEN
         if facts == _BROKEN:
             break
@@ -169,37 +144,37 @@ def survey_rows(table: int, row: int, rows: int, at: int, limit: int) -> tuple[i
             return BAD_PAYLOAD_CRC, row, at
         is_example = cursor == end
         while cursor < end:
-            map_tag, entry, cursor = read_field(cursor, end)
+            map_tag, entry, cursor = wire.read_field(cursor, end)
             if not map_tag:
                 return MALFORMED, row, at
-            if map_tag == FEATURE_LISTS:
+            if map_tag == wire.FEATURE_LISTS:
                 store64(table, SAW_FEATURE_LISTS, 1)
-            elif map_tag != FEATURES:
+            elif map_tag != wire.FEATURES:
                 continue
             is_example = True
             while entry < cursor:
-                if map_tag == FEATURES:
+                if map_tag == wire.FEATURES:
                     entry = _survey_short_entries(slots, mask, row, entry, cursor, limit)
                     if entry == cursor:
                         break
-                tag, start, entry = read_field(entry, cursor)
-                if tag and tag != ENTRY:
+                tag, start, entry = wire.read_field(entry, cursor)
+                if tag and tag != wire.ENTRY:
                     continue
-                key, key_stop, value = read_entry(start, entry)
+                key, key_stop, value = wire.read_entry(start, entry)
                 if not tag or not key:
                     return MALFORMED, row, at
                 if key < 0:
                     continue
                 slot = find_slot(slots, mask, key, key_stop - key, map_tag)
                 if not load64(slot, 0):
-                    status = judge_key(key, key_stop, value < entry)
-                    status = status or _add_key(table, slot, key, key_stop - key, map_tag)
-                    if status:
-                        return status, row, at
+                    code = judge_key(key, key_stop, value < entry)
+                    code = code or _add_key(table, slot, key, key_stop - key, map_tag)
+                    if code:
+                        return code, row, at
                 leaf = load64(slot, 0)
                 known = load64(leaf, FACTS_BEFORE_ROW)
-                if map_tag == FEATURES:
-                    facts = _feature_facts(value, entry, ENTRY_VALUE, known, limit)
+                if map_tag == wire.FEATURES:
+                    facts = _feature_facts(value, entry, wire.ENTRY_VALUE, known, limit)
                 else:
                     facts = _steps_facts(value, entry, known, limit)
                 if facts == _BROKEN:

@@ -2,20 +2,9 @@
 
 import numpy as np
 
-from shardmill.kernels import optional
+from shardmill.kernels import memory, optional
 from shardmill.kernels.compiler import helper, inline
-from shardmill.kernels.memory import (
-    copy,
-    copy32,
-    leading_zeros,
-    load8,
-    load32,
-    load64,
-    out_of_line,
-    store8,
-    store64,
-    up_to_lowest_bit,
-)
+from shardmill.kernels.memory import leading_zeros, load8, load32, load64, out_of_line, store8, store64
 from shardmill.schema.layout import Form, Kind
 
 VARINT, FIXED64, DELIMITED, GROUP_START, GROUP_END, FIXED32 = range(6)
@@ -101,16 +90,16 @@ def write_header(at: int, tag: int, size: int) -> int:
 def copy_value(target: int, source: int, size: int, limit: int) -> None:
     """Reads nothing from `limit` on. May spoil 32 bytes from `target`."""
     if size <= 32 and source + 32 <= limit:
-        copy32(target, source)
+        memory.copy32(target, source)
     else:
-        copy(target, source, size)
+        memory.copy(target, source, size)
 
 
 @inline
 def gather_varint(word: int) -> int:
     """The value of the varint that starts a word, as far as the word goes."""
     ends = ~word & HIGH_BITS
-    return _joined(word & up_to_lowest_bit(ends))
+    return _joined(word & memory.up_to_lowest_bit(ends))
 
 
 @helper
