@@ -33,8 +33,15 @@ _LENGTH, _NULL_COUNT, _OFFSET, _, _CHILD_COUNT, _BUFFERS, _CHILDREN, _DICTIONARY
 _TYPE_FORMAT, _TYPE_CHILDREN, _TYPE_DICTIONARY = 0, 5, 6
 _LARGE_BINARY, _LARGE_STRING = ord("Z"), ord("U")
 
-# Room kept free at the end of the output, for headers and for writes that overshoot.
+# `encode_rows` keeps this many bytes free after its `end`. An entry's content is checked against `end`, but not its tag
+# and length (6 bytes at most), and `copy32` may spoil 32 more: 38 in all. What closes a record needs less than that.
 SLACK = 128
+
+# In a short entry every length takes one byte. The longest length is the entry's own, which counts the key's field,
+# three headers of two bytes (the entry's value, the list, and the value in it) and the value.
+_MOST_SHORT_LENGTH = 127
+_INNER_HEADERS = 3 * 2
+_LONGEST_NUMBER = 10  # a negative int64
 
 # A table has more columns than a CPU follows by itself, so each is prefetched this far.
 _NEAR = 192
@@ -195,8 +202,9 @@ def _write_scalar_entry(leaf: int, row: int, at: int, end: int) -> int:
     if indices:
         prefetch(indices + 4 * row + _NEAR)
         row = load32(indices, row)
-    most = 121 - load64(leaf, KEY_SIZE)
-    if most >= 10 and end - at >= 128:
+    most = _MOST_SHORT_LENGTH - _INNER_HEADERS - load64(leaf, KEY_SIZE)
+    # With this much room, any short entry would pass the check in `_open_entry`, so it needs none of its own.
+    if most >= _LONGEST_NUMBER and end - at > _MOST_SHORT_LENGTH:
         if kind == FLOAT:
             at = _open_short_entry(leaf, 2 + 4, at)
             store32(at, 0, load32(values, row))
