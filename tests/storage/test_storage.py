@@ -245,7 +245,7 @@ def test_an_upload_that_is_dropped_leaves_no_file(bucket):
 
 
 def test_a_long_upload_arrives_whole(bucket, monkeypatch):
-    monkeypatch.setattr("shardmill.storage.transfers._QUEUED_BYTES", 3 << 20)
+    monkeypatch.setattr("shardmill.storage.stores._QUEUED_BYTES", 3 << 20)
     block = random.Random(0).randbytes(1_000_003)
     with files.open_write(f"{bucket.uri}/long.gz") as sink:
         assert sum(sink.write(block) for _ in range(12)) == 12 * len(block)

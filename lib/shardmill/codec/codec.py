@@ -10,11 +10,10 @@ import pyarrow as pa
 from shardmill import arrays
 from shardmill.cells.casting import cast
 from shardmill.codec import records
-from shardmill.codec.assemble import Assembler
 from shardmill.codec.decoder import DECODED_TYPES, Decoder
 from shardmill.codec.encoder import Encoder, LeafBatch
 from shardmill.codec.features import Conversion, derived
-from shardmill.codec.flatten import WIRE_TYPES, flatten, flatten_steps
+from shardmill.codec.flatten import WIRE_TYPES, Assembler, flatten, flatten_steps
 from shardmill.codec.records import Block, Pending
 from shardmill.errors import DataError, SchemaError, did_you_mean
 from shardmill.schema import types

@@ -1,5 +1,6 @@
 """Each kind of file system: how to reach it, and where it differs from a local disk."""
 
+import io
 import os
 import posixpath
 from collections.abc import Callable
@@ -10,10 +11,9 @@ from functools import lru_cache, partial
 import pyarrow as pa
 from pyarrow import fs
 
-from shardmill.errors import StorageError, UsageError
+from shardmill.errors import ShardmillError, StorageError, StorageFailedError, UsageError
 from shardmill.storage import uris
-from shardmill.storage.failures import is_denied
-from shardmill.storage.transfers import Download, Upload
+from shardmill.storage.failures import is_denied, reporting
 
 _S3_ATTEMPTS = 6
 _S3_CONNECT_SECONDS = 10
@@ -21,6 +21,10 @@ _S3_SILENT_SECONDS = 60  # a copy inside the store sends nothing for a while
 _GCS_RETRY_SECONDS = 120
 _TRIES_AT_A_FOLDER = 5
 _SETTINGS = ("AWS_", "GOOGLE_", "STORAGE_EMULATOR_HOST")
+_FIRST_WINDOW = 256 << 10
+_WINDOW_GROWTH = 4
+_LARGEST_WINDOW = 16 << 20
+_QUEUED_BYTES = 64 << 20
 
 
 class Store:
@@ -124,10 +128,10 @@ class _Bucket(Store):
             raise _no_bucket(scheme, bucket)
 
     def open_read(self, name: str, path: str) -> pa.NativeFile:
-        return pa.PythonFile(Download(super().open_read(name, path), path), "r")
+        return pa.PythonFile(_Download(super().open_read(name, path), path), "r")
 
     def open_write(self, name: str, path: str) -> pa.NativeFile:
-        upload = Upload(super().open_write(name, path), path, self.largest_file, partial(self.remove, name))
+        upload = _Upload(super().open_write(name, path), path, self.largest_file, partial(self.remove, name))
         return pa.PythonFile(upload, "w")
 
     def make_parent(self, name: str) -> None:
@@ -194,6 +198,91 @@ class _Gcs(_Bucket):
             super().remove_prefix(folder)
 
 
+class _Download:
+    """Serves reads from a window, which grows while they follow one another and starts small after a jump.
+
+    A failed request is a StorageError at once, so that no decoder takes it for damage to the file.
+    """
+
+    def __init__(self, source: pa.NativeFile, path: str) -> None:
+        self._source, self._path = source, path
+        self._size: int = source.size()
+        self._position = self._window_start = 0
+        self._window = pa.py_buffer(b"")
+        self.closed = False
+
+    def close(self) -> None:
+        self._window, self.closed = pa.py_buffer(b""), True
+        self._source.close()
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def read(self, count: int) -> pa.Buffer | bytes:
+        stop = min(self._position + count, self._size)
+        parts = []
+        while self._position < stop:
+            if not 0 <= self._position - self._window_start < self._window.size:
+                self._fetch(stop)
+            parts.append(self._window[self._position - self._window_start : stop - self._window_start])
+            self._position += parts[-1].size
+        return parts[0] if len(parts) == 1 else b"".join(parts)
+
+    def _fetch(self, stop: int) -> None:
+        start, size = self._position, _FIRST_WINDOW
+        if start == self._window_start + self._window.size:
+            size = min(max(size, _WINDOW_GROWTH * self._window.size), _LARGEST_WINDOW)
+        else:  # a whole window even at the end, where Parquet is read first: a small file then takes one request
+            start = max(0, min(start, self._size - size))
+        size = min(max(size, stop - start), self._size - start)
+        with reporting(self._path, "read"):
+            if self._source.tell() != start:  # on GCS, any seek starts a new download
+                self._source.seek(start)
+            self._window_start, self._window = start, self._source.read_buffer(size)
+        if self._window.size < size:
+            raise StorageFailedError("its download ended early", "Run the job again.", path=self._path)
+
+
+class _Upload:
+    """Keeps a fast writer from queueing a whole file in memory, and takes back a file that was never finished."""
+
+    def __init__(self, sink: pa.NativeFile, path: str, largest: int | None, discard: Callable[[], None]) -> None:
+        self._sink, self._path, self._largest, self._discard = sink, path, largest, discard
+        self._size = self._queued = 0
+        self.closed = False
+
+    def write(self, data: pa.Buffer | bytes) -> None:
+        self._size += len(data)
+        self._queued += len(data)
+        if self._largest is not None and self._size > self._largest:
+            raise StorageError(
+                f"this store cannot rename a file of over {self._largest:,} bytes, so it could not be published",
+                "Write a folder of smaller files.",
+                path=self._path,
+            )
+        with reporting(self._path, "write"):
+            self._sink.write(data)
+            if self._queued >= _QUEUED_BYTES:
+                self._sink.flush()
+                self._queued = 0
+
+    def close(self) -> None:
+        self.closed = True
+        with reporting(self._path, "write"):
+            self._sink.close()
+
+    def __del__(self) -> None:
+        # pyarrow cannot abort an upload: it completes one even when the stream is only dropped.
+        if not self.closed:
+            with suppress(ShardmillError, OSError, pa.ArrowException):
+                self.close()
+                self._discard()
+
+
 def _setting(*names: str) -> str | None:
     return next(filter(None, map(os.environ.get, names)), None)
 
@@ -222,13 +311,13 @@ def _no_bucket(scheme: str, bucket: str) -> StorageError:
 
 
 _LOCAL = _Local(fs.LocalFileSystem())
-_KINDS: dict[str, Callable[[str], Store]] = {"s3": _S3, "gs": _Gcs, "hdfs": _Hdfs}
+_STORES: dict[str, Callable[[str], Store]] = {"s3": _S3, "gs": _Gcs, "hdfs": _Hdfs}
 
 
 @lru_cache(maxsize=32)
 def _connected(scheme: str, authority: str, settings: frozenset[tuple[str, str]]) -> Store:
     """`settings` only keys the cache, so that a long-lived process follows new credentials."""
-    return _KINDS[scheme](authority)
+    return _STORES[scheme](authority)
 
 
 def locate(path: str) -> tuple[Store, str]:
