@@ -178,6 +178,11 @@ def refuse(wrong: Mask, cause: str | Callable[[int], str], remedy: str) -> None:
         raise DataError(cause if isinstance(cause, str) else cause(row), remedy, row=row)
 
 
+def refuse_nulls(array: pa.Array, cause: str, remedy: str) -> None:
+    if (valid := valid_mask(array)) is not None:
+        refuse(~valid, cause, remedy)
+
+
 def shown(array: pa.Array, row: int) -> str:
     """A value for a message."""
     value = array[row]

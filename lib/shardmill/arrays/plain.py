@@ -83,8 +83,8 @@ def from_plain(array: pa.Array, type_: pa.DataType, categories: Lookup | None = 
         values = from_plain(values, type_.field(0).type, categories)
         if isinstance(type_, pa.ListViewType | pa.LargeListViewType):
             width = np.int32 if isinstance(type_, pa.ListViewType) else np.int64
-            spans = [pa.py_buffer(part.astype(width)) for part in (offsets[:-1], np.diff(offsets))]
-            return pa.Array.from_buffers(type_, len(array), [arrays.bitmap(valid), *spans], children=[values])
+            ranges = [pa.py_buffer(part.astype(width)) for part in (offsets[:-1], np.diff(offsets))]
+            return pa.Array.from_buffers(type_, len(array), [arrays.bitmap(valid), *ranges], children=[values])
         return arrays.make_list(type_, offsets, values, valid)
     return array.view(type_) if pa.types.is_interval(type_) else array.cast(type_)
 

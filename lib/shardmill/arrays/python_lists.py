@@ -14,13 +14,13 @@ _LONG_LIST = 16
 def number_lists(values: Any) -> pa.Array | None:
     """Lists of only ints or only floats, as token ids and embeddings are. Arrow would visit each number twice."""
     first: Any = values[0] if type(values) is list and values else None
-    kind = type(first[0]) if type(first) is list and len(first) >= _LONG_LIST else None
-    if kind not in (int, float) or set(map(type, values)) != {list}:
+    number_type = type(first[0]) if type(first) is list and len(first) >= _LONG_LIST else None
+    if number_type not in (int, float) or set(map(type, values)) != {list}:
         return None
     offsets, overflow = arrays.offsets_from(np.array(list(map(len, values)))), np.zeros(1, np.int32)
-    out = arrays.allocate(offsets[-1], np.float64 if kind is float else np.int64)
+    out = arrays.allocate(offsets[-1], np.float64 if number_type is float else np.int64)
     memory = arrays.address(out), len(out), arrays.address(overflow)
-    if read_lists(id(values), id(list), id(kind), int(kind is float), *memory) != len(out):
+    if read_lists(id(values), id(list), id(number_type), int(number_type is float), *memory) != len(out):
         return None
     numbers = arrays.from_numbers(out)
     return arrays.make_list(pa.list_(numbers.type), offsets, numbers)

@@ -14,17 +14,13 @@ from shardmill.schema import types
 _REMEDY = "Declare a type that holds it."
 
 
-def _is_nested(type_: pa.DataType) -> bool:
-    return types.is_list(type_) or isinstance(type_, pa.StructType)
-
-
 def parse_cells(strings: pa.Array, type_: pa.DataType, format: str | None = None) -> pa.Array:
     """A plain array from the cells of a text file, where nested values are JSON and binary ones base64."""
-    return from_json(strings, type_) if _is_nested(type_) else spelling.from_text(strings, type_, format)
+    return from_json(strings, type_) if types.is_nested(type_) else spelling.from_text(strings, type_, format)
 
 
 def spell_cells(array: pa.Array, format: str | None = None) -> pa.Array:
-    return to_json(array) if _is_nested(array.type) else spelling.to_text(array, format)
+    return to_json(array) if types.is_nested(array.type) else spelling.to_text(array, format)
 
 
 def cast(array: pa.Array, target: pa.DataType, format: str | None = None) -> pa.Array:
@@ -50,7 +46,7 @@ def cast(array: pa.Array, target: pa.DataType, format: str | None = None) -> pa.
         fields = [cast(given.get(field.name, pa.nulls(len(array))), field.type) for field in target]
         return arrays.make_struct(target, fields, len(array), arrays.valid_mask(array))
     try:
-        if _is_nested(source) or _is_nested(target) or _differ_in_zone(source, target):
+        if types.is_nested(source) or types.is_nested(target) or _differ_in_zone(source, target):
             raise pa.ArrowNotImplementedError
         return arrays.checked(lambda part: _cast_scalars(part, target), array, target, _REMEDY)
     except pa.ArrowNotImplementedError:
@@ -78,7 +74,7 @@ def _cast_list(array: pa.Array, target: pa.DataType) -> pa.Array:
         return cast(arrays.spread(values, lengths == 1), target)
     element, (_, *inner) = types.axes(target)
     # A flat list, such as a tensor's storage, can take a shape whose inner axes are fixed.
-    reshapes = inner and all(inner) and not _is_nested(values.type) and values.type != pa.null()
+    reshapes = inner and all(inner) and not types.is_nested(values.type) and values.type != pa.null()
     with arrays.inside_lists(offsets):
         values = cast(values, element if reshapes else target.value_type)
     return (fold if reshapes else arrays.make_list)(target, offsets, values, valid)

@@ -14,6 +14,18 @@ from shardmill.cells import spelling
 from shardmill.kernels import cells as cell_kernel
 from shardmill.schema.types import number_marks
 
+POINTS_FOR_THOUSANDS = "1.234,5"
+_NUMBER_FORMATS = ("1234,5", POINTS_FOR_THOUSANDS, "1 234,5", "1\u00a0234,5", "1\u202f234,5", "1,234.5")
+_DAYS = [mark.join(order) for mark in "/.-" for order in (("%d", "%m", "%Y"), ("%m", "%d", "%Y"), ("%Y", "%m", "%d"))]
+_DAYS += ["%d %b %Y", "%d-%b-%Y", "%b %d, %Y"]
+_CLOCKS = ("", " %H:%M", " %H:%M:%S")
+_DATE = re.compile(r"\w{1,4}[-/. ]\w{1,3},?[-/. ]\d{1,4}(?: \d\d?:\d\d(?::\d\d)?)?")
+_PLAIN_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,17})(?:\.[0-9]+)?(?:[eE][-+][0-9]{1,2})?")
+_ANY_NUMBER = re.compile(_PLAIN_NUMBER.pattern + r"|-?[0-9.]+,[0-9]+")
+_NUMERIC = cell_kernel.DOUBLE | cell_kernel.DECIMAL
+_SAMPLE_CELLS = 8
+_EXAMPLE_CHARACTERS = 100
+
 
 class CellFacts(NamedTuple):
     """What the cells so far allow. The fields are those of the kernel."""
@@ -31,15 +43,8 @@ class CellFacts(NamedTuple):
         if len(strings):
             strings = strings.cast(pa.string())
             valid, offsets, _ = strings.buffers()
-            cell_kernel.classify(
-                offsets.address,
-                arrays.data_address(strings),
-                valid.address if strings.null_count else 0,
-                strings.offset,
-                len(strings),
-                arrays.address(facts),
-                int(are_numbers),
-            )
+            buffers = offsets.address, arrays.data_address(strings), valid.address if strings.null_count else 0
+            cell_kernel.classify(*buffers, strings.offset, len(strings), arrays.address(facts), int(are_numbers))
         return cls(*facts.tolist())
 
     def merged(self, other: "CellFacts") -> "CellFacts":
@@ -68,19 +73,6 @@ class CellFacts(NamedTuple):
         return pa.string()
 
 
-POINTS_FOR_THOUSANDS = "1.234,5"
-_NUMBER_FORMATS = ("1234,5", POINTS_FOR_THOUSANDS, "1 234,5", "1\u00a0234,5", "1\u202f234,5", "1,234.5")
-_DAYS = [mark.join(order) for mark in "/.-" for order in (("%d", "%m", "%Y"), ("%m", "%d", "%Y"), ("%Y", "%m", "%d"))]
-_DAYS += ["%d %b %Y", "%d-%b-%Y", "%b %d, %Y"]
-_CLOCKS = ("", " %H:%M", " %H:%M:%S")
-_DATE = re.compile(r"\w{1,4}[-/. ]\w{1,3},?[-/. ]\d{1,4}(?: \d\d?:\d\d(?::\d\d)?)?")
-_PLAIN_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,17})(?:\.[0-9]+)?(?:[eE][-+][0-9]{1,2})?")
-_ANY_NUMBER = re.compile(_PLAIN_NUMBER.pattern + r"|-?[0-9.]+,[0-9]+")
-_NUMERIC = cell_kernel.DOUBLE | cell_kernel.DECIMAL
-_SAMPLE_CELLS = 8
-_SHOWN = 100
-
-
 class ColumnFacts(NamedTuple):
     plain: CellFacts = CellFacts()
     formatted: Mapping[str, CellFacts] = {}  # only where `plain` does not imply them
@@ -94,8 +86,12 @@ class ColumnFacts(NamedTuple):
             return cls(plain, is_numeric=bool(plain.has_value and plain.readings & _NUMERIC))
         sample = _sample(strings)
         formatted = _number_facts(strings, sample) or _date_facts(strings, sample)
-        others = [cell[:_SHOWN] for cell in sample if not _ANY_NUMBER.fullmatch(cell)]
-        example = others[0] if others else _first_other(strings, _ANY_NUMBER) or _first_other(strings, _PLAIN_NUMBER)
+        others = [cell[:_EXAMPLE_CHARACTERS] for cell in sample if not _ANY_NUMBER.fullmatch(cell)]
+        example = (
+            others[0]
+            if others
+            else _first_non_number(strings, _ANY_NUMBER) or _first_non_number(strings, _PLAIN_NUMBER)
+        )
         return cls(plain, formatted, example, 2 * len(others) <= len(sample) > 0)
 
     @property
@@ -155,11 +151,11 @@ def _sample(strings: pa.Array) -> list[str]:
     return [cell for cell in tidy if cell not in cell_kernel.NULL_WORDS]
 
 
-def _first_other(strings: pa.Array, number: re.Pattern[str]) -> str | None:
+def _first_non_number(strings: pa.Array, number: re.Pattern[str]) -> str | None:
     """The first cell that is neither such a number nor a null."""
     tidy = spelling.without_null_words(strings)
     row = pc.index(pc.match_substring_regex(tidy, f"^(?:{number.pattern})$"), False).as_py()
-    return None if row < 0 else str(tidy[row].as_py()[:_SHOWN])
+    return None if row < 0 else str(tidy[row].as_py()[:_EXAMPLE_CHARACTERS])
 
 
 def _number_facts(strings: pa.Array, sample: list[str]) -> dict[str, CellFacts]:

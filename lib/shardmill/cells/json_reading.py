@@ -74,13 +74,8 @@ class Documents:
         text_offsets[0] = 0
         tape = np.array([*map(arrays.address, (kinds, parents, text_offsets, text)), 0])
         self.roots: Ints = np.empty(len(strings), np.int64)
-        status, row, offset = json_tape.read_documents(
-            arrays.address(offsets),
-            arrays.data_address(strings),
-            len(strings),
-            arrays.address(tape),
-            arrays.address(self.roots),
-        )
+        source = arrays.address(offsets), arrays.data_address(strings), len(strings)
+        status, row, offset = json_tape.read_documents(*source, arrays.address(tape), arrays.address(self.roots))
         if status:
             near = strings[row].as_buffer()[offset : offset + 20].to_pybytes().decode(errors="replace")
             raise DataError(

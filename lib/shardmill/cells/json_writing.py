@@ -27,8 +27,8 @@ def to_json(array: pa.Array, format: str | None = None) -> pa.Array:
     text = to_text(array, None if types.is_number(type_) else format)
     if pa.types.is_floating(type_) and holds_byte(text, b"n"):  # JSON has no word for these; Python's are usual
         return pc.replace_substring(pc.replace_substring(text, "nan", "NaN"), "inf", "Infinity")
-    is_quoted = types.is_text(type_) or types.is_bytes(type_) or pa.types.is_temporal(type_)
-    return respelt(escapes.quote_json, text, 6) if is_quoted and not pa.types.is_duration(type_) else text
+    is_quoted = types.is_text(type_) or types.is_bytes(type_) or types.is_moment(type_)
+    return respelt(escapes.quote_json, text, 6) if is_quoted else text
 
 
 def json_objects(keys: list[str], members: list[pa.Array], count: int) -> pa.Array:

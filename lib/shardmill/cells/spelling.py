@@ -46,13 +46,8 @@ def respelt(
     offsets = arrays.offsets_of(strings)
     new_offsets = np.zeros_like(offsets)
     out = arrays.allocate(growth * int(offsets[-1] - offsets[0]) + 2 * len(strings) + 8, np.uint8)
-    refused = kernel(
-        arrays.address(offsets),
-        arrays.data_address(strings),
-        len(strings),
-        arrays.address(new_offsets),
-        arrays.address(out),
-    )
+    source = arrays.address(offsets), arrays.data_address(strings), len(strings)
+    refused = kernel(*source, arrays.address(new_offsets), arrays.address(out))
     if refused >= 0:
         raise DataError(
             f"{arrays.shown(strings, refused)} is not base64, which is how text files spell binary values",
@@ -147,19 +142,15 @@ def from_text(strings: pa.Array, type_: pa.DataType, format: str | None = None) 
 def _read(strings: pa.Array, type_: pa.DataType, format: str | None, *, is_untidy: bool = False) -> pa.Array:
     if format is not None and types.is_number(type_):
         strings = without_marks(strings, format)
-    return _parse(_tidied(strings, type_) if is_untidy else strings, type_, format if _is_moment(type_) else None)
-
-
-def _is_moment(type_: pa.DataType) -> bool:
-    return pa.types.is_temporal(type_) and not pa.types.is_duration(type_)
+    return _parse(_tidied(strings, type_) if is_untidy else strings, type_, format if types.is_moment(type_) else None)
 
 
 def _remedy(cell: str, type_: pa.DataType, format: str | None) -> str:
-    if format is not None and (_is_moment(type_) or types.is_number(type_)):
+    if format is not None and (types.is_moment(type_) or types.is_number(type_)):
         return f"Mend the value, or change the feature's type or its format, {format!r}."
-    if _is_moment(type_) and _ISO_TIMESTAMP.match(cell):
+    if types.is_moment(type_) and _ISO_TIMESTAMP.match(cell):
         return "Mend the value, or declare timestamp(us) for text without an offset, timestamp(us, UTC) for text with."
-    if _is_moment(type_):
+    if types.is_moment(type_):
         usual = "%H:%M:%S" if pa.types.is_time(type_) else "%d/%m/%Y"
         return f"Mend the value, or give the feature a `format`, such as {usual!r}."
     if types.is_number(type_) and _MARKED_NUMBER.fullmatch(cell):

@@ -24,7 +24,7 @@ from shardmill.schema.model import Schema
 _Giver = tuple[str, str]  # a feature, and a column that it gives
 
 
-class _Sorting(NamedTuple):
+class _Routing(NamedTuple):
     """How batches of one Arrow schema are encoded. Most columns are leaves as they are, and need no Python."""
 
     schema: pa.Schema
@@ -47,8 +47,8 @@ class Codec:
         self._nodes = lay_out(self.schema)
         self._conversions = {name: Conversion(name, feature) for name, feature in self.schema.features.items()}
         self._written = [name for name in self._conversions if name not in absent]
-        self._asked = columns and list(columns), frozenset(self._conversions.keys() - self._written)
-        self._sorting: _Sorting | None = None
+        self._arguments = columns and list(columns), frozenset(self._conversions.keys() - self._written)
+        self._routing: _Routing | None = None
         givers = self.schema.givers()
         for column in columns or ():
             if column not in givers:
@@ -60,7 +60,7 @@ class Codec:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The kernels' tables hold addresses, which mean nothing in a copy.
-        columns, absent = self._asked
+        columns, absent = self._arguments
         return partial(Codec, absent=absent), (self.schema, columns)
 
     def encode(self, batch: pa.RecordBatch | pa.Table, first_row: int = 0) -> pa.Buffer:
@@ -131,7 +131,7 @@ class Codec:
     @cached_property
     def _encoder(self) -> Encoder:
         leaves = [list(node.leaves()) for node in self._nodes.values()]
-        marked = any(map(_predicts, self._nodes.values()))
+        marked = any(map(_has_rest, self._nodes.values()))
         return Encoder(leaves, is_sequence=self.schema.record == "sequence_example", marked=marked)
 
     @cached_property
@@ -157,18 +157,18 @@ class Codec:
             batch = arrays.make_batch(list(map(arrays.one_array, batch.columns)), batch.schema, batch.num_rows)
         if self.schema.record == "bytes":
             return Pending.of_payloads(*self._store(batch, first_row, self._written).values())
-        sorting = self._sorting
-        if sorting is None or sorting.schema != batch.schema:
-            sorting = self._sorting = self._sorted(batch.schema)
-        if any(batch.column(place).dictionary.null_count for place in sorting.dictionaries):
-            sorting = self._sorted(batch.schema, takes_dictionaries=False)
-        if sorting.required and batch.select(sorting.required).drop_null().num_rows < batch.num_rows:
+        routing = self._routing
+        if routing is None or routing.schema != batch.schema:
+            routing = self._routing = self._route(batch.schema)
+        if any(batch.column(place).dictionary.null_count for place in routing.dictionaries):
+            routing = self._route(batch.schema, takes_dictionaries=False)
+        if routing.required and batch.select(routing.required).drop_null().num_rows < batch.num_rows:
             self._store(batch, first_row, self._written)  # which says where
-        stored = self._store(batch.select(sorting.inputs), first_row, sorting.others)
-        parts = [LeafBatch(sorting.numbers, batch.select(sorting.ready)), *self._encoder.columns(self._leaves(stored))]
+        stored = self._store(batch.select(routing.inputs), first_row, routing.others)
+        parts = [LeafBatch(routing.numbers, batch.select(routing.ready)), *self._encoder.columns(self._leaves(stored))]
         return self._encoder.pending(parts, batch.num_rows)
 
-    def _sorted(self, schema: pa.Schema, *, takes_dictionaries: bool = True) -> _Sorting:
+    def _route(self, schema: pa.Schema, *, takes_dictionaries: bool = True) -> _Routing:
         places, given = {name: place for place, name in enumerate(schema.names)}, schema.types
         ready, others = {}, []
         for name in self._written:
@@ -181,7 +181,7 @@ class Codec:
             else:
                 others.append(name)
         wanted = {column for name in others for column in self._conversions[name].columns}
-        return _Sorting(
+        return _Routing(
             schema,
             list(ready.values()),
             self._encoder.numbers(next(self._nodes[name].leaves()) for name in ready),
@@ -212,14 +212,14 @@ class Codec:
                 try:
                     inputs = [columns[column] for column in conversion.columns]
                 except KeyError:
-                    inputs = self._lacking(conversion, columns, first_row, batch.num_rows)
+                    inputs = self._missing_inputs(conversion, columns, first_row, batch.num_rows)
                 stored[name] = conversion.store(inputs)
             except DataError as error:
                 error.column = conversion.columns[0] if error.column is None else error.column
                 raise
         return stored
 
-    def _lacking(
+    def _missing_inputs(
         self, conversion: Conversion, columns: dict[str, pa.Array], first_row: int, rows: int
     ) -> list[pa.Array]:
         if conversion.feature.derive:
@@ -249,14 +249,11 @@ def _is_wire_scalar(node: Node) -> bool:
 
 def _is_dictionary_of(given: pa.DataType, stored: pa.DataType) -> bool:
     """Whether the kernel can look its values up, and need not have them copied out first."""
-    if (
-        not isinstance(given, pa.DictionaryType)
-        or given.index_type != pa.int32()
-        or given.value_type.id not in WIRE_TYPES
-    ):
+    if not isinstance(given, pa.DictionaryType) or given.index_type != pa.int32():
         return False
-    return any(is_kind(given.value_type) and is_kind(stored) for is_kind in (types.is_text, types.is_bytes))
+    is_alike = any(is_kind(given.value_type) and is_kind(stored) for is_kind in (types.is_text, types.is_bytes))
+    return is_alike and given.value_type.id in WIRE_TYPES
 
 
-def _predicts(node: Node) -> bool:
-    return node.rest is not None or any(map(_predicts, node.children))
+def _has_rest(node: Node) -> bool:
+    return node.rest is not None or any(map(_has_rest, node.children))

@@ -80,9 +80,8 @@ class Decoder:
         present = np.zeros((len(table), rows), bool)
         row_sizes = np.zeros((np.count_nonzero(~self._is_scalar), rows + 1), np.int64)
         table[:, decode.PRESENT] = arrays.address(present) + rows * np.arange(len(table))
-        table[~self._is_scalar, decode.ROW_SIZES] = arrays.address(row_sizes) + 8 * (rows + 1) * np.arange(
-            len(row_sizes)
-        )
+        row_sizes_starts = 8 * (rows + 1) * np.arange(len(row_sizes))
+        table[~self._is_scalar, decode.ROW_SIZES] = arrays.address(row_sizes) + row_sizes_starts
         memory = self._allocate(table, rows, size)
         traits = self._run(block, table, memory)
         self._density = table[:, _USES] / max(size, 1)

@@ -49,13 +49,13 @@ class Conversion:
     def store(self, columns: list[pa.Array]) -> pa.Array:
         feature = self.feature
         if self.is_only_cast:
-            return self._required(cast(columns[0], self._plain, feature.format))
+            return self._check_required(cast(columns[0], self._plain, feature.format))
         if feature.pack:
             return self._pack(columns)
         if isinstance(feature.sparse, tuple):
-            return self._required(self._checked_sparse(self._pair(*columns)))
+            return self._check_required(self._checked_sparse(self._pair(*columns)))
         value = cast(columns[0], self._plain, feature.format)
-        value = self._required(value if self._fill is None else _filled(value, self._fill))
+        value = self._check_required(value if self._fill is None else _filled(value, self._fill))
         if self._is_ordered:
             from_plain(value, feature.value_type, self._categories)
         if feature.encoding == "json":
@@ -67,23 +67,25 @@ class Conversion:
     def restore(self, stored: pa.Array) -> list[pa.Array]:
         feature = self.feature
         if self.is_direct:
-            return [self._required(stored)]
+            return [self._check_required(stored)]
         if feature.pack:
-            return self._unpack(self._required(stored))
+            return self._unpack(self._check_required(stored))
         if isinstance(feature.sparse, tuple):
-            return list(self._checked_sparse(self._required(stored)).flatten())
+            return list(self._checked_sparse(self._check_required(stored)).flatten())
         if feature.sparse:
             stored = _densified(self._checked_sparse(stored), self._plain)
         elif feature.encoding == "json":
             stored = from_json(cast(stored, spelling.TEXT), self._plain)
         elif feature.encoding == "raw":
             stored = _from_raw(stored, self._plain)
-        stored = self._required(stored if self._fill is None else _filled(stored, self._fill))
+        stored = self._check_required(stored if self._fill is None else _filled(stored, self._fill))
         return [from_plain(stored, feature.value_type, self._categories)]
 
-    def _required(self, array: pa.Array) -> pa.Array:
+    def _check_required(self, array: pa.Array) -> pa.Array:
         if self.feature.required and array.null_count:
-            _refuse_nulls(array, "it is null, but the feature is required", f"Remove `required`. Or: {_NEEDS_FILL}")
+            arrays.refuse_nulls(
+                array, "it is null, but the feature is required", f"Remove `required`. Or: {_NEEDS_FILL}"
+            )
         return array
 
     def _pack(self, columns: list[pa.Array]) -> pa.Array:
@@ -120,7 +122,7 @@ class Conversion:
                     "Give the column a feature of its own, or pack as float64.",
                 )
             if self._fill is None:
-                _refuse_nulls(values, "it is null, and a packed vector has no nulls", _NEEDS_FILL)
+                arrays.refuse_nulls(values, "it is null, and a packed vector has no nulls", _NEEDS_FILL)
                 return values
             if values.null_count and not math.isnan(self._fill.as_py()):
                 cast(pa.repeat(self._fill, 1), own_element)  # it must survive unpacking
@@ -155,16 +157,11 @@ class Conversion:
         arrays.refuse(np.diff(offsets) != np.diff(value_offsets), "its indices and values differ in number", remedy)
         places, size = arrays.numbers(indices, np.int64), self._plain.list_size
         with arrays.inside_lists(offsets):
-            _refuse_nulls(indices, "an index is null", remedy)
+            arrays.refuse_nulls(indices, "an index is null", remedy)
             arrays.refuse(
                 (places < 0) | (places >= size), lambda at: f"the index {places[at]} is outside [{size}]", remedy
             )
         return pairs
-
-
-def _refuse_nulls(array: pa.Array, cause: str, remedy: str) -> None:
-    if (valid := arrays.valid_mask(array)) is not None:
-        arrays.refuse(~valid, cause, remedy)
 
 
 def _filled(array: pa.Array, fill: pa.Scalar) -> pa.Array:
@@ -186,7 +183,7 @@ def _to_raw(array: pa.Array) -> pa.Array:
         inner, values = arrays.list_parts(values)
         offsets = inner[offsets]
         with arrays.inside_lists(offsets):
-            _refuse_nulls(values, "it holds a null, and raw bytes have none", _NEEDS_FILL)
+            arrays.refuse_nulls(values, "it holds a null, and raw bytes have none", _NEEDS_FILL)
     width = values.type.byte_width
     data = arrays.numbers(values, np.uint8, width)
     return arrays.make_strings(pa.large_binary(), offsets * width, data, arrays.valid_mask(array))

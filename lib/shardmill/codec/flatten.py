@@ -306,6 +306,7 @@ def _from_wire(values: pa.Array, node: Node) -> pa.Array:
         stored = cast(values, pa.int64() if type_.bit_width == 64 else pa.int32()).view(type_)
         return arrays.checked(_validated, stored, type_, _MISFIT) if pa.types.is_time(type_) else stored
     if type_ == pa.null():
-        valid = values.is_valid().to_numpy(False)
-        arrays.refuse(valid, "it holds a value, but its type is null", "Declare its real type.")
+        arrays.refuse(
+            values.is_valid().to_numpy(False), "it holds a value, but its type is null", "Declare its real type."
+        )
     return cast(values, type_)

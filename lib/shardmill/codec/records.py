@@ -119,8 +119,7 @@ class Pending:
 
     @classmethod
     def of_payloads(cls, values: pa.Array) -> "Pending":
-        if (valid := arrays.valid_mask(values)) is not None:
-            arrays.refuse(~valid, "it is null, and a record of bytes cannot be", "Give the feature a `fill`.")
+        arrays.refuse_nulls(values, "it is null, and a record of bytes cannot be", "Give the feature a `fill`.")
         values = values.cast(pa.large_binary())
         offsets = arrays.offsets_of(values)
 

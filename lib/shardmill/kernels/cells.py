@@ -15,19 +15,19 @@ INTEGER, DOUBLE, DECIMAL, BOOL, DATE, TIMESTAMP, UTC_TIMESTAMP, THOUSANDS = (1 <
 ANY = (1 << 8) - 1
 
 # A column's facts. Those after READINGS merge by taking the larger.
-FIELDS = (READINGS, HAS_VALUE, HAS_NULL_WORD, HAS_FRACTION, WHOLE_DIGITS, FRACTION_DIGITS) = range(6)
+READINGS, HAS_VALUE, HAS_NULL_WORD, HAS_FRACTION, WHOLE_DIGITS, FRACTION_DIGITS = range(6)
 
 _ZERO, _MINUS, _PLUS, _POINT, _COLON, _SPACE, _E, _T, _Z = b"0-+.: eTZ"
 _LOWER_CASE = 0x20
 
 
-def _word(text: str) -> int:
+def _packed(text: str) -> int:
     return int.from_bytes(text.encode(), "little") | len(text) << 56
 
 
-_NULLS = np.array([_word(text) for text in NULL_WORDS])
-_BOOLS = np.array([_word(text) for text in ("true", "false", "True", "False", "TRUE", "FALSE")])
-_NOT_FINITE = np.array([_word(text) for text in NOT_FINITE])
+_NULLS = np.array([_packed(text) for text in NULL_WORDS])
+_BOOLS = np.array([_packed(text) for text in ("true", "false", "True", "False", "TRUE", "FALSE")])
+_NOT_FINITE = np.array([_packed(text) for text in NOT_FINITE])
 _MONTH_DAYS = np.array([0, 31, 29, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31])
 
 # Each power of ten as the sum of two doubles.

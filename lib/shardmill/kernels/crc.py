@@ -44,7 +44,7 @@ _FACTORS = _over_zeros(1, 4 * _LONGEST_LANE)[::8].copy()
 
 
 @optional.instead(optional.crc32c)
-def _word(crc: int, word: int) -> int:
+def _add_word(crc: int, word: int) -> int:
     result = 0
     for byte in range(8):
         result ^= _BY_BYTE[256 * byte + (((crc ^ word) >> (8 * byte)) & 255)]
@@ -76,7 +76,7 @@ def _masked(state: int) -> int:
 
 @inline
 def length_crc(length: int) -> int:
-    return _masked(_word(_ALL_ONES, length))
+    return _masked(_add_word(_ALL_ONES, length))
 
 
 @helper
@@ -88,7 +88,7 @@ def payload_crc(start: int, stop: int) -> int:
     for word in range(_STEP // 8):
         padding = min(max(_STEP - odd - 8 * word, 0), 8)
         loaded = load64(start + max(odd - _STEP + 8 * word, -8), 0)
-        crc = _word(crc, loaded & (-1 << 4 * padding << 4 * padding))
+        crc = _add_word(crc, loaded & (-1 << 4 * padding << 4 * padding))
     crc ^= int(np.int64(_FIRST_STATES[odd]))
     start += odd
     # Lanes that start from zero wait for nothing, which hides the instruction's latency.
@@ -98,11 +98,11 @@ def payload_crc(start: int, stop: int) -> int:
         for word in range(lane >> 3):
             short_loop()
             prefetch(start + AHEAD + _STEP * word)
-            first = _word(first, load64(start, word))
-            second = _word(second, load64(start + lane, word))
-            third = _word(third, load64(start + 2 * lane, word))
-            fourth = _word(fourth, load64(start + 3 * lane, word))
+            first = _add_word(first, load64(start, word))
+            second = _add_word(second, load64(start + lane, word))
+            third = _add_word(third, load64(start + 2 * lane, word))
+            fourth = _add_word(fourth, load64(start + 3 * lane, word))
         moved = _moved(crc, 4 * lane) ^ _moved(first, 3 * lane) ^ _moved(second, 2 * lane) ^ _moved(third, lane)
-        crc = _word(0, moved) ^ fourth
+        crc = _add_word(0, moved) ^ fourth
         start += 4 * lane
     return _masked(crc)

@@ -8,7 +8,7 @@ import numpy as np
 from shardmill.kernels.compiler import kernel
 from shardmill.kernels.memory import load8, load64, store8, store64
 
-_QUOTE, _BACKSLASH, _PAD, _NEWLINE, _RETURN = b'"\\=\n\r'
+_QUOTE, _PAD, _NEWLINE, _RETURN = b'"=\n\r'
 _ALPHABET = np.frombuffer(b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/", np.uint8).copy()
 _SEXTETS = np.full(256, -1, np.int16)
 _SEXTETS[_ALPHABET] = np.arange(64)

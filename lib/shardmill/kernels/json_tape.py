@@ -13,7 +13,7 @@ VALID, SYNTAX, BAD_ESCAPE, TOO_DEEP, BLANK = range(5)
 MOST_DEPTH = 64
 
 # The tape's arrays. Value i's key is text 2i and its own text is 2i + 1, both without escapes.
-FIELDS = (KINDS, PARENTS, TEXT_OFFSETS, TEXT, COUNT) = range(5)
+KINDS, PARENTS, TEXT_OFFSETS, TEXT, COUNT = range(5)
 
 _QUOTE, _BACKSLASH, _COMMA, _COLON, _MINUS, _PLUS, _POINT, _ZERO, _U, _E, _Y = b'"\\,:-+.0uey'
 _OPEN_ARRAY, _CLOSE_ARRAY, _OPEN_OBJECT, _CLOSE_OBJECT = b"[]{}"

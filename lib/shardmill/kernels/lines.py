@@ -70,12 +70,8 @@ def scan_quotes(start: int, size: int, delimiter: int, quoted: int) -> tuple[int
         if opened:
             is_doubled = quote + 1 < end and load8(quote, 1) == QUOTE
             if quote + 1 < end and not (is_doubled or misclosed):
-                is_inside = load8(quote, 1) != delimiter and not _ends_line(load8(quote, 1))
-                if (
-                    is_inside
-                    and quote > opened
-                    and (load8(quote, -1) == _BACKSLASH or find(opened, quote, NEWLINE) < quote)
-                ):
+                is_inside = load8(quote, 1) != delimiter and not _ends_line(load8(quote, 1)) and quote > opened
+                if is_inside and (load8(quote, -1) == _BACKSLASH or find(opened, quote, NEWLINE) < quote):
                     misclosed = opened
             opened = opened if is_doubled or quote == end else 0
             at = quote + 1 + is_doubled

@@ -18,7 +18,7 @@ _INT, _REAL = types.int64, types.float64
 # How far ahead to prefetch.
 AHEAD = 4096
 
-Emit = Callable[..., Any]
+Emit = Callable[..., Any]  # emit(builder, *arguments)
 
 
 def as_intrinsic(signature: Any, generate: Emit) -> Callable[..., int]:
@@ -68,21 +68,20 @@ def _loader(element: Any, widen: str, returns: Any) -> Callable[..., Any]:
     return _instruction(returns, _INT, _INT)(emit)
 
 
-def _storer(element: Any, narrow: str, takes: Any) -> Callable[..., Any]:
+def _storer(element: Any) -> Callable[..., Any]:
     def emit(builder: Any, address: Any, index: Any, value: Any) -> None:
-        narrowed = getattr(builder, narrow)(value, element)
-        builder.store(narrowed, _pointer(builder, address, element, index), align=1)
+        builder.store(builder.trunc(value, element), _pointer(builder, address, element, index), align=1)
 
-    return _instruction(types.none, _INT, _INT, takes)(emit)
+    return _instruction(types.none, _INT, _INT, _INT)(emit)
 
 
 load8: Callable[[int, int], int] = _loader(_I8, "zext", _INT)
 load32: Callable[[int, int], int] = _loader(_I32, "zext", _INT)
 load64: Callable[[int, int], int] = _loader(_I64, "zext", _INT)
 load_float: Callable[[int, int], float] = _loader(_F32, "fpext", _REAL)
-store8: Callable[[int, int, int], None] = _storer(_I8, "trunc", _INT)
-store32: Callable[[int, int, int], None] = _storer(_I32, "trunc", _INT)
-store64: Callable[[int, int, int], None] = _storer(_I64, "trunc", _INT)
+store8: Callable[[int, int, int], None] = _storer(_I8)
+store32: Callable[[int, int, int], None] = _storer(_I32)
+store64: Callable[[int, int, int], None] = _storer(_I64)
 
 
 @_instruction(types.none, _INT, _INT, _INT)

@@ -7,10 +7,9 @@ from llvmlite import ir
 from numba import types
 
 from shardmill.kernels.compiler import inline
-from shardmill.kernels.memory import as_intrinsic, call_llvm
+from shardmill.kernels.memory import Emit, as_intrinsic, call_llvm
 
 F = TypeVar("F", bound=Callable[..., int])
-Emit = Callable[..., Any]  # emit(builder, *arguments)
 Choose = Callable[[str, str, list[str]], Emit | None]  # for a target's triple, CPU and features
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)

@@ -1,6 +1,6 @@
 """Python's lists of numbers to Arrow buffers, through CPython's stable interface. An object is its `id`."""
 
-from shardmill.kernels.compiler import inline, kernel_with_gil
+from shardmill.kernels.compiler import kernel_with_gil
 from shardmill.kernels.memory import bits_of, load32, load64, python_function, store64
 
 _list_size = python_function("PyList_Size", int, 1)
@@ -11,22 +11,17 @@ _as_int64 = python_function("PyLong_AsLongLongAndOverflow", int, 2)
 _TYPE = object.__basicsize__ // 8 - 1  # the last word of every object's header
 
 
-@inline
-def _is_exactly(value: int, type_: int) -> bool:
-    return load64(value, _TYPE) == type_
-
-
 @kernel_with_gil
 def read_lists(rows: int, list_type: int, number_type: int, are_floats: int, out: int, room: int, overflow: int) -> int:
     """The count of numbers in a list of lists, or -1 at anything else, or at an int beyond 64 bits."""
     used = 0
     for row in range(_list_size(rows)):
         items = _list_item(rows, row)
-        if not _is_exactly(items, list_type) or _list_size(items) > room - used:
+        if load64(items, _TYPE) != list_type or _list_size(items) > room - used:
             return -1
         for index in range(_list_size(items)):
             number = _list_item(items, index)
-            if not _is_exactly(number, number_type):
+            if load64(number, _TYPE) != number_type:
                 return -1
             store64(out, used, bits_of(_as_double(number)) if are_floats else _as_int64(number, overflow))
             if load32(overflow, 0):

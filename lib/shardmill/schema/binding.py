@@ -97,8 +97,8 @@ def _bind_pack(name: str, feature: Feature, columns: dict[str, pa.Field]) -> Fea
         elif names.index(first) > names.index(last):
             raise SchemaError(f"the range {entry.column!r} runs backwards", "Swap its ends.", column=name)
         else:
-            span = names[names.index(first) : names.index(last) + 1]
-            members += [entry.model_copy(update={"column": column}) for column in span]
+            between = names[names.index(first) : names.index(last) + 1]
+            members += [entry.model_copy(update={"column": column}) for column in between]
     bound = feature.changed(pack=[_typed(member, columns.get(member.column)) for member in members])
     width = bound.value_type.list_size
     if feature.shape and feature.shape[0] != width and all(member.column in columns for member in members):

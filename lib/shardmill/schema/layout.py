@@ -74,7 +74,7 @@ def step_type(type_: pa.DataType) -> pa.DataType:
 
 def lay_out(schema: Schema) -> dict[str, Node]:
     """Each feature's tree. For a feature list, it is the tree of one step."""
-    keys = _Keys(schema.key(name) for name in schema.features)
+    keys = _KeyClaims(schema.key(name) for name in schema.features)
     nodes = {}
     for name, feature in schema.features.items():
         type_ = step_type(feature.stored_type) if feature.sequence else feature.stored_type
@@ -82,7 +82,7 @@ def lay_out(schema: Schema) -> dict[str, Node]:
     return nodes
 
 
-class _Keys:
+class _KeyClaims:
     """Hands out keys. A column keeps its own name; a made-up key that is taken gains a `#`."""
 
     def __init__(self, names: Iterable[str]) -> None:

@@ -18,10 +18,7 @@ def merge_types(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
     if isinstance(first, pa.MapType) and isinstance(second, pa.MapType):
         key, item = (merge_types(first.key_type, second.key_type), merge_types(first.item_type, second.item_type))
         return None if key is None or item is None else pa.map_(key, item)
-    first, second = (
-        type_ if isinstance(type_, pa.StructType) or types.is_list(type_) else types.plain(type_)
-        for type_ in (first, second)
-    )
+    first, second = (type_ if types.is_nested(type_) else types.plain(type_) for type_ in (first, second))
     if types.is_list(first) and types.is_list(second):
         item = merge_types(first.value_type, second.value_type)
         if item is None:

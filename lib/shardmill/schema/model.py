@@ -174,8 +174,8 @@ class Feature(Model):
     def takes_format(self) -> bool:
         """Whether text can spell its values in more than one way."""
         element, shape = types.axes(types.plain(self.value_type))
-        is_moment = pa.types.is_temporal(element) and not pa.types.is_duration(element)
-        return (is_moment or types.is_number(element)) and not self.derive and (not shape or self.pack is not None)
+        has_spellings = types.is_moment(element) or types.is_number(element)
+        return has_spellings and not self.derive and (not shape or self.pack is not None)
 
     @cached_property
     def declared_type(self) -> pa.DataType:
@@ -331,11 +331,11 @@ class Schema(Model):
         shared: dict[tuple[pa.DataType, bool], Feature] = {}
         features = {}
         for field in arrow_schema:
-            kind = field.type, field.nullable
+            signature = field.type, field.nullable
             if not pa.types.is_primitive(field.type):
                 features[field.name] = Feature.from_arrow(field)
             else:
-                features[field.name] = shared[kind] = shared.get(kind) or Feature.from_arrow(field)
+                features[field.name] = shared[signature] = shared.get(signature) or Feature.from_arrow(field)
         return cls.of(features).as_record(record)
 
     @staticmethod

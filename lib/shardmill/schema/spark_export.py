@@ -57,7 +57,7 @@ def _type(type_: pa.DataType) -> Any:
     if isinstance(type_, pa.MapType):
         key, value = _type(type_.key_type), _type(type_.item_type)
         return {"type": "map", "keyType": key, "valueType": value, "valueContainsNull": type_.item_field.nullable}
-    if not (types.is_list(type_) or isinstance(type_, pa.StructType)):
+    if not types.is_nested(type_):
         type_ = types.plain(type_)
     if isinstance(type_, pa.StructType):
         return _struct(type_)

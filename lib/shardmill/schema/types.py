@@ -12,19 +12,11 @@ from shardmill.errors import did_you_mean
 
 MOST_DEPTH = 60  # Arrow's own interfaces stop at 64, the table included
 
+_INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+_FLOATS = ["float16", "float32", "float64"]
+_STRINGS = ["string", "large_string", "string_view", "binary", "large_binary", "binary_view"]
 _SIMPLE = {
-    "null": pa.null(),
-    "bool": pa.bool_(),
-    **{f"{sign}int{bits}": pa.type_for_alias(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)},
-    "float16": pa.float16(),
-    "float32": pa.float32(),
-    "float64": pa.float64(),
-    "string": pa.string(),
-    "large_string": pa.large_string(),
-    "string_view": pa.string_view(),
-    "binary": pa.binary(),
-    "large_binary": pa.large_binary(),
-    "binary_view": pa.binary_view(),
+    **{name: pa.type_for_alias(name) for name in ("null", "bool", *_INTEGERS, *_FLOATS, *_STRINGS)},
     "date": pa.date32(),
     "date64": pa.date64(),
     "interval": pa.month_day_nano_interval(),
@@ -45,6 +37,31 @@ _TOKEN = re.compile(r'"(?:[^"\\]|\\.)*"|[<>()\[\],:]|[^\s<>()\[\],:"]+|"')
 _BARE = re.compile(r"[\w/+.-]+")
 _NUMBER_FORMAT = re.compile(r"1([.,' _\u00a0\u202f\u2019]?)234(?!\1[5])([.,])5")
 _CLOSERS = {"<": ">", "(": ")", "[": "]"}
+_ALREADY_PLAIN = {each.id for each in (pa.int32(), pa.int64(), pa.float32(), pa.float64(), pa.string(), pa.binary())}
+_PLAIN_SCALARS = {
+    pa.lib.Type_STRING_VIEW: pa.large_string(),
+    pa.lib.Type_BINARY_VIEW: pa.large_binary(),
+    pa.lib.Type_INTERVAL_MONTH_DAY_NANO: pa.binary(16),
+}
+# Each type that takes arguments, with an example for messages.
+_WITH_ARGUMENTS = {
+    "timestamp": "timestamp(us, UTC)",
+    "time": "time(us)",
+    "duration": "duration(ms)",
+    **{name: f"{name}(9, 2)" for name in ("decimal", "decimal128", *_DECIMALS)},
+    **{name: f"{name}<int64>" for name in _LISTS},
+    "fixed_binary": "fixed_binary(16)",
+    "fixed_list": "fixed_list<float32, 3>",
+    "tensor": "tensor<float32, 28, 28>",
+    "struct": "struct<id: int64, name: string>",
+    "map": "map<string, int64>",
+    "dictionary": "dictionary<int32, string>",
+    "run_end_encoded": "run_end_encoded<int32, string>",
+    "dense_union": "dense_union<0 id: int64, 1 name: string>",
+    "sparse_union": "sparse_union<0 id: int64, 1 name: string>",
+    "extension": 'extension<name, binary, "">',
+}
+_OTHER_TOOLS = {"int": "int64", "integer": "int64", "long": "int64", "text": "string", "datetime": "timestamp"}
 
 
 def is_text(type_: pa.DataType) -> bool:
@@ -70,6 +87,15 @@ def number_marks(format: str) -> tuple[str, str]:
 
 def is_list(type_: pa.DataType) -> bool:
     return isinstance(type_, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
+def is_nested(type_: pa.DataType) -> bool:
+    return is_list(type_) or isinstance(type_, pa.StructType)
+
+
+def is_moment(type_: pa.DataType) -> bool:
+    """Return whether the type is a date, a time or a timestamp."""
+    return pa.types.is_temporal(type_) and not pa.types.is_duration(type_)
 
 
 def list_size(type_: pa.DataType) -> int | None:
@@ -132,14 +158,6 @@ def plain(type_: pa.DataType) -> pa.DataType:
     return _PLAIN_SCALARS.get(type_.id, type_)
 
 
-_ALREADY_PLAIN = {each.id for each in (pa.int32(), pa.int64(), pa.float32(), pa.float64(), pa.string(), pa.binary())}
-_PLAIN_SCALARS = {
-    pa.lib.Type_STRING_VIEW: pa.large_string(),
-    pa.lib.Type_BINARY_VIEW: pa.large_binary(),
-    pa.lib.Type_INTERVAL_MONTH_DAY_NANO: pa.binary(16),
-}
-
-
 def map_scalars(type_: pa.DataType, change: Callable[[pa.DataType], pa.DataType]) -> pa.DataType:
     """The type with each scalar changed. A type in which nothing changes stays as it is."""
 
@@ -153,7 +171,7 @@ def map_scalars(type_: pa.DataType, change: Callable[[pa.DataType], pa.DataType]
     if isinstance(type_, pa.MapType):
         item = type_.item_field.with_type(map_scalars(type_.item_type, change))
         return pa.map_(type_.key_field, item, type_.keys_sorted)
-    bare = type_ if is_list(type_) or isinstance(type_, pa.StructType) else plain(type_)
+    bare = type_ if is_nested(type_) else plain(type_)
     changed = walk(bare)
     return type_ if changed == bare else changed
 
@@ -282,7 +300,8 @@ class _Parser:
         if name in _SIMPLE:
             return _SIMPLE[name]
         if name not in _WITH_ARGUMENTS:
-            raise ValueError(f"{name!r} is not a type. {_nearest_type(name)}")
+            nearest = did_you_mean(_OTHER_TOOLS.get(name, name), [*_SIMPLE, *_WITH_ARGUMENTS])
+            raise ValueError(f"{name!r} is not a type. {nearest}")
         if not self.tokens or self.tokens[-1] not in _CLOSERS:
             if name in ("time", "timestamp", "duration"):
                 return parse(f"{name}(us)")
@@ -340,27 +359,3 @@ class _Parser:
         self.expect(",")
         metadata = {"ARROW:extension:name": name, "ARROW:extension:metadata": base64.b64decode(self.word())}
         return pa.ipc.read_schema(pa.schema([pa.field("", storage, metadata=metadata)]).serialize()).types[0]
-
-
-_WITH_ARGUMENTS = {
-    "timestamp": "timestamp(us, UTC)",
-    "time": "time(us)",
-    "duration": "duration(ms)",
-    **{name: f"{name}(9, 2)" for name in ("decimal", "decimal128", *_DECIMALS)},
-    **{name: f"{name}<int64>" for name in _LISTS},
-    "fixed_binary": "fixed_binary(16)",
-    "fixed_list": "fixed_list<float32, 3>",
-    "tensor": "tensor<float32, 28, 28>",
-    "struct": "struct<id: int64, name: string>",
-    "map": "map<string, int64>",
-    "dictionary": "dictionary<int32, string>",
-    "run_end_encoded": "run_end_encoded<int32, string>",
-    "dense_union": "dense_union<0 id: int64, 1 name: string>",
-    "sparse_union": "sparse_union<0 id: int64, 1 name: string>",
-    "extension": 'extension<name, binary, "">',
-}
-_OTHER_TOOLS = {"int": "int64", "integer": "int64", "long": "int64", "text": "string", "datetime": "timestamp"}
-
-
-def _nearest_type(name: str) -> str:
-    return did_you_mean(_OTHER_TOOLS.get(name, name), [*_SIMPLE, *_WITH_ARGUMENTS])
