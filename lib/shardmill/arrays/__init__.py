@@ -1,4 +1,4 @@
-"""Arrow arrays taken apart into NumPy offsets and masks, and put together again."""
+"""Takes Arrow arrays apart into NumPy offsets and masks, and puts them together again."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -23,12 +23,12 @@ def address(values: NDArray[Any]) -> int:
 
 
 def allocate(count: int, dtype: DTypeLike) -> NDArray[Any]:
-    """From Arrow's pool, which reuses pages: fresh ones cost more than filling them does."""
+    """Return an uninitialised array from Arrow's pool, which reuses pages: fresh ones cost more than filling them."""
     return np.frombuffer(pa.allocate_buffer(count * np.dtype(dtype).itemsize), dtype)
 
 
 def valid_mask(array: pa.Array) -> Mask | None:
-    """None where nothing is null."""
+    """Return a mask of the values that are not null, or None if no value is null."""
     if not array.null_count:
         return None
     if array.type == pa.null():
@@ -45,7 +45,7 @@ def bitmap(mask: Mask | None) -> pa.Buffer | None:
 
 
 def numbers(array: pa.Array, dtype: DTypeLike, per_value: int = 1) -> NDArray[Any]:
-    """A view of a fixed-width array's slots, null ones included."""
+    """Return a NumPy view of a fixed-width array's slots, null ones included."""
     if not len(array):
         return np.empty(0, dtype)
     skipped = array.offset * per_value * np.dtype(dtype).itemsize
@@ -59,7 +59,7 @@ def from_numbers(values: NDArray[Any], valid: Mask | None = None, type_: pa.Data
 
 
 def offsets_of(array: pa.Array) -> Ints:
-    """Of a list, string or binary array, as they are stored."""
+    """Return the offsets of a list, string or binary array as int64. Those of a slice need not start at 0."""
     if not len(array):
         return np.zeros(1, np.int64)
     dtype = np.dtype(np.int64 if array.type.id in _WIDE_OFFSETS else np.int32)
@@ -74,13 +74,13 @@ def offsets_from(lengths: NDArray[Any]) -> Ints:
 
 
 def data_address(array: pa.Array) -> int:
-    """Where the offsets of a string or binary array count from."""
+    """Return the address from which the offsets of a string or binary array count."""
     data = array.buffers()[2]
     return 0 if data is None else int(data.address)
 
 
 def content(array: pa.Array) -> pa.Buffer:
-    """The bytes of a string or binary array's values, end to end."""
+    """Return the bytes of a string or binary array's values, end to end."""
     offsets = offsets_of(array)
     size = int(offsets[-1] - offsets[0])
     return array.buffers()[2].slice(int(offsets[0]), size) if size else pa.py_buffer(b"")
@@ -100,7 +100,7 @@ def _offset_buffer(type_: pa.DataType, offsets: Ints) -> pa.Buffer:
 
 
 def list_parts(array: pa.Array) -> tuple[Ints, pa.Array]:
-    """Offsets from 0, and the values, of any kind of list. A null list has no values."""
+    """Split any kind of list array into offsets from 0 and values. A null list has no values."""
     if not array.null_count and isinstance(array.type, pa.ListType | pa.LargeListType):
         offsets = offsets_of(array)
         return offsets - offsets[0], array.values.slice(offsets[0], offsets[-1] - offsets[0])
@@ -110,7 +110,7 @@ def list_parts(array: pa.Array) -> tuple[Ints, pa.Array]:
 
 
 def make_list(type_: pa.DataType, offsets: Ints, values: pa.Array, valid: Mask | None = None) -> pa.Array:
-    """The inverse of `list_parts`. For a fixed size, it checks each list's length."""
+    """Build a list array from what `list_parts` returns. For a fixed size, check each list's length."""
     size = types.list_size(type_)
     if size is None:
         buffers = [bitmap(valid), _offset_buffer(type_, offsets)]
@@ -140,7 +140,7 @@ def make_struct(type_: pa.DataType, children: list[pa.Array], length: int, valid
 
 
 def with_valid(array: pa.Array, valid: Mask | None) -> pa.Array:
-    """The same slots of a plain array, with exactly these not null."""
+    """Return a plain array with `valid` as its mask of values that are not null. None means that all are valid."""
     type_ = array.type
     if type_ == pa.null() or (valid is None and not array.null_count):
         return array
@@ -155,7 +155,7 @@ def with_valid(array: pa.Array, valid: Mask | None) -> pa.Array:
 
 
 def spread(values: pa.Array, where: Mask) -> pa.Array:
-    """The values at the set places, and nulls at the others."""
+    """Return an array that has the values, in order, where the mask is set, and nulls elsewhere."""
     return values.take(from_numbers(np.cumsum(where) - 1, where))
 
 
@@ -172,7 +172,7 @@ def one_array(column: pa.Array | pa.ChunkedArray) -> pa.Array:
 
 
 def refuse(wrong: Mask, cause: str | Callable[[int], str], remedy: str) -> None:
-    """Raise for the first row that is wrong, if any is."""
+    """Raise DataError for the first row that is wrong, if any is."""
     if wrong.any():
         row = int(wrong.argmax())
         raise DataError(cause if isinstance(cause, str) else cause(row), remedy, row=row)
@@ -184,7 +184,7 @@ def refuse_nulls(array: pa.Array, cause: str, remedy: str) -> None:
 
 
 def shown(array: pa.Array, row: int) -> str:
-    """A value for a message."""
+    """Spell one value of an array for an error message."""
     value = array[row]
     try:
         return excerpt(value.as_py())
@@ -196,7 +196,7 @@ def shown(array: pa.Array, row: int) -> str:
 
 @contextmanager
 def inside_lists(offsets: Ints | None) -> Iterator[None]:
-    """Trace an error in a list's values to the list."""
+    """Change the row of a DataError from an index among the lists' values to the index of the list."""
     try:
         yield
     except DataError as error:

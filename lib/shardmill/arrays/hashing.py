@@ -20,12 +20,12 @@ def of_ranges(offsets: Ints, data: int, head: int = 0, tail: int = 0) -> Hashes:
 
 
 def of_strings(strings: pa.Array) -> Hashes:
-    """FarmHash's Fingerprint64."""
+    """Return FarmHash's Fingerprint64 of each string."""
     return of_ranges(arrays.offsets_of(strings), arrays.data_address(strings))
 
 
 def of_numbers(numbers: Ints, salt: str) -> Hashes:
-    """The outputs of SplitMix64 at these positions, from a start that the salt gives. No two are equal."""
+    """Hash each number with SplitMix64, from a start that the salt gives. Different numbers never collide."""
     start = np.uint64(int.from_bytes(hashlib.sha256(salt.encode()).digest()[:8], "little"))
     state: Hashes = numbers.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + start
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):

@@ -1,4 +1,4 @@
-"""The places of values among known ones, such as categories or a vocabulary."""
+"""Finds the positions of values among known ones, such as categories or a vocabulary."""
 
 from functools import cached_property
 from typing import Any
@@ -15,7 +15,7 @@ _STRINGS = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 
 
 def key_table(names: list[bytes], columns: int) -> tuple[Ints, pa.Buffer]:
-    """A kernel's table with a row for each key, and the memory that it points into."""
+    """Return a kernel's table with a row for each key, and the buffer of keys that it points into."""
     table, padded = np.zeros((len(names), columns), np.int64), pa.py_buffer(bytes(8) + b"".join(names))
     table[:, keys.KEY_SIZE] = list(map(len, names))
     table[:, keys.KEY] = padded.address + 8 + arrays.offsets_from(table[:, keys.KEY_SIZE])[:-1]
@@ -23,14 +23,14 @@ def key_table(names: list[bytes], columns: int) -> tuple[Ints, pa.Buffer]:
 
 
 def key_slots(table: Ints, count: int) -> Ints:
-    """The hash table over the first rows of a kernel's table, with room for all of them."""
+    """Return a hash table of the first `count` rows of a kernel's table, with room for all its rows."""
     slots = np.zeros(1 << (4 * len(table) + 512).bit_length(), np.int64)
     keys.fill_slots(arrays.address(slots), len(slots) - 1, arrays.address(table), count, 8 * table.shape[1])
     return slots
 
 
 class Lookup:
-    """Strings are hashed once. Arrow's `index_in` would hash all that are known again for each batch."""
+    """Finds values among known ones. It hashes known strings once, where `index_in` would do so for each batch."""
 
     def __init__(self, known: pa.Array) -> None:
         self.known = known
@@ -46,7 +46,7 @@ class Lookup:
         return key_slots(table, len(table)), table, memory
 
     def places(self, values: pa.Array) -> pa.Array:
-        """As int32, and null for one that is null or unknown."""
+        """Return each value's int32 index among the known ones, or null for a value that is null or unknown."""
         if not self._has_strings or values.type not in _STRINGS:
             return pc.index_in(values, self.known)
         slots, table, _memory = self._hashed

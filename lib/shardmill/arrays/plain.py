@@ -1,4 +1,4 @@
-"""Arrays of any Arrow type as plain scalars, lists and structs (`types.plain`), and back."""
+"""Converts arrays of any Arrow type to plain scalars, lists and structs (see `types.plain`), and back."""
 
 import numpy as np
 import pyarrow as pa
@@ -54,7 +54,7 @@ def _union_to_struct(array: pa.Array, target: pa.DataType) -> pa.Array:
 
 
 def from_plain(array: pa.Array, type_: pa.DataType, categories: Lookup | None = None) -> pa.Array:
-    """`categories` fixes the values of a dictionary, and their order."""
+    """Convert a plain array to `type_`, undoing `to_plain`. `categories` fixes a dictionary's values and order."""
     if array.type == type_:
         return array
     if isinstance(type_, pa.BaseExtensionType):

@@ -1,4 +1,4 @@
-"""Python's lists of numbers as an Arrow array, in one pass."""
+"""Converts Python's lists of numbers to an Arrow array in one pass, where Arrow would visit each number twice."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ _LONG_LIST = 16
 
 
 def number_lists(values: Any) -> pa.Array | None:
-    """Lists of only ints or only floats, as token ids and embeddings are. Arrow would visit each number twice."""
+    """Convert long lists of only ints or only floats, such as token ids. Return None for anything else."""
     first: Any = values[0] if type(values) is list and values else None
     number_type = type(first[0]) if type(first) is list and len(first) >= _LONG_LIST else None
     if number_type not in (int, float) or set(map(type, values)) != {list}:

@@ -31,7 +31,7 @@ def after_last_line_feed(data: pa.Buffer) -> int:
 
 
 def split_lines(data: pa.Buffer) -> pa.Array:
-    """A string for each line, without its LF or CRLF."""
+    """Return a string for each line, without its LF or CRLF."""
     count = count_line_feeds(data) + (data.size > 0 and data[data.size - 1] != lines.NEWLINE)
     offsets, text = np.zeros(count + 1, np.int64), arrays.allocate(data.size + 1, np.uint8)
     lines.split_lines(data.address, data.size, arrays.address(offsets), arrays.address(text))
@@ -39,10 +39,10 @@ def split_lines(data: pa.Buffer) -> pa.Array:
 
 
 def utf8_prefix(data: pa.Buffer) -> int:
-    """How many of the first bytes are valid UTF-8."""
+    """Return how many bytes at the start of the buffer are valid UTF-8."""
     return utf8.valid_prefix(data.address, data.size)
 
 
 def first_not_utf8(strings: pa.Array) -> int:
-    """The index of the first value that is not UTF-8, or -1. The array has 32-bit offsets and is not a slice."""
+    """Return the index of the first value that is not UTF-8, or -1. The array has int32 offsets and is no slice."""
     return utf8.first_invalid_string(strings.buffers()[1].address, len(strings), arrays.data_address(strings))

@@ -15,7 +15,7 @@ _REMEDY = "Declare a type that holds it."
 
 
 def parse_cells(strings: pa.Array, type_: pa.DataType, format: str | None = None) -> pa.Array:
-    """A plain array from the cells of a text file, where nested values are JSON and binary ones base64."""
+    """Parse the cells of a text file to a plain array. Nested values are JSON, and binary ones base64."""
     return from_json(strings, type_) if types.is_nested(type_) else spelling.from_text(strings, type_, format)
 
 
@@ -24,7 +24,7 @@ def spell_cells(array: pa.Array, format: str | None = None) -> pa.Array:
 
 
 def cast(array: pa.Array, target: pa.DataType, format: str | None = None) -> pa.Array:
-    """Any array in a plain type."""
+    """Cast any array to a plain type. Raise DataError at the first value that does not fit."""
     if array.type == target:
         return array
     array = to_plain(array)
@@ -57,7 +57,7 @@ def cast(array: pa.Array, target: pa.DataType, format: str | None = None) -> pa.
 
 
 def _differ_in_zone(source: pa.DataType, target: pa.DataType) -> bool:
-    """A wall-clock time and an instant are different things."""
+    """Return whether one timestamp type is a wall-clock time and the other an instant."""
     both = pa.types.is_timestamp(source) and pa.types.is_timestamp(target)
     return bool(both and (source.tz is None) != (target.tz is None))
 
@@ -81,7 +81,7 @@ def _cast_list(array: pa.Array, target: pa.DataType) -> pa.Array:
 
 
 def fold(target: pa.DataType, offsets: arrays.Ints, values: pa.Array, valid: arrays.Mask | None) -> pa.Array:
-    """Each row's flat values in the target's shape, of which only the first axis may be ragged."""
+    """Give each row's flat values the target's shape, of which only the first axis may be ragged."""
     item = target.value_type
     if types.is_list(item):
         size = int(np.prod(types.axes(item)[1]))  # type: ignore[arg-type]

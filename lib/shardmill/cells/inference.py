@@ -1,4 +1,4 @@
-"""The narrowest type that changes no cell of a column of text."""
+"""Infers the narrowest type that changes no cell of a column of text, and the format of its numbers or dates."""
 
 import re
 from collections.abc import Mapping
@@ -28,7 +28,7 @@ _EXAMPLE_CHARACTERS = 100
 
 
 class CellFacts(NamedTuple):
-    """What the cells so far allow. The fields are those of the kernel."""
+    """Which types the cells seen so far allow, in the fields that `kernels.cells.classify` fills in."""
 
     readings: int = cell_kernel.ANY
     has_value: int = 0
@@ -51,7 +51,7 @@ class CellFacts(NamedTuple):
         return CellFacts(self.readings & other.readings, *map(max, self[1:], other[1:]))
 
     def type(self, *, are_numbers: bool = False) -> pa.DataType:
-        """In a CSV file, a whole number too long for int64 is taken for an id, and stays text."""
+        """Return the narrowest type. Unless they `are_numbers`, integers too long for int64 are ids and stay text."""
         digits = self.whole_digits + self.fraction_digits
         if not self.has_value:
             return pa.string() if self.has_null_word else pa.null()
@@ -74,10 +74,12 @@ class CellFacts(NamedTuple):
 
 
 class ColumnFacts(NamedTuple):
+    """What a column's cells allow when they are read plainly, and when read in each number or date format."""
+
     plain: CellFacts = CellFacts()
     formatted: Mapping[str, CellFacts] = {}  # only where `plain` does not imply them
     example: str | None = None  # a cell that is no plain number
-    is_numeric: bool = False  # whether it has a stretch of mostly numbers
+    is_numeric: bool = False  # whether any batch of its cells was mostly numbers
 
     @classmethod
     def of(cls, strings: pa.Array) -> "ColumnFacts":
@@ -96,11 +98,11 @@ class ColumnFacts(NamedTuple):
 
     @property
     def is_settled(self) -> bool:
-        """Whether it is text, whatever cells follow."""
+        """Whether the column is text, whatever cells follow."""
         return not (self.plain.readings or self.formatted)
 
     def under(self, format: str) -> CellFacts | None:
-        """The facts of the cells as that format reads them, if it does."""
+        """Return the facts of the cells as that format reads them, or None if it cannot read them."""
         plain = self.plain
         if not plain.has_value:
             return plain
@@ -123,7 +125,7 @@ class ColumnFacts(NamedTuple):
         return ColumnFacts(self.plain.merged(other.plain), formatted, example, self.is_numeric or other.is_numeric)
 
     def formats(self) -> list[str]:
-        """One for each meaning that the cells could have, where they have no plain one."""
+        """Return a format for each meaning that the cells could have, if they have no plain one."""
         by_point = {number_marks(format)[1]: format for format in _NUMBER_FORMATS[::-1] if format in self.formatted}
         return [*by_point.values(), *(format for format in self.formatted if format not in _NUMBER_FORMATS)]
 
@@ -152,7 +154,7 @@ def _sample(strings: pa.Array) -> list[str]:
 
 
 def _first_non_number(strings: pa.Array, number: re.Pattern[str]) -> str | None:
-    """The first cell that is neither such a number nor a null."""
+    """Return the first cell that is not null and does not match `number`, if there is one."""
     tidy = spelling.without_null_words(strings)
     row = pc.index(pc.match_substring_regex(tidy, f"^(?:{number.pattern})$"), False).as_py()
     return None if row < 0 else str(tidy[row].as_py()[:_EXAMPLE_CHARACTERS])

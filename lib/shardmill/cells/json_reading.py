@@ -1,4 +1,4 @@
-"""JSON documents to Arrow arrays, and the type that holds them."""
+"""Reads JSON documents into Arrow arrays, and infers the type that holds them."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -30,7 +30,7 @@ _FAULTS = {
 class JsonFacts:
     """What has been seen at one path of the documents."""
 
-    kinds: dict[int, object] = field(default_factory=dict)  # each with where it first was
+    kinds: dict[int, object] = field(default_factory=dict)  # each kind of value, with where it was first seen
     numbers: CellFacts = field(default_factory=CellFacts)
     item: "JsonFacts | None" = None
     members: dict[str, "JsonFacts"] = field(default_factory=dict)
@@ -63,7 +63,7 @@ class JsonFacts:
 
 
 class Documents:
-    """One JSON document from each string. A node is an index into the tape; -1 is a missing value."""
+    """The JSON documents parsed from an array of strings. A node is an index into the tape; -1 is a missing value."""
 
     def __init__(self, strings: pa.Array) -> None:
         offsets = arrays.offsets_of(strings)
@@ -84,7 +84,7 @@ class Documents:
                 row=row,
             )
         count = int(tape[json_tape.COUNT])
-        kinds[count] = NULL  # which node -1 picks
+        kinds[count] = NULL  # so that node -1, a missing value, reads as null
         self._kinds = kinds[: count + 1]
         self._texts = arrays.make_strings(spelling.TEXT, text_offsets[: 2 * count + 1], text)
         self._by_parent = np.argsort(parents[:count], kind="stable")
@@ -103,7 +103,7 @@ class Documents:
         return offsets, self._by_parent[np.repeat(starts - offsets[:-1], counts) + np.arange(offsets[-1])]
 
     def _members(self, nodes: Ints) -> Iterator[tuple[str, Ints, Ints]]:
-        """For each key of some objects: the key, which objects have it, and their values."""
+        """Yield each key of some objects, with the indices of the objects that have it and the nodes of its values."""
         offsets, children = self._children(nodes)
         owners = np.repeat(np.arange(len(nodes)), np.diff(offsets))
         keys = self._text(children, of_key=True).dictionary_encode()
@@ -117,7 +117,7 @@ class Documents:
             yield key, owners[group], children[group]
 
     def members(self, nodes: Ints, wanted: list[str]) -> list[Ints]:
-        """The values of some objects under each wanted key."""
+        """Return, for each wanted key, the node of its value in each of the objects."""
         self._expect(nodes, (OBJECT,), "an object")
         if len(nodes) * len(wanted) > max(_MOST_CELLS, 16 * len(self._kinds)):
             raise BatchTooLongError("its objects leave too many of their fields out", "Declare it as a map.")
@@ -144,7 +144,7 @@ class Documents:
         )
 
     def array(self, nodes: Ints, type_: pa.DataType, format: str | None = None) -> pa.Array:
-        """The nodes' values in a plain type."""
+        """Return the nodes' values as an array of a plain type."""
         kinds = self._kinds[nodes]
         valid = kinds != NULL
         if isinstance(type_, pa.StructType):
@@ -173,7 +173,7 @@ class Documents:
         return arrays.make_list(type_, offsets, values, valid)
 
     def facts(self, nodes: Ints, place: Callable[[int], object], *, descends: bool = True) -> JsonFacts:
-        """`place` says where a document is. Unless it `descends`, only the keys of the nodes' objects are found."""
+        """Gather the nodes' facts; `place` names a row. Unless it `descends`, objects give only their keys."""
         kinds = self._kinds[nodes]
         facts = JsonFacts()
         for kind in np.flatnonzero(np.bincount(kinds)).tolist():
@@ -198,7 +198,7 @@ class Documents:
 
 
 def from_json(strings: pa.Array, type_: pa.DataType) -> pa.Array:
-    """A plain array from a JSON document in each string."""
+    """Parse the JSON document in each string, and return them as a plain array."""
     if strings.null_count:  # Arrow allows a null slot to hold anything
         strings = strings.fill_null("")
     documents = Documents(strings)

@@ -1,4 +1,4 @@
-"""Plain arrays as JSON text, exactly."""
+"""Spells plain arrays as JSON text, without loss."""
 
 import json
 
@@ -13,7 +13,7 @@ from shardmill.schema import types
 
 
 def to_json(array: pa.Array, format: str | None = None) -> pa.Array:
-    """A document for each value, and null for a null."""
+    """Return a JSON document for each value, and null for a null."""
     type_ = array.type
     if isinstance(type_, pa.StructType):
         members = [to_json(child) for child in array.flatten()]

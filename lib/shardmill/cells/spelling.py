@@ -1,4 +1,4 @@
-"""Plain scalars as text, and text as plain scalars, exactly."""
+"""Spells plain scalars as text and parses them back without loss, in number and date formats too."""
 
 import re
 from collections.abc import Callable
@@ -29,7 +29,7 @@ def literal(text: str) -> pa.Scalar:
 
 
 def joined(*parts: pa.Array | str, between: str = "") -> pa.Array:
-    """Null where any part is."""
+    """Concatenate arrays and strings row by row. A row is null where any part is."""
     texts = [literal(part) if isinstance(part, str) else part for part in parts]
     return pc.binary_join_element_wise(*texts, literal(between))
 
@@ -42,7 +42,7 @@ def holds_byte(strings: pa.Array, byte: bytes) -> bool:
 def respelt(
     kernel: Callable[[int, int, int, int, int], int], strings: pa.Array, growth: int, type_: pa.DataType = TEXT
 ) -> pa.Array:
-    """Run a kernel of `escapes`, which makes at most growth * n + 2 bytes of n."""
+    """Run a kernel of `escapes` that turns a value of n bytes into at most growth * n + 2."""
     offsets = arrays.offsets_of(strings)
     new_offsets = np.zeros_like(offsets)
     out = arrays.allocate(growth * int(offsets[-1] - offsets[0]) + 2 * len(strings) + 8, np.uint8)
@@ -58,7 +58,7 @@ def respelt(
 
 
 def to_text(array: pa.Array, format: str | None = None) -> pa.Array:
-    """Binary values become base64, and durations a count of their unit."""
+    """Spell each scalar as text. Binary values become base64, and durations a count of their unit."""
     type_ = array.type
     if types.is_bytes(type_):
         return respelt(escapes.to_base64, array.cast(pa.large_binary()), 2)
@@ -82,7 +82,7 @@ def to_text(array: pa.Array, format: str | None = None) -> pa.Array:
 
 
 def _float_text(array: pa.Array) -> pa.Array:
-    """Whole numbers keep a `.0`, so that the column reads back as floats."""
+    """Spell floats. Whole numbers keep a `.0`, so that the column reads back as floats."""
     values = arrays.numbers(array, f"f{array.type.byte_width}")
     with np.errstate(invalid="ignore", over="ignore"):
         whole = (values == np.rint(values)) & (np.abs(values) < np.float64(1e15))
@@ -122,7 +122,7 @@ def _formatted(array: pa.Array, format: str) -> pa.Array:
 
 
 def from_text(strings: pa.Array, type_: pa.DataType, format: str | None = None) -> pa.Array:
-    """The inverse of `to_text`. It also takes padding, `NA` and the like for null, `+5`, `5.0` and `yes`."""
+    """Parse what `to_text` spells. Also accept padding, `NA` and the like for null, `+5`, `5.0` and `yes`."""
     if types.is_text(type_):
         return strings.cast(type_)
     if types.is_bytes(type_):
@@ -159,7 +159,7 @@ def _remedy(cell: str, type_: pa.DataType, format: str | None) -> str:
 
 
 def without_null_words(strings: pa.Array) -> pa.Array:
-    """Without padding too."""
+    """Trim the spaces around each string, and turn words such as `NA` into nulls."""
     strings = pc.ascii_trim(strings, " ")
     return pc.if_else(pc.is_in(strings, pa.array(NULL_WORDS, strings.type)), None, strings)
 
@@ -206,7 +206,7 @@ def _has_hexadecimal(strings: pa.Array) -> bool:
 
 
 def quick_moments(strings: pa.Array, format: str) -> pa.Array | None:
-    """Arrow is fast but turns 31 February into March, so it is trusted only where it spells the same text back."""
+    """Parse with Arrow, or return None unless that spells the same text back: it turns 31 February into March."""
     if "%z" in format.lower():  # an offset is not spelt back
         return None
     moments = pc.strptime(strings, format, "s", error_is_null=True).cast(pa.timestamp("s"))
@@ -238,7 +238,7 @@ def _parse_formatted(strings: pa.Array, type_: pa.DataType, format: str) -> pa.A
 
 @cache
 def number_pattern(format: str) -> str:
-    """For a whole cell, in Python's syntax and Arrow's. Marks between thousands may be left out, but not misplaced."""
+    """Return a regex, for Python or Arrow, of a cell in this format. Thousands marks may be absent, not misplaced."""
     group, point = (re.escape(mark).replace("\\ ", " ") for mark in number_marks(format))
     whole = f"[0-9]+|[1-9][0-9]{{0,2}}(?:{group}[0-9]{{3}})+" if group else "[0-9]+"
     number = f"(?:(?:{whole})(?:{point}[0-9]+)?|{point}[0-9]+)(?:[eE][-+]?[0-9]+)?"
@@ -246,7 +246,7 @@ def number_pattern(format: str) -> str:
 
 
 def without_marks(strings: pa.Array, format: str) -> pa.Array:
-    """Raises ValueError where the format does not spell each value."""
+    """Respell numbers in a format as plain ones. Raise ValueError if one is not in that format."""
     if pc.match_substring_regex(strings, number_pattern(format)).false_count:
         raise ValueError
     group, point = number_marks(format)
@@ -266,5 +266,5 @@ def with_marks(strings: pa.Array, format: str) -> pa.Array:
 
 
 def csv_cells(strings: pa.Array, delimiter: str) -> pa.Array:
-    """The strings as CSV spells them: in quotes, where they could otherwise be misread."""
+    """Quote the strings that a CSV reader could otherwise misread."""
     return respelt(partial(escapes.quote_csv, ord(delimiter)), strings, 2)

@@ -1,4 +1,4 @@
-"""The one codec."""
+"""`Codec`, which joins the stages from columns to features, to leaves, to records, and back."""
 
 import warnings
 from collections.abc import Container, Iterator, Sequence
@@ -25,24 +25,29 @@ _Giver = tuple[str, str]  # a feature, and a column that it gives
 
 
 class _Routing(NamedTuple):
-    """How batches of one Arrow schema are encoded. Most columns are leaves as they are, and need no Python."""
+    """Which columns of an Arrow schema go straight to the kernel, as most do, and which features need Python."""
 
     schema: pa.Schema
-    ready: list[int]  # those columns
-    numbers: arrays.Ints  # of their leaves
-    required: list[int]  # those of them that must have no nulls
-    dictionaries: list[int]  # those of them that are dictionaries
+    ready: list[int]  # the columns that are leaves as they are
+    numbers: arrays.Ints  # the numbers of those leaves in the encoder's table
+    required: list[int]  # the ready columns that must have no nulls
+    dictionaries: list[int]  # the ready columns that are dictionaries
     others: list[str]  # the features that are left
-    inputs: list[int]  # the columns that those may look at
+    inputs: list[int]  # the columns that those features may read
 
 
 class Codec:
-    """Turns Arrow batches into framed records under a schema, and back. Threads may share one."""
+    """Turns Arrow batches into framed, checksummed records under a schema, and back. Threads may share one.
+
+    Args:
+        schema: A `Schema`, or an Arrow schema whose columns are all to be stored as they are.
+        columns: The columns that decoding gives, in order. By default it gives all of them.
+        absent: The names of features that encoding leaves out of every record.
+    """
 
     def __init__(
         self, schema: Schema | pa.Schema, columns: Sequence[str] | None = None, *, absent: Container[str] = ()
     ) -> None:
-        """`columns` chooses what `decode` gives; other features are skipped. `absent` features are not written."""
         self.schema = schema if isinstance(schema, Schema) else Schema.from_arrow(schema)
         self._nodes = lay_out(self.schema)
         self._conversions = {name: Conversion(name, feature) for name, feature in self.schema.features.items()}
@@ -64,15 +69,30 @@ class Codec:
         return partial(Codec, absent=absent), (self.schema, columns)
 
     def encode(self, batch: pa.RecordBatch | pa.Table, first_row: int = 0) -> pa.Buffer:
-        """Framed records, as one buffer. `first_row` is where `derive: row_number` starts."""
+        """Return one buffer with a framed record for each row. A value that does not fit raises `DataError`.
+
+        Args:
+            batch: The rows, with the columns that the schema reads.
+            first_row: The number that `derive: row_number` gives to the first row.
+        """
         return self._pending(batch, first_row).buffer()
 
     def encode_blocks(self, batch: pa.RecordBatch | pa.Table, size: int, first_row: int = 0) -> Iterator[Block]:
-        """The same records in blocks of about `size` bytes, each valid until the next."""
+        """Encode as `encode` does, but in blocks. Each block's memory is reused for the next.
+
+        Args:
+            batch: The rows, with the columns that the schema reads.
+            size: About how many bytes a block may hold. A larger record gets a block of its own.
+            first_row: The number that `derive: row_number` gives to the first row.
+        """
         return self._pending(batch, first_row).blocks(size)
 
     def decode(self, buffer: Any) -> pa.RecordBatch:
-        """The batch in any buffer of whole framed records."""
+        """Return a batch with a row for each record. A record that is damaged or does not fit raises `DataError`.
+
+        Args:
+            buffer: Up to 2 GiB of whole framed records, as `bytes` or any other buffer.
+        """
         buffer = buffer if isinstance(buffer, pa.Buffer) else pa.py_buffer(buffer)
         block = records.whole_records(buffer)
         if block.data.size != buffer.size:
@@ -80,6 +100,11 @@ class Codec:
         return self.decode_block(block)
 
     def decode_block(self, block: Block) -> pa.RecordBatch:
+        """Decode as `decode` does, for records that are already counted.
+
+        Args:
+            block: A block from `encode_blocks` or `records.whole_records`. Its records' lengths are trusted.
+        """
         if self.schema.record == "bytes":
             stored = {name: cast(records.payloads(block), self._nodes[name].type) for name in self._read}
             return self._restore(stored, block.rows)
@@ -103,11 +128,20 @@ class Codec:
         return self._restore(stored, block.rows, {giver: leaves[leaf] for giver, leaf in self._ready.items()})
 
     def conform(self, batch: pa.RecordBatch, first_row: int = 0) -> pa.RecordBatch:
-        """What encoding and then decoding would give, without the records in between."""
+        """Return what encoding and then decoding would give, without making the records in between.
+
+        Args:
+            batch: The rows, with the columns that the schema reads.
+            first_row: The number that `derive: row_number` gives to the first row.
+        """
         return self._restore(self._store(batch, first_row, self._read), batch.num_rows)
 
     def companion_share(self, batch: pa.RecordBatch) -> float:
-        """How much of a batch's records its companions take."""
+        """Return the fraction of the encoded bytes taken by companions, the extra keys that keep values exact.
+
+        Args:
+            batch: A sample of rows to encode.
+        """
         if all(map(_is_wire_scalar, self._nodes.values())):
             return 0
         every = list(self._leaves(self._store(batch, 0, self._written)))
@@ -136,7 +170,7 @@ class Codec:
 
     @cached_property
     def _ready(self) -> dict[_Giver, Leaf]:
-        """The columns that are their leaves just as they are decoded."""
+        """The leaves that need no assembly, because the decoder gives them just as their columns should be."""
         return {
             (name, column): leaf
             for name, column in self._givers
@@ -163,7 +197,7 @@ class Codec:
         if any(batch.column(place).dictionary.null_count for place in routing.dictionaries):
             routing = self._route(batch.schema, takes_dictionaries=False)
         if routing.required and batch.select(routing.required).drop_null().num_rows < batch.num_rows:
-            self._store(batch, first_row, self._written)  # which says where
+            self._store(batch, first_row, self._written)  # raises the error that names the null's row and column
         stored = self._store(batch.select(routing.inputs), first_row, routing.others)
         parts = [LeafBatch(routing.numbers, batch.select(routing.ready)), *self._encoder.columns(self._leaves(stored))]
         return self._encoder.pending(parts, batch.num_rows)
@@ -248,7 +282,7 @@ def _is_wire_scalar(node: Node) -> bool:
 
 
 def _is_dictionary_of(given: pa.DataType, stored: pa.DataType) -> bool:
-    """Whether the kernel can look its values up, and need not have them copied out first."""
+    """Return whether the kernel can look up this dictionary's values itself, so that they need no copying out."""
     if not isinstance(given, pa.DictionaryType) or given.index_type != pa.int32():
         return False
     is_alike = any(is_kind(given.value_type) and is_kind(stored) for is_kind in (types.is_text, types.is_bytes))

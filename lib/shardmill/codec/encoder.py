@@ -20,9 +20,9 @@ _inside_capsule = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_
 
 
 class LeafBatch(NamedTuple):
-    """Leaf arrays as one batch, which Arrow describes with no Python for each."""
+    """Leaf arrays held as one batch, so that Arrow can describe them all to the kernel in one call."""
 
-    numbers: Ints  # of each column's leaf
+    numbers: Ints  # for each column, the number of its leaf in the encoder's table
     batch: pa.RecordBatch
 
 

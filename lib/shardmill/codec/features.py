@@ -1,4 +1,4 @@
-"""A table's columns as the values of a schema's features, and back: casts, fills, packs and encodings."""
+"""Converts a table's columns to the values of a schema's features, and back: casts, fills, packs and encodings."""
 
 import math
 from collections.abc import Mapping
@@ -23,7 +23,7 @@ _NEEDS_FILL = "Give the feature a `fill`, which is written in place of null."
 
 
 class Conversion:
-    """One feature's way from its columns to a plain array of its stored type, and back."""
+    """Converts one feature's columns to a plain array of its stored type (`store`), and back (`restore`)."""
 
     def __init__(self, name: str, feature: Feature) -> None:
         self.name = name
@@ -40,7 +40,7 @@ class Conversion:
         special = feature.pack or feature.sparse or feature.encoding or feature.fill is not None
         self.is_direct = not special and self._plain == feature.value_type
         self._is_ordered = self._categories is not None and types.axes(feature.value_type)[0].ordered
-        self.is_only_cast = not special and not self._is_ordered  # on its way to being stored
+        self.is_only_cast = not special and not self._is_ordered  # whether storing it takes only a cast
 
     @cached_property
     def fields(self) -> list[pa.Field]:
@@ -151,7 +151,7 @@ class Conversion:
         return arrays.make_struct(stored, [indices, values], len(indices), valid)
 
     def _checked_sparse(self, pairs: pa.Array) -> pa.Array:
-        """TensorFlow checks neither the bounds of indices nor their repetition."""
+        """Check that each index has a value and is within bounds, which TensorFlow does not do."""
         (offsets, indices), (value_offsets, _) = map(arrays.list_parts, pairs.flatten())
         remedy = "Mend the row, or the feature's shape."
         arrays.refuse(np.diff(offsets) != np.diff(value_offsets), "its indices and values differ in number", remedy)
@@ -165,7 +165,7 @@ class Conversion:
 
 
 def _filled(array: pa.Array, fill: pa.Scalar) -> pa.Array:
-    """A null ragged list stays null, since it has no place to fill."""
+    """Replace nulls with `fill`. A null ragged list stays null, since it has no places to fill."""
     if not types.is_list(array.type):
         return array.fill_null(fill)
     offsets, values = arrays.list_parts(array)

@@ -1,4 +1,4 @@
-"""A feature's array as the leaves that the kernel writes.
+"""Flattens a feature's array into the leaves that the kernel writes, and assembles decoded leaves again.
 
 A leaf's array holds int64, float32 or bytes: one value a row, a list a row, or a list of lists for a
 feature list. A null row leaves the key out.
@@ -32,7 +32,7 @@ _MISFIT = "Check the feature's type and shape against the records."
 
 
 class Slots(NamedTuple):
-    """How the slots of a node inside a list fall into rows."""
+    """Which of a nested node's values belong to each row, and which rows are present."""
 
     offsets: Ints
     present: Mask | None
@@ -113,7 +113,7 @@ def _wire_values(array: pa.Array, kind: Kind) -> pa.Array:
 
 
 def _rest(array: pa.Array, singles: NDArray[np.float32], rows: Slots | None) -> tuple[Ints, Slots | None, Any]:
-    """What the float32s lack, how it falls into rows, and where a reader could not do without it."""
+    """Return what the float32s lack, how it divides into rows, and a mask of where a reader needs it."""
     count, words = len(array), array.type.byte_width // 8
     given, rest = arrays.numbers(array, np.int64, words), arrays.allocate(count * words, np.int64)
     places = arrays.address(singles), arrays.address(given), arrays.address(rest)
@@ -133,7 +133,7 @@ def _rest(array: pa.Array, singles: NDArray[np.float32], rows: Slots | None) -> 
 
 
 def _companion(leaf: Leaf, values: Ints, rows: Slots | None, needed: Mask | None = None) -> Leaves:
-    """A value for each slot, written only in the rows that need any."""
+    """Yield a companion with a value for each slot, which is null in the rows that need none."""
     needed = values != 0 if needed is None else needed
     if not needed.any():
         return
@@ -151,11 +151,13 @@ def _any_in_rows(flags: Mask, offsets: Ints) -> Mask:
 
 
 def _slots_and_values(lists: pa.Array) -> tuple[Slots, pa.Array]:
-    """The decoder's lists start at 0, and its null lists are empty."""
+    """Split a decoded list array, relying on its offsets to start at 0 and its null lists to be empty."""
     return Slots(arrays.offsets_of(lists), arrays.valid_mask(lists)), lists.values
 
 
 class Assembler:
+    """Undoes `flatten`. The leaves come from untrusted records, so every length is checked."""
+
     def __init__(self, leaves: Mapping[Leaf, pa.Array], marked: Mask) -> None:
         self._leaves = leaves
         self._marked = marked  # the rows that Shardmill wrote
@@ -178,7 +180,7 @@ class Assembler:
         return _outer_list(type_, rows, steps)
 
     def feature(self, node: Node) -> pa.Array:
-        """For a node with one slot a row."""
+        """Assemble the array of a node that is not inside a list, and so has one value for each row."""
         if node.values:
             return self._scalars(node, self._leaves[node.values], None)
         if types.is_list(node.type):
@@ -224,7 +226,7 @@ class Assembler:
             return rows, arrays.make_list(node.type, offsets, values)
 
     def _companion(self, leaf: Leaf | None, rows: Slots | None) -> pa.Buffer | None:
-        """An int64 for each slot, zero where the key is absent. None where no row has it."""
+        """Return a companion's int64 for each slot, zero where its key is absent, or None if no row has it."""
         stored = self._leaves[leaf] if leaf else None
         if leaf is None or stored is None or stored.null_count == len(stored):
             return None
@@ -251,7 +253,7 @@ class Assembler:
             return _from_wire(values, node)
 
     def _exact(self, node: Node, singles: pa.Array, rows: Slots | None) -> pa.Array:
-        """Doubles and decimals: predicted and corrected where we wrote them, and cast where others did."""
+        """Restore doubles or decimals: by prediction and companion in rows that we wrote, and by a cast in others."""
         type_, count = node.type, len(singles)
         words = type_.byte_width // 8
         is_double = type_ == _DOUBLE

@@ -1,4 +1,4 @@
-"""The schema of records that come without one."""
+"""Infers the schema of records that come without one."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field

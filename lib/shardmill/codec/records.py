@@ -1,4 +1,4 @@
-"""Buffers of framed records: counting, checking and filling them."""
+"""Counts, checks, regroups and fills buffers of framed records."""
 
 from collections.abc import Callable, Iterator
 from itertools import pairwise
@@ -30,7 +30,7 @@ MOST_FRAMED_BYTES = framing.HEADER + MOST_RECORD_BYTES + framing.FOOTER
 
 
 class Block(NamedTuple):
-    """Whole records. The memory may be reused for the next block."""
+    """A buffer of whole framed records, and their count. Its memory may be reused for the next block."""
 
     data: pa.Buffer
     rows: int
@@ -41,7 +41,7 @@ def fault(code: int, row: int) -> DataError:
 
 
 def whole_records(buffer: pa.Buffer, most: int = _UNLIMITED) -> Block:
-    """The whole records at the start of a buffer, up to a count."""
+    """Return the whole records at the start of a buffer, but no more than `most` of them."""
     code, count, stop = framing.count_records(buffer.address, buffer.address + buffer.size, most)
     if code:
         raise fault(code, count)
@@ -53,7 +53,7 @@ def cut_short(row: int) -> DataError:
 
 
 def starts_with_record(head: bytes) -> bool:
-    """Whether bytes begin with a length and its checksum."""
+    """Return whether the bytes begin with a length and its checksum."""
     buffer = pa.py_buffer(head)
     code, _, _ = framing.count_records(buffer.address, buffer.address + buffer.size, 1)
     return len(head) >= framing.HEADER and code != status.BAD_LENGTH_CRC
@@ -80,7 +80,7 @@ def offsets(block: Block) -> arrays.Ints:
 
 
 def grouped(blocks: list[Block], groups: arrays.Ints) -> Iterator[tuple[int, Block, Any]]:
-    """Each group that has records, with a copy of them in their order, and with their rows among the blocks'."""
+    """Given each record's group, yield each group that has any, a copy of its records, and their row numbers."""
     order, counts = np.argsort(groups.astype(np.min_scalar_type(groups.max())), kind="stable"), np.bincount(groups)
     bounds = [offsets(block) + block.data.address for block in blocks]
     addresses = np.concatenate([each[:-1] for each in bounds])[order]
@@ -95,7 +95,7 @@ def grouped(blocks: list[Block], groups: arrays.Ints) -> Iterator[tuple[int, Blo
 
 
 def smaller_blocks(block: Block, size: int) -> Iterator[Block]:
-    """Smaller blocks: each of at most `size` bytes, or one record."""
+    """Cut a block into blocks of at most `size` bytes. A larger record gets a block of its own."""
     if 0 < block.data.size <= size:
         yield block
         return
@@ -136,7 +136,7 @@ class Pending:
         return reached, at - buffer.address
 
     def blocks(self, size: int) -> Iterator[Block]:
-        """Blocks of about `size` bytes at most, or of one record."""
+        """Write the rows in blocks of about `size` bytes at most. A larger record gets a block of its own."""
         usual = roomy = pa.allocate_buffer(size + SLACK)
         row = 0
         while row < self._rows:
@@ -160,7 +160,7 @@ class Pending:
 
 
 def fingerprints(block: Block) -> hashing.Hashes:
-    """The hash of each record's payload."""
+    """Return the hash of each record's payload."""
     return hashing.of_ranges(offsets(block), block.data.address, framing.HEADER, framing.FOOTER)
 
 

@@ -15,7 +15,7 @@ from shardmill.kernels import framing
 
 
 def with_keys(block: Block, keys: Hashes) -> Block:
-    """A copy of the records, each with its key in its header."""
+    """Return a copy of the records, each with its sort key in its header."""
     copy = pa.allocate_buffer(block.data.size)
     framing.copy_with_keys(block.data.address, block.data.size, block.rows, arrays.address(keys), copy.address)
     return Block(copy, block.rows)
@@ -23,7 +23,7 @@ def with_keys(block: Block, keys: Hashes) -> Block:
 
 @dataclass
 class KeyedRecords:
-    """Such records from any number of blocks, ready to be copied out in another order."""
+    """Records with sort keys, from any number of blocks, that can be copied out in another order."""
 
     _buffers: list[pa.Buffer]  # kept alive, as the addresses point into them
     _addresses: Ints
@@ -32,7 +32,7 @@ class KeyedRecords:
 
     @classmethod
     def of(cls, block: Block) -> "KeyedRecords | None":
-        """None where the block is damaged. Call it while the block is still in the CPU's cache."""
+        """Locate a block's records, or return None if it is damaged. It is quickest while the CPU has them cached."""
         (data, rows), start = block, block.data.address
         addresses, keys = np.full(rows + 1, start + data.size), np.empty(rows, np.uint64)
         is_whole = framing.find_keys(start, start + data.size, rows, arrays.address(addresses), arrays.address(keys))
@@ -44,7 +44,7 @@ class KeyedRecords:
         return cls([buffer for part in parts for buffer in part._buffers], *map(np.concatenate, columns))
 
     def blocks(self, order: Ints, size: int, *, keeps_keys: bool) -> Iterator[Block]:
-        """The records in the given order. Unless it `keeps_keys`, they get their true headers back."""
+        """Yield the records in the given order. Unless it `keeps_keys`, they get their true headers back."""
         addresses = self._addresses[order]
         write = partial(framing.gather, arrays.address(addresses), int(keeps_keys))
         yield from Pending(len(order), write).blocks(size)

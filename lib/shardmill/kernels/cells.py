@@ -1,4 +1,4 @@
-"""Which types could hold a column of text without changing any cell."""
+"""Finds which types could hold a column of text without changing any cell."""
 
 from fractions import Fraction
 
@@ -46,7 +46,7 @@ def _skip_digits(at: int, end: int) -> int:
 
 @inline
 def _digits(at: int, count: int) -> int:
-    """The value of `count` digits, or -1."""
+    """Return the value of `count` digits, or -1 if one of them is not a digit."""
     value = 0
     for index in range(count):
         digit = load8(at, index) - _ZERO
@@ -65,7 +65,7 @@ def _halves(value: float) -> tuple[float, float]:
 
 @helper
 def _survives_as_double(at: int, end: int, exponent: int) -> bool:
-    """Whether the nearest double has all these digits, the last of which counts 10^exponent."""
+    """Return whether the nearest double keeps all these digits, the last of which counts 10^exponent."""
     while end > at and (load8(end, -1) == _ZERO or load8(end, -1) == _POINT):
         exponent += load8(end, -1) == _ZERO
         end -= 1
@@ -147,7 +147,7 @@ def _fits_int64(at: int, negative: bool) -> bool:
 
 @helper
 def _time_readings(at: int, end: int, facts: int) -> int:
-    """ISO 8601, which has only one reading. An offset other than UTC's would be lost, so it stays text."""
+    """Return the readings of an ISO 8601 date or timestamp. One with an offset other than UTC's stays text."""
     if end - at < 10 or load8(at, 4) != _MINUS or load8(at, 7) != _MINUS:
         return 0
     year, month, day = _digits(at, 4), _digits(at + 5, 2), _digits(at + 8, 2)
@@ -203,7 +203,7 @@ def _other_readings(at: int, end: int, facts: int) -> int:
 
 @kernel
 def classify(offsets: int, data: int, valid: int, first: int, count: int, facts: int, are_numbers: int) -> None:
-    """Add a string array's cells to a column's facts. JSON says which of its values are numbers."""
+    """Add a string array's cells to a column's facts. `are_numbers` says that they were numbers in JSON."""
     readings = load64(facts, READINGS)
     for index in range(first, first + count):
         if not readings:

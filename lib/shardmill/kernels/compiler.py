@@ -18,17 +18,17 @@ _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrap
 
 
 def inline(function: F) -> F:
-    """A helper that is compiled into each kernel that calls it."""
+    """Compile a function into each kernel that calls it."""
     return cast(F, numba.njit(function, forceinline=True, no_cpython_wrapper=True, **_OPTIONS))
 
 
 def helper(function: F) -> F:
-    """A helper for long or rare work, which the compiler may leave as a call."""
+    """Compile a function for long or rare work, which the compiler may leave as a call."""
     return cast(F, numba.njit(function, forceinline=False, no_cpython_wrapper=True, **_OPTIONS))
 
 
 def kernel(function: F, *, keeps_gil: bool = False) -> F:
-    """An entry point from Python, compiled on first use."""
+    """Make a function an entry point from Python, which is compiled on first use and cached on disk."""
     dispatcher = numba.njit(function, **_OPTIONS | {"nogil": not keeps_gil})
     with suppress(RuntimeError, OSError):  # nowhere is writable, so each process compiles for itself
         dispatcher._cache = _Cache(function)
@@ -36,7 +36,7 @@ def kernel(function: F, *, keeps_gil: bool = False) -> F:
 
 
 def kernel_with_gil(function: F) -> F:
-    """One that reads Python's objects, which no other thread may change meanwhile."""
+    """Make a kernel that keeps the GIL, so that no other thread changes the Python objects that it reads."""
     return kernel(function, keeps_gil=True)
 
 

@@ -22,7 +22,7 @@ def _byte_table() -> NDArray[np.int64]:
 
 
 def _over_zeros(state: int, size: int) -> NDArray[np.uint32]:
-    """What a state becomes after each count of zero bytes below `size`."""
+    """Return what a CRC state becomes after each count of zero bytes below `size`."""
     table, states = _byte_table().tolist(), [state]
     while len(states) < size:
         states.append((states[-1] >> 8) ^ table[states[-1] & 255])
@@ -30,7 +30,7 @@ def _over_zeros(state: int, size: int) -> NDArray[np.uint32]:
 
 
 def _word_table() -> NDArray[np.uint32]:
-    """For each of a word's bytes, and each value of it: its share of the state after the word."""
+    """Tabulate what each value of each of a word's eight bytes contributes to the state after the word."""
     rows = [_byte_table()]
     while len(rows) < 8:
         rows.append((rows[-1] >> 8) ^ rows[0][rows[-1] & 255])
@@ -53,7 +53,7 @@ def _add_word(crc: int, word: int) -> int:
 
 @optional.instead(optional.carryless_multiply)
 def _carryless(left: int, right: int) -> int:
-    """Of 32-bit values. With only every fourth bit set, no carry reaches the next that is kept."""
+    """Multiply 32-bit values without carries. Only every fourth bit is set, so no carry reaches a kept bit."""
     product = 0
     for place in range(4):
         part = 0
@@ -81,7 +81,7 @@ def length_crc(length: int) -> int:
 
 @helper
 def payload_crc(start: int, stop: int) -> int:
-    """Reads up to eight bytes before `start`, where a record has its header."""
+    """Return a payload's masked CRC. It reads up to eight bytes before `start`, where a record has its header."""
     out_of_line()
     # Zeros leave a zero state alone, so the odd bytes go first, padded to a step: no branch depends on their count.
     odd, crc = (stop - start) & (_STEP - 1), 0

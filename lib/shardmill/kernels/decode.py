@@ -30,7 +30,7 @@ FIELDS = (
     DATA_USED,
     DATA_ROOM,
     DATA_BEFORE_ROW,
-    FAULT,  # stands unless a later entry replaces this key
+    FAULT,  # a status that is reported unless a later entry replaces this key
     FOUND_KIND,
     STEP_SIZES,  # an int64 per step: its values, or -1 where it has no kind
     STEPS_USED,
@@ -43,7 +43,7 @@ STRIDE = 8 * len(FIELDS)
 
 # Bytes to spare after VALUES and DATA, for copies that overshoot.
 SLACK = 64
-_GROUP = SLACK // 8  # of varints
+_GROUP = SLACK // 8  # how many varints are decoded together
 
 # What a record's byte in `traits` says.
 MARKED = 1  # Shardmill wrote it, so a double without a companion is its prediction
@@ -116,7 +116,7 @@ def _append_varints(leaf: int, at: int, end: int, limit: int) -> int:
 
 @inline
 def _append_run(leaf: int, start: int, stop: int, limit: int) -> int:
-    """One bytes value, or a run of numbers."""
+    """Append one bytes value, or a packed run of numbers."""
     kind, used, size = load64(leaf, KIND), load64(leaf, VALUES_USED), stop - start
     if kind == INT64:
         return _append_varints(leaf, start, stop, limit)
@@ -140,7 +140,7 @@ def _append_run(leaf: int, start: int, stop: int, limit: int) -> int:
 
 @inline
 def _append_short_strings(leaf: int, at: int, end: int, limit: int) -> int:
-    """Where all that is left of a list is sure to fit. Returns the position of the first other field."""
+    """Append strings of up to 32 bytes, if the whole list is sure to fit. Return the position of the next field."""
     sizes, used = load64(leaf, VALUES), load64(leaf, VALUES_USED)
     data, data_used = load64(leaf, DATA), load64(leaf, DATA_USED)
     fits = used + end - at <= load64(leaf, VALUES_ROOM) and data_used + end - at <= load64(leaf, DATA_ROOM)
@@ -202,7 +202,7 @@ def _finish(leaves: int, count: int, rows: int) -> None:
 
 @helper
 def _read_feature(leaf: int, at: int, end: int, wrapper: int, limit: int) -> tuple[int, int]:
-    """Append the values of the Feature in the `wrapper` fields of a range: (status, count, or -1 for no kind).
+    """Append the values of the Feature in a range's `wrapper` fields. Return (status, count or -1 for no kind).
 
     Repeated fields merge; a later kind replaces an earlier one.
     """
@@ -300,7 +300,7 @@ def _read_usual_list(leaf: int, row: int, start: int, stop: int, limit: int) -> 
 def _read_usual_entries(
     leaves: int, leaves_end: int, slots: int, mask: int, row: int, at: int, end: int, limit: int
 ) -> int:
-    """Most entries of most tables are a key and then one list, in the usual spelling. Stops at any other."""
+    """Read entries that are just a key and one list, as most are. Return the position of the first that is not."""
     out_of_line()
     last, following = min(end, limit - wire.SHORT_ENTRY_REACH), leaves
     while at < last:
@@ -353,7 +353,7 @@ def _read_usual_entries(
 
 @inline
 def judge_key(key: int, stop: int, has_value: bool) -> int:
-    """Whether an Example could have this key."""
+    """Return DONE if an Example could have this key, and otherwise the status that says why not."""
     # A message that holds Examples parses as one whose keys are whole entries, with no values.
     if not has_value and key < stop and load8(key, 0) == wire.ENTRY:
         return status.NOT_AN_EXAMPLE
@@ -364,7 +364,7 @@ def judge_key(key: int, stop: int, has_value: bool) -> int:
 def decode_rows(
     leaves: int, count: int, slots: int, mask: int, traits: int, row: int, rows: int, at: int, limit: int
 ) -> tuple[int, int, int, int]:
-    """Decode counted records: (status, row, its position, the leaf concerned).
+    """Decode records that `count_records` has passed. Return (status, row, its position, the leaf concerned).
 
     After NEEDS_ROOM, make room and call again from that row.
     """

@@ -28,7 +28,7 @@ FIELDS = (
 ) = range(14)
 STRIDE = 8 * len(FIELDS)
 
-# Of Arrow's structs.
+# The fields of the ArrowArray and ArrowSchema structs.
 _LENGTH, _NULL_COUNT, _OFFSET, _, _CHILD_COUNT, _BUFFERS, _CHILDREN, _DICTIONARY = range(8)
 _TYPE_FORMAT, _TYPE_CHILDREN, _TYPE_DICTIONARY = 0, 5, 6
 _LARGE_BINARY, _LARGE_STRING = ord("Z"), ord("U")
@@ -43,7 +43,7 @@ _MOST_SHORT_LENGTH = 127
 _INNER_HEADERS = 3 * 2
 _LONGEST_NUMBER = 10  # a negative int64
 
-# A table has more columns than a CPU follows by itself, so each is prefetched this far.
+# A table has more columns than a CPU prefetches by itself, so each is prefetched this many bytes ahead.
 _NEAR = 192
 
 
@@ -70,7 +70,7 @@ def _bytes_offset(leaf: int, index: int) -> int:
 
 @kernel
 def describe(leaves: int, batch_type: int, batch: int) -> None:
-    """A row for each column of a batch, given its KEY, KIND and FORM.
+    """Fill in each leaf's row, given its KEY, KIND and FORM, from a batch in Arrow's C data interface.
 
     Lists are large ones, and not slices. A dictionary has int32 indices, and bytes values that are not null.
     """
@@ -114,7 +114,7 @@ def _copy_bytes(leaf: int, at: int, source: int, size: int) -> int:
 
 @inline
 def _content_size(leaf: int, cell: int) -> int:
-    """Of the packed numbers, or of all the bytes fields."""
+    """Return the size of a cell's packed numbers, or of all its bytes fields."""
     cells, kind = load64(leaf, CELLS), load64(leaf, KIND)
     first, stop = (load64(cells, cell), load64(cells, cell + 1)) if cells else (cell, cell + 1)
     if kind == FLOAT:
@@ -167,7 +167,7 @@ def _write_key(leaf: int, at: int) -> int:
 
 @inline
 def _open_entry(leaf: int, value_size: int, at: int, end: int) -> int:
-    """Write all that comes before the value's content. Returns 0 where the entry does not fit."""
+    """Write an entry up to its value's content. Return the next position, or 0 if the entry does not fit."""
     size = load64(leaf, KEY_SIZE) + delimited_size(value_size)
     if size > end - at:
         return 0
@@ -184,7 +184,7 @@ def _write_entry(leaf: int, row: int, at: int, end: int) -> int:
 
 @inline
 def _open_short_entry(leaf: int, list_size: int, at: int) -> int:
-    """As `_open_entry`, up to the list's content, where every length takes one byte."""
+    """Write an entry whose lengths all take one byte, up to its single value. Return the value's position."""
     store8(at, 0, wire.ENTRY)
     store8(at, 1, load64(leaf, KEY_SIZE) + 4 + list_size)
     at = _write_key(leaf, at + 2)
@@ -197,7 +197,7 @@ def _open_short_entry(leaf: int, list_size: int, at: int) -> int:
 
 @inline
 def _write_scalar_entry(leaf: int, row: int, at: int, end: int) -> int:
-    """Most entries of most tables are one short value."""
+    """Write an entry of one value, by a quicker way if it is short, as most entries of most tables are."""
     kind, values, indices = load64(leaf, KIND), load64(leaf, VALUES), load64(leaf, INDICES)
     if indices:
         prefetch(indices + 4 * row + _NEAR)
@@ -247,7 +247,7 @@ def _write_feature_list(leaf: int, row: int, at: int, end: int) -> int:
 
 @inline
 def _close_map(field: int, tag: int, guess: int, stop: int, marked: int) -> tuple[int, int]:
-    """Put a header before a map that was written `guess` bytes after `field`: (stop, header size)."""
+    """Put a header before a map that was written `guess` bytes after `field`. Return (stop, header size)."""
     size = stop - field - guess
     header = 1 + varint_size(size) + marked
     if header != guess:
@@ -279,7 +279,7 @@ def _write_features(leaves: int, leaves_end: int, row: int, at: int, end: int) -
 def encode_rows(
     leaves: int, features: int, feature_lists: int, marked: int, row: int, rows: int, at: int, end: int
 ) -> tuple[int, int]:
-    """Write records until one does not fit: (next row, position). `feature_lists` is -1 for Examples."""
+    """Write records until one does not fit. Return (next row, position). `feature_lists` is -1 for Examples."""
     end -= SLACK
     lists = leaves + features * STRIDE
     features_header = lists_header = 3  # guesses, from the record before

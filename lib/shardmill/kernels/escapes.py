@@ -1,6 +1,6 @@
-"""Values respelt as text, and back. Each kernel maps strings with int64 offsets to such strings.
+"""Quotes strings for JSON and CSV, and converts base64.
 
-They return the index of the first value that they refuse, or -1.
+Each kernel maps strings with int64 offsets to such strings, and returns the index of the first that it refuses, or -1.
 """
 
 import numpy as np
@@ -21,7 +21,7 @@ _IN_JSON = np.array([int.from_bytes(text.encode("latin-1"), "little") | len(text
 
 @kernel
 def quote_json(offsets: int, data: int, count: int, new_offsets: int, out: int) -> int:
-    """Needs room for 6n + 2 bytes a value, and eight to spare."""
+    """Spell each value as a JSON string. A value of n bytes needs room for 6n + 2, and the output 8 to spare."""
     used = 0
     for index in range(count):
         store8(out, used, _QUOTE)
@@ -38,7 +38,7 @@ def quote_json(offsets: int, data: int, count: int, new_offsets: int, out: int) 
 
 @kernel
 def quote_csv(delimiter: int, offsets: int, data: int, count: int, new_offsets: int, out: int) -> int:
-    """Quotes only what needs it, the empty string included. Needs room for 2n + 2 bytes a value."""
+    """Quote the values that need it, the empty string included. A value of n bytes needs room for 2n + 2."""
     used = 0
     for index in range(count):
         start, stop = load64(offsets, index), load64(offsets, index + 1)
@@ -61,7 +61,7 @@ def quote_csv(delimiter: int, offsets: int, data: int, count: int, new_offsets: 
 
 @kernel
 def to_base64(offsets: int, data: int, count: int, new_offsets: int, out: int) -> int:
-    """Needs room for 2n + 2 bytes a value."""
+    """Encode each value. One of n bytes needs room for 2n + 2."""
     used = 0
     for index in range(count):
         stop = load64(offsets, index + 1)
@@ -78,7 +78,7 @@ def to_base64(offsets: int, data: int, count: int, new_offsets: int, out: int) -
 
 @kernel
 def from_base64(offsets: int, data: int, count: int, new_offsets: int, out: int) -> int:
-    """Needs room for n bytes a value."""
+    """Decode each value. One of n bytes needs room for n."""
     used = 0
     for index in range(count):
         start, stop = load64(offsets, index), load64(offsets, index + 1)

@@ -16,7 +16,7 @@ _QUIET_NAN = 0x7FF8000000000000
 
 @inline
 def _predict(single: float) -> float:
-    """The number with six significant digits, if it gives this float32; else the float32 itself."""
+    """Round to six significant digits if that gives the same float32, and otherwise return the float32 itself."""
     size = abs(single)
     if not 1e-17 <= size < 1e27:
         return single
@@ -31,7 +31,7 @@ def _predict(single: float) -> float:
 
 @kernel
 def xor_doubles(singles: int, given: int, result: int, count: int) -> None:
-    """Doubles give their companions, and companions their doubles. A `given` of 0 is all zeros."""
+    """XOR with each prediction, which turns doubles into companions and back. A `given` of 0 stands for zeros."""
     for index in range(count):
         single = load_float(singles, index)
         predicted = bits_of(_predict(single)) if single == single else _QUIET_NAN
@@ -40,7 +40,7 @@ def xor_doubles(singles: int, given: int, result: int, count: int) -> None:
 
 @kernel
 def xor_decimals(singles: int, given: int, result: int, count: int, words: int, scale: int, wild: int) -> None:
-    """The same for decimals of `words` int64 words. `wild` gets a 1 for each that has no prediction."""
+    """Do as `xor_doubles` for decimals of `words` int64 words. `wild` gets a 1 for each that has no prediction."""
     for index in range(count):
         number = _predict(load_float(singles, index))
         scaled = np.rint(number * _POWERS[scale]) if 0 <= scale <= 22 else np.nan

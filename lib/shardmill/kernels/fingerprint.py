@@ -97,7 +97,7 @@ def _long(start: int, size: int) -> Word:
 
 @kernel
 def fingerprints(offsets: int, data: int, count: int, head: int, tail: int, results: int) -> None:
-    """Of each string, less `head` bytes at its start and `tail` at its end."""
+    """Hash each string, leaving out `head` bytes at its start and `tail` bytes at its end."""
     for row in range(count):
         start = data + load64(offsets, row) + head
         size = data + load64(offsets, row + 1) - tail - start

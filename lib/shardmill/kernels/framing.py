@@ -1,4 +1,4 @@
-"""TFRecord's frame: a length, its checksum, the payload, and the payload's checksum."""
+"""Writes, checks and moves TFRecord's frames: a length, its checksum, the payload, and the payload's checksum."""
 
 from shardmill.kernels.compiler import inline, kernel
 from shardmill.kernels.crc import length_crc, payload_crc
@@ -24,7 +24,7 @@ def seal(record: int, stop: int) -> int:
 
 @inline
 def payload(record: int) -> tuple[int, int]:
-    """For a record that `count_records` has passed."""
+    """Return the start and stop of the payload of a record that `count_records` has passed."""
     return record + HEADER, record + HEADER + load64(record, 0)
 
 
@@ -35,7 +35,7 @@ def is_intact(start: int, stop: int) -> bool:
 
 @kernel
 def count_records(at: int, end: int, most: int) -> tuple[int, int, int]:
-    """Walk over whole records, checking each length before using it: (status, count, position)."""
+    """Walk over whole records, checking each length before using it. Return (status, count, position)."""
     count = previous = 0
     while count < most and end - at >= HEADER:
         length = load64(at, 0)
@@ -60,7 +60,7 @@ def count_records(at: int, end: int, most: int) -> tuple[int, int, int]:
 
 @kernel
 def next_header(start: int, size: int) -> int:
-    """The offset of the first length that has its checksum, or of the last bytes, which are too few to tell."""
+    """Return the offset of the first length with a right checksum, or else of the last bytes, too few to tell."""
     for offset in range(size - HEADER + 1):
         length = load64(start + offset, 0)
         if 0 <= length <= MOST_RECORD_BYTES and length_crc(length) == load32(start + offset + 8, 0):
@@ -70,7 +70,7 @@ def next_header(start: int, size: int) -> int:
 
 @kernel
 def unframe(at: int, count: int, offsets: int, data: int) -> tuple[int, int]:
-    """Check the payloads and, given room for them, copy them out: (status, records passed)."""
+    """Check the payloads and, unless `data` is 0, copy them there. Return (status, records passed)."""
     used = 0
     for row in range(count):
         start, stop = payload(at)
@@ -86,7 +86,7 @@ def unframe(at: int, count: int, offsets: int, data: int) -> tuple[int, int]:
 
 @kernel
 def frame(offsets: int, data: int, row: int, rows: int, at: int, end: int) -> tuple[int, int]:
-    """Frame ready-made payloads until one does not fit: (next row, position)."""
+    """Frame ready-made payloads until one does not fit. Return (next row, position)."""
     while row < rows:
         start = load64(offsets, row)
         size = load64(offsets, row + 1) - start
@@ -116,7 +116,7 @@ def copy_with_keys(start: int, size: int, count: int, keys: int, at: int) -> Non
 
 @kernel
 def find_keys(at: int, end: int, count: int, addresses: int, keys: int) -> bool:
-    """Whether exactly that many records lie there."""
+    """Note each record's address and sort key. Return whether exactly `count` records fill the range."""
     for row in range(count):
         if end - at < HEADER:
             return False
@@ -129,7 +129,7 @@ def find_keys(at: int, end: int, count: int, addresses: int, keys: int) -> bool:
 
 @kernel
 def gather(addresses: int, keeps_keys: int, row: int, rows: int, at: int, end: int) -> tuple[int, int]:
-    """Copy records from anywhere until one does not fit: (next row, position). Keys may give way to headers."""
+    """Copy records until one does not fit, restoring headers unless it `keeps_keys`. Return (next row, position)."""
     while row < rows:
         record = load64(addresses, row)
         length = load32(record, 0)

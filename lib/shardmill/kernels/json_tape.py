@@ -1,4 +1,4 @@
-"""JSON to a tape: one entry for each value, in order, from which columns are gathered.
+"""Parses JSON to a tape, which has one entry for each value, in order, and from which columns are gathered.
 
 Numbers keep their spelling, so that the same rules type them as type CSV cells.
 """
@@ -46,7 +46,7 @@ def _skip_space(at: int, end: int) -> int:
 
 @inline
 def _skip_digits(at: int, end: int) -> int:
-    """0 where there is none."""
+    """Return the position after a run of digits, or 0 if there is no digit."""
     start = at
     while 0 <= _peek(at, end) - _ZERO <= 9:
         at += 1
@@ -55,7 +55,7 @@ def _skip_digits(at: int, end: int) -> int:
 
 @helper
 def _skip_literal(at: int, end: int) -> tuple[int, int]:
-    """The kind and the end of a number or a word. The end is 0 where there is none."""
+    """Return the kind and the end of a number or a word. The end is 0 if there is neither."""
     first = at + (_peek(at, end) == _MINUS)
     stop = first + 1 if _peek(first, end) == _ZERO else _skip_digits(first, end)
     if stop:
@@ -76,7 +76,7 @@ def _skip_literal(at: int, end: int) -> tuple[int, int]:
 
 @inline
 def _code_unit(at: int, end: int) -> int:
-    """Of a \\uXXXX escape, or negative."""
+    """Return the value of a \\uXXXX escape, or a negative number if there is none."""
     if end - at < 6 or load8(at, 0) != _BACKSLASH or load8(at, 1) != _U:
         return -1
     code = 0
@@ -87,7 +87,7 @@ def _code_unit(at: int, end: int) -> int:
 
 @helper
 def _copy_string(at: int, end: int, out: int) -> tuple[int, int, int]:
-    """Copy the string whose quote is at `at`: (status, next position, next output)."""
+    """Unescape the string whose quote is at `at` into `out`. Return (status, next position, next output)."""
     if _peek(at, end) != _QUOTE:
         return SYNTAX, at, out
     at += 1
@@ -173,7 +173,7 @@ def _read_document(at: int, end: int, tape: int) -> tuple[int, int]:
 
 @kernel
 def read_documents(offsets: int, data: int, count: int, tape: int, roots: int) -> tuple[int, int, int]:
-    """Read a document from each string: (status, index, offset in it). A blank one's root is -1.
+    """Read a document from each string. Return (status, index, offset in it). A blank string's root is -1.
 
     A document of n bytes adds at most n / 2 + MOST_DEPTH + 1 values, and n bytes of text.
     """

@@ -9,7 +9,7 @@ from shardmill.kernels.memory import copy, load64, shift_right, short_loop, stor
 from shardmill.kernels.wire import HIGH_BITS
 
 KEY, KEY_SIZE, MAP = range(3)  # MAP is the tag of the map that holds the key
-KEY_STRIDE = 24  # of a table that has nothing else
+KEY_STRIDE = 24  # the bytes in a row that has only those three fields
 _MIXER = 0x9E3779B97F4A7C15 - 2**64
 
 
@@ -43,7 +43,7 @@ def has_key(row: int, key: int, size: int, map_tag: int) -> bool:
 
 @inline
 def find_slot(slots: int, mask: int, key: int, size: int, map_tag: int) -> int:
-    """The address of the slot that holds the key's row, or of the empty slot where it belongs."""
+    """Return the address of the slot that holds the key's row, or of the empty slot where it belongs."""
     mixed = wrapping_multiply(_last_word(key, size) ^ size, _MIXER)
     offset = 0
     while offset < size - 8:
@@ -61,7 +61,7 @@ def find_slot(slots: int, mask: int, key: int, size: int, map_tag: int) -> int:
 
 @kernel
 def fill_slots(slots: int, mask: int, rows: int, count: int, stride: int) -> None:
-    """`slots` is zeroed, and has mask + 1 entries: a power of two above `count`."""
+    """Enter `count` rows into `slots`, which is zeroed and has mask + 1 entries, a power of two above `count`."""
     for index in range(count):
         row = rows + index * stride
         slot = find_slot(slots, mask, load64(row, KEY), load64(row, KEY_SIZE), load64(row, MAP))
@@ -70,7 +70,7 @@ def fill_slots(slots: int, mask: int, rows: int, count: int, stride: int) -> Non
 
 @kernel
 def look_up(slots: int, mask: int, rows: int, offsets: int, data: int, count: int, places: int) -> int:
-    """Gives each string its row as an int32, or -1, and counts those. `places` has 16 spare bytes at its end."""
+    """Write each string's int32 row, or -1, to `places`, which has 16 spare bytes. Return the count of misses."""
     misses = 0
     for index in range(count):
         key, stop = data + load64(offsets, index), data + load64(offsets, index + 1)

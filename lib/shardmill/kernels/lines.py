@@ -1,4 +1,4 @@
-"""Where lines and CSV records end."""
+"""Finds where lines and CSV records end."""
 
 from shardmill.kernels.compiler import inline, kernel
 from shardmill.kernels.memory import copy, equal_mask, load8, store64, trailing_zeros
@@ -8,7 +8,7 @@ QUOTE, NEWLINE, RETURN, _BACKSLASH = b'"\n\r\\'
 
 @inline
 def find(at: int, end: int, byte: int) -> int:
-    """The position of the first such byte, or `end`."""
+    """Return the position of the first such byte, or `end` if there is none."""
     while end - at >= 64:
         found = equal_mask(at, byte)
         if found:
@@ -26,7 +26,7 @@ def find_byte(start: int, size: int, byte: int) -> int:
 
 @kernel
 def count_lines(start: int, size: int) -> int:
-    """Of line feeds."""
+    """Count the line feeds."""
     count = 0
     for index in range(size):
         count += load8(start, index) == NEWLINE

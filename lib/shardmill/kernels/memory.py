@@ -15,7 +15,7 @@ _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 _F32, _F64 = ir.FloatType(), ir.DoubleType()
 _INT, _REAL = types.int64, types.float64
 
-# How far ahead to prefetch.
+# How many bytes ahead to prefetch.
 AHEAD = 4096
 
 Emit = Callable[..., Any]  # emit(builder, *arguments)
@@ -47,7 +47,7 @@ def call_llvm(builder: Any, name: str, returns: Any, *arguments: Any) -> Any:
 
 
 def python_function(name: str, returns: type, arity: int) -> Callable[..., Any]:
-    """One of CPython's, which takes only pointers and sizes."""
+    """Let kernels call a function of CPython's C API that takes only pointers and sizes."""
 
     def emit(builder: Any, *arguments: Any) -> Any:
         return call_llvm(builder, name, _F64 if returns is float else _I64, *arguments)
@@ -86,7 +86,7 @@ store64: Callable[[int, int, int], None] = _storer(_I64)
 
 @_instruction(types.none, _INT, _INT, _INT)
 def copy(builder: Any, target: Any, source: Any, size: Any) -> None:
-    """The ranges may overlap."""
+    """Copy `size` bytes between ranges that may overlap."""
     pointers = _pointer(builder, target, _I8), _pointer(builder, source, _I8)
     call_llvm(builder, "llvm.memmove.p0.p0.i64", ir.VoidType(), *pointers, size, ir.IntType(1)(0))
 
@@ -100,19 +100,19 @@ def copy32(builder: Any, target: Any, source: Any) -> None:
 
 @_instruction(types.none, _INT)
 def prefetch(builder: Any, address: Any) -> None:
-    """Any address will do: a prefetch never faults."""
+    """Ask the CPU to load an address into its cache. Any address is safe, since a prefetch never faults."""
     call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), _pointer(builder, address, _I8), _I32(0), _I32(3), _I32(1))
 
 
 @_instruction(types.none)
 def short_loop(builder: Any) -> None:
-    """Put in a loop that mostly runs once or twice, where vectorising would cost far more than it saves."""
+    """Keep the enclosing loop from being vectorised, which costs more than it saves if it runs once or twice."""
     builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
 
 
 @_instruction(types.none)
 def out_of_line(builder: Any) -> None:
-    """Keeps the calling function a call, so that it has the registers to itself and takes none of its caller's."""
+    """Keep the enclosing function from being inlined, so that it and its caller do not compete for registers."""
     builder.function.attributes.add("noinline")
 
 
@@ -126,19 +126,19 @@ def _compare64(builder: Any, operator: str, address: Any, byte: Any) -> Any:
 
 @_instruction(_INT, _INT, _INT)
 def equal_mask(builder: Any, address: Any, byte: Any) -> Any:
-    """A bit for each of 64 bytes, set where it equals `byte`."""
+    """Return a bit for each of 64 bytes, set where it equals `byte`."""
     return _compare64(builder, "==", address, byte)
 
 
 @_instruction(_INT, _INT, _INT)
 def at_least_mask(builder: Any, address: Any, byte: Any) -> Any:
-    """A bit for each of 64 bytes, set where it is `byte` or more."""
+    """Return a bit for each of 64 bytes, set where it is `byte` or more."""
     return _compare64(builder, ">=", address, byte)
 
 
 @_instruction(_INT, _INT, _INT)
 def shift_right(builder: Any, value: Any, bits: Any) -> Any:
-    """Fills with zeros, where `>>` copies the sign."""
+    """Shift right and fill with zeros, where `>>` would copy the sign."""
     return builder.lshr(value, bits)
 
 
@@ -154,7 +154,7 @@ def drop_lowest_bit(builder: Any, value: Any) -> Any:
 
 @_instruction(_INT, _INT)
 def up_to_lowest_bit(builder: Any, value: Any) -> Any:
-    """A mask of the lowest set bit and all below it; of every bit, for 0."""
+    """Return a mask of the lowest set bit and all below it. For 0, every bit is set."""
     return builder.xor(value, builder.sub(value, _I64(1)))
 
 

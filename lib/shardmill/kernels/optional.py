@@ -14,11 +14,11 @@ Choose = Callable[[str, str, list[str]], Emit | None]  # for a target's triple, 
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 _SEVEN_OF_EIGHT_BITS = _I64(0x7F7F7F7F7F7F7F7F)
-_SLOW_BMI2 = ("bdver4", "znver1", "znver2")  # which take hundreds of cycles over it
+_SLOW_BMI2 = ("bdver4", "znver1", "znver2")  # these CPUs take hundreds of cycles for pdep and pext
 
 
 def crc32c(triple: str, _cpu: str, features: list[str]) -> Emit | None:
-    """Of eight bytes, from a state."""
+    """Choose the instruction that adds eight bytes to a CRC32C state, if the CPU has one."""
     if triple.startswith("x86_64") and "+sse4.2" in features:
         return lambda builder, crc, word: call_llvm(builder, "llvm.x86.sse42.crc32.64.64", _I64, crc, word)
     if triple.startswith(("aarch64", "arm64")) and ("+crc" in features or "apple" in triple):

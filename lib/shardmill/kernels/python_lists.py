@@ -1,4 +1,4 @@
-"""Python's lists of numbers to Arrow buffers, through CPython's stable interface. An object is its `id`."""
+"""Copies Python's lists of numbers to Arrow buffers, through CPython's stable interface. An object is its `id`."""
 
 from shardmill.kernels.compiler import kernel_with_gil
 from shardmill.kernels.memory import bits_of, load32, load64, python_function, store64
@@ -13,7 +13,7 @@ _TYPE = object.__basicsize__ // 8 - 1  # the last word of every object's header
 
 @kernel_with_gil
 def read_lists(rows: int, list_type: int, number_type: int, are_floats: int, out: int, room: int, overflow: int) -> int:
-    """The count of numbers in a list of lists, or -1 at anything else, or at an int beyond 64 bits."""
+    """Copy the numbers in a list of lists and return their count, or -1 at another type or an int beyond 64 bits."""
     used = 0
     for row in range(_list_size(rows)):
         items = _list_item(rows, row)

@@ -1,4 +1,4 @@
-"""Why a kernel that reads records stopped."""
+"""The codes with which a kernel that reads records says why it stopped."""
 
 DONE, NEEDS_ROOM = range(2)
 BAD_LENGTH_CRC, BAD_PAYLOAD_CRC, TOO_LONG = range(2, 5)  # the frame is damaged

@@ -1,4 +1,4 @@
-"""What the keys of unknown Examples hold: their kinds, their counts, and whether their bytes are text."""
+"""Finds what the keys of unknown Examples hold: their kinds, their counts, and whether their bytes are text."""
 
 from shardmill.kernels import wire
 from shardmill.kernels.compiler import helper, inline, kernel
@@ -35,7 +35,7 @@ def _is_text(start: int, stop: int, limit: int) -> bool:
 
 @inline
 def _value_facts(kind: int, start: int, stop: int, known: int, limit: int) -> int:
-    """Of one bytes value, or of a run of numbers that is not empty."""
+    """Return the facts of one bytes value, or of a run of numbers that is not empty."""
     if kind == BYTES:
         return 1 << BYTES if known & NOT_TEXT or _is_text(start, stop, limit) else 1 << BYTES | NOT_TEXT
     if kind == FLOAT:
@@ -52,7 +52,7 @@ def _value_facts(kind: int, start: int, stop: int, known: int, limit: int) -> in
 
 @helper
 def _feature_facts(at: int, end: int, wrapper: int, known: int, limit: int) -> int:
-    """Of the Feature in the `wrapper` fields of a range."""
+    """Return the facts of the Feature in a range's `wrapper` fields."""
     out_of_line()
     facts = found = 0
     while at < end:
@@ -107,7 +107,7 @@ def _add_key(table: int, slot: int, key: int, size: int, map_tag: int) -> int:
 
 @inline
 def _note(leaf: int, row: int, facts: int) -> None:
-    """A later entry replaces an earlier one of the same key and row."""
+    """Add an entry's facts to its key's. A later entry replaces an earlier one of the same key and row."""
     before = load64(leaf, FACTS_BEFORE_ROW if load64(leaf, ROW) == row else FACTS)
     store64(leaf, ROW, row)
     store64(leaf, FACTS_BEFORE_ROW, before)
@@ -120,7 +120,7 @@ def _note(leaf: int, row: int, facts: int) -> None:
 
 @helper
 def _survey_short_entries(slots: int, mask: int, row: int, at: int, end: int, limit: int) -> int:
-    """Stops at a new key, and at any entry that is not short and usual."""
+    """Note the facts of short entries with known keys. Return the position of the first other entry."""
     out_of_line()
     last = min(end, limit - wire.SHORT_ENTRY_REACH)
     while at < last:
@@ -136,7 +136,7 @@ def _survey_short_entries(slots: int, mask: int, row: int, at: int, end: int, li
 
 @kernel
 def survey_rows(table: int, row: int, rows: int, at: int, limit: int) -> tuple[int, int, int]:
-    """Survey counted records: (status, row, its position). After NEEDS_ROOM, call again from there."""
+    """Survey counted records. Return (status, row, its position). After NEEDS_ROOM, call again from there."""
     slots, mask = load64(table, SLOTS), load64(table, SLOT_MASK)
     while row < rows:
         cursor, end = payload(at)

@@ -16,7 +16,7 @@ def _first_bits(count: int) -> int:
 
 @inline
 def _bad_bytes(at: int, outside: int) -> int:
-    """A bit for each of 64 bytes that breaks a rule. `outside` is 0b111 to ignore the three bytes before."""
+    """Return a bit for each of 64 bytes, set where it is invalid. An `outside` of 0b111 ignores the three before."""
     inside = ~(outside >> 2)
     expected = (at_least_mask(at - 1, 0xC0) & inside) | (at_least_mask(at - 2, 0xE0) & ~(outside >> 1))
     expected |= at_least_mask(at - 3, 0xF0) & ~outside
@@ -32,7 +32,7 @@ def _bad_bytes(at: int, outside: int) -> int:
 
 @inline
 def _character_size(at: int, end: int) -> int:
-    """0 where no valid character starts."""
+    """Return the size of the character at `at`, or 0 if no valid one starts there."""
     first = load8(at, 0)
     if first < 0x80:
         return 1
@@ -50,7 +50,7 @@ def _character_size(at: int, end: int) -> int:
 
 @inline
 def _walk(at: int, stop: int, end: int) -> int:
-    """Pass valid characters, one by one, until `stop`."""
+    """Step over valid characters until `stop`, and return the position reached."""
     while at < stop:
         size = _character_size(at, end)
         if not size:
@@ -61,7 +61,7 @@ def _walk(at: int, stop: int, end: int) -> int:
 
 @helper
 def valid_until(start: int, end: int) -> int:
-    """The position of the first byte that is not valid UTF-8, or `end`."""
+    """Return the position of the first byte that is not valid UTF-8, or `end`."""
     out_of_line()
     at = _walk(start, min(start + 3, end), end)
     if at - start >= 3 and end - start >= 67:
@@ -77,7 +77,7 @@ def valid_until(start: int, end: int) -> int:
 
 @inline
 def is_text(start: int, end: int, limit: int) -> bool:
-    """For a string with three readable bytes before it, in a buffer that ends at `limit`."""
+    """Return whether a string is UTF-8. The three bytes before it, and all up to `limit`, must be readable."""
     if end - start < 3 or end + 64 > limit:
         return valid_until(start, end) == end
     # The bytes before the string are no part of it, so they must not lead a character.
@@ -94,7 +94,7 @@ def valid_prefix(start: int, size: int) -> int:
 
 @kernel
 def first_invalid_string(offsets: int, count: int, data: int) -> int:
-    """The index of the first of `count` strings that is not UTF-8, or -1."""
+    """Return the index of the first of `count` strings that is not UTF-8, or -1."""
     size = load32(offsets, count)
     suspect = valid_until(data, data + size) != data + size
     for index in range(count):  # valid as a whole is not enough: no character may span two strings

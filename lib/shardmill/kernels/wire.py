@@ -44,13 +44,13 @@ def varint_size(value: int) -> int:
 
 @inline
 def delimited_size(size: int) -> int:
-    """Of a field with `size` bytes of content."""
+    """Return the whole size of a field that has `size` bytes of content."""
     return 1 + varint_size(size) + size
 
 
 @optional.instead(optional.spread_septets)
 def _spread(value: int) -> int:
-    """The low 56 bits, seven to a byte."""
+    """Spread the low 56 bits over eight bytes, seven to a byte."""
     word = (value & 0x000000000FFFFFFF) | ((value & 0x00FFFFFFF0000000) << 4)
     word = (word & 0x00003FFF00003FFF) | ((word & 0x0FFFC0000FFFC000) << 2)
     return (word & 0x007F007F007F007F) | ((word & 0x3F803F803F803F80) << 1)
@@ -58,7 +58,7 @@ def _spread(value: int) -> int:
 
 @optional.instead(optional.join_septets)
 def _joined(word: int) -> int:
-    """The low seven bits of each byte, end to end."""
+    """Join the low seven bits of each byte, end to end."""
     word = (word & 0x007F007F007F007F) | ((word & 0x7F007F007F007F00) >> 1)
     word = (word & 0x00003FFF00003FFF) | ((word & 0x3FFF00003FFF0000) >> 2)
     return (word & 0x000000000FFFFFFF) | ((word & 0x0FFFFFFF00000000) >> 4)
@@ -66,7 +66,7 @@ def _joined(word: int) -> int:
 
 @inline
 def write_varint(at: int, value: int) -> int:
-    """Returns the next position. May spoil up to ten bytes from `at`."""
+    """Write a varint and return the next position. It may overwrite up to ten bytes from `at`."""
     # Up to eight bytes there is no branch on the length, which real data makes unpredictable.
     zeros = leading_zeros(value | 1)
     store64(at, 0, _spread(value) | _CONTINUATIONS[zeros])
@@ -78,7 +78,7 @@ def write_varint(at: int, value: int) -> int:
 
 @inline
 def write_header(at: int, tag: int, size: int) -> int:
-    """The tag and the length of a delimited field."""
+    """Write the tag and the length of a delimited field, and return the next position."""
     store8(at, 0, tag)
     if size < 128:
         store8(at, 1, size)
@@ -88,7 +88,7 @@ def write_header(at: int, tag: int, size: int) -> int:
 
 @inline
 def copy_value(target: int, source: int, size: int, limit: int) -> None:
-    """Reads nothing from `limit` on. May spoil 32 bytes from `target`."""
+    """Copy `size` bytes, reading nothing from `limit` on. It may overwrite 32 bytes from `target` even for fewer."""
     if size <= 32 and source + 32 <= limit:
         memory.copy32(target, source)
     else:
@@ -97,14 +97,14 @@ def copy_value(target: int, source: int, size: int, limit: int) -> None:
 
 @inline
 def gather_varint(word: int) -> int:
-    """The value of the varint that starts a word, as far as the word goes."""
+    """Return the value of the varint that starts a word, as far as the word goes."""
     ends = ~word & HIGH_BITS
     return _joined(word & memory.up_to_lowest_bit(ends))
 
 
 @helper
 def read_varint(at: int, end: int) -> tuple[int, int]:
-    """The value and the next position, which is 0 for a varint that does not end in time."""
+    """Return a varint's value and the next position, which is 0 if the varint does not end in time."""
     out_of_line()
     value = 0
     for index in range(min(10, end - at)):
@@ -117,7 +117,7 @@ def read_varint(at: int, end: int) -> tuple[int, int]:
 
 @inline
 def read_field(at: int, end: int) -> tuple[int, int, int]:
-    """The tag, start and stop of the field at `at`. The tag is 0 where the field is malformed.
+    """Return the tag, start and stop of the field at `at`. The tag is 0 if the field is malformed.
 
     Reads up to two bytes past `end`, where a record has at least its checksum.
     """
@@ -166,7 +166,7 @@ def _read_any_field(at: int, end: int) -> tuple[int, int, int]:
 
 @helper
 def read_entry(at: int, end: int) -> tuple[int, int, int]:
-    """A map entry's key, as start and stop, and where to look for its values.
+    """Return the start and stop of a map entry's key, and the position of its first value field.
 
     The key's start is 0 for a malformed entry. It is -1 for one with an unknown field, which protobuf
     leaves out of the map.
@@ -195,9 +195,9 @@ SHORT_ENTRY_REACH = 144
 
 @inline
 def short_entry(at: int, end: int) -> tuple[int, int, int, int, int]:
-    """For a key and then one value or packed run, with every length in one byte: (key, its size, start, stop, kind).
+    """Read an entry of a key and one value or packed run, in which every length takes one byte.
 
-    The kind is 0 for any other spelling.
+    Return (key, its size, the value's start, its stop, kind). The kind is 0 for any other entry.
     """
     head = load32(at, 0)
     key_size, stop = (head >> 24) & 127, at + 2 + ((head >> 8) & 127)
@@ -211,14 +211,14 @@ def short_entry(at: int, end: int) -> tuple[int, int, int, int, int]:
 
 @inline
 def only_field(at: int, end: int) -> tuple[int, int]:
-    """The tag and the start of a field that fills a range. The tag is 0 if none does."""
+    """Return the tag and the start of a field that fills a range. The tag is 0 if none does."""
     tag, start, stop = read_field(at, end) if at < end else (0, end, end)
     return tag if stop == end else 0, start
 
 
 @inline
 def long_entry(at: int, end: int) -> tuple[int, int, int, int, int]:
-    """As `short_entry`, for a list of any length. The start is that of the list's fields."""
+    """Do as `short_entry` for a list of any length. The start is that of the list's fields."""
     tag, start, stop = read_field(at, end)
     key_size = load8(start, 1)
     if tag != ENTRY or load8(start, 0) != ENTRY_KEY or key_size >= 128:
@@ -230,5 +230,5 @@ def long_entry(at: int, end: int) -> tuple[int, int, int, int, int]:
 
 @inline
 def kind_of_tag(tag: int) -> int:
-    """0 for a field of Feature that is no kind."""
+    """Return the kind of list that a Feature's field holds, or 0 for an unknown field."""
     return tag >> 3 if tag & 7 == DELIMITED and tag >> 3 <= INT64 else 0

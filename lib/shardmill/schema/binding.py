@@ -10,12 +10,12 @@ from shardmill.schema.model import Feature, Member, Schema
 
 
 class Binding(NamedTuple):
-    schema: Schema  # complete: the way back needs nothing else
+    schema: Schema  # complete, so that reading the records back needs nothing else
     left_out: list[str]
 
 
 def needs_types(schema: Schema | None) -> bool:
-    """Whether binding depends on the input's types as well as on its column names."""
+    """Return whether binding depends on the input's types as well as on its column names."""
     return (
         schema is None
         or schema.extra_columns == "include"
@@ -33,7 +33,7 @@ def missing_column(name: str, known: list[str], path: str | None) -> SchemaError
 
 
 def bind(schema: Schema, found: Schema, path: str | None) -> Binding:
-    """`found` is the schema that the input would get by itself, and `path` names that input."""
+    """Complete a user's schema from `found`, the schema that the input at `path` would get by itself."""
     columns = {name: field for name, (field, _) in found.givers().items()}
     features = {}
     for name, feature in schema.features.items():
@@ -127,7 +127,7 @@ def _typed(member: Member, field: pa.Field | None) -> Member:
 
 
 def with_float32(schema: Schema) -> Schema:
-    """The schema with doubles and decimals rounded, so that they need no companions."""
+    """Return the schema with float32 in place of doubles and decimals, so that they need no companions."""
 
     def rounded(type_: pa.DataType) -> pa.DataType:
         return pa.float32() if type_ == pa.float64() or pa.types.is_decimal(type_) else type_

@@ -33,7 +33,7 @@ class Form(IntEnum):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Leaf:
-    """One key in the record."""
+    """One key in a record, with the kind and the form of its values."""
 
     key: str
     kind: Kind
@@ -67,13 +67,13 @@ def kind_of(type_: pa.DataType) -> Kind:
 
 
 def step_type(type_: pa.DataType) -> pa.DataType:
-    """What one step of a feature list holds: always a list, so that a null keeps its place."""
+    """Return the type of one step of a feature list. It is always a list, so that a null keeps its place."""
     step = type_.value_type
     return step if types.is_list(step) and types.list_size(step) is None else pa.list_(type_.value_field, 1)
 
 
 def lay_out(schema: Schema) -> dict[str, Node]:
-    """Each feature's tree. For a feature list, it is the tree of one step."""
+    """Return each feature's tree of nodes. For a feature list, it is the tree of one step."""
     keys = _KeyClaims(schema.key(name) for name in schema.features)
     nodes = {}
     for name, feature in schema.features.items():

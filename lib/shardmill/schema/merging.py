@@ -1,4 +1,4 @@
-"""One type or schema that holds the values of two, without loss."""
+"""Finds the type or schema that holds the values of several others without loss."""
 
 from collections.abc import Iterable
 
@@ -10,7 +10,7 @@ from shardmill.schema.model import Feature, Schema
 
 
 def merge_types(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
-    """None where no type holds both."""
+    """Return a type that holds the values of both, or None if there is none."""
     if first == second or second == pa.null():
         return first
     if first == pa.null():
@@ -58,7 +58,7 @@ def _conflict(name: str, first: tuple[str, str], second: tuple[str, str]) -> Sch
 
 
 def merge_fields(tables: Iterable[tuple[str, Iterable[pa.Field]]]) -> list[pa.Field]:
-    """The columns of several (path, fields) by name, in order of first appearance."""
+    """Merge the columns of several (path, fields) pairs by name, in order of first appearance."""
     merged: dict[str, pa.Field] = {}
     origins: dict[str, str] = {}
     for index, (path, fields) in enumerate(tables):
@@ -80,7 +80,7 @@ def merge_fields(tables: Iterable[tuple[str, Iterable[pa.Field]]]) -> list[pa.Fi
 
 
 def merge_schemas(schemas: list[tuple[str, Schema]]) -> Schema:
-    """The schema of several (path, schema) read as one dataset."""
+    """Return the schema under which several (path, schema) pairs can be read as one dataset."""
     first_path, first = schemas[0]
     features: dict[str, Feature] = dict(first.features)
     origins = dict.fromkeys(features, first_path)

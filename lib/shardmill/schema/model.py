@@ -1,4 +1,4 @@
-"""The schema: which columns become which features."""
+"""The schema model, which says which columns become which features."""
 
 import math
 import os
@@ -51,7 +51,7 @@ def _check_format(format: str, type_: pa.DataType) -> None:
 
 
 def scalar(value: Value, type_: pa.DataType) -> pa.Scalar:
-    """A value from a schema file in the given type. Raises ValueError where it does not fit."""
+    """Convert a value from a schema file to the given type. Raise ValueError if it does not fit."""
     text = str(value).lower() if isinstance(value, bool) else str(value)
     try:
         if pa.types.is_duration(type_):
@@ -83,7 +83,7 @@ class Member(Model):
         return self.shape[0] if self.shape else 1
 
     def numbered(self) -> list["Member"]:
-        """`stat_1..stat_3` as its three columns; anything else as itself."""
+        """Expand a range such as `stat_1..stat_3` to a member for each column. Any other member stays as it is."""
         match = _NUMBERED_RANGE.fullmatch(self.column)
         if not match or not 0 <= int(match[3]) - int(match[2]) < 1_000_000:
             return [self]
@@ -141,7 +141,7 @@ class Feature(Model):
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
-        if self.model_fields_set <= {"type", "shape", "required"}:  # as a wide table's thousands are
+        if self.model_fields_set <= {"type", "shape", "required"}:  # a short cut for the thousands in a wide table
             return self
         layouts = [name for name in ("pack", "derive", "encoding", "sparse") if getattr(self, name)]
         if len(layouts) > 1:
@@ -172,7 +172,7 @@ class Feature(Model):
 
     @property
     def takes_format(self) -> bool:
-        """Whether text can spell its values in more than one way."""
+        """Whether text can spell the feature's values in more than one way, so that `format` applies."""
         element, shape = types.axes(types.plain(self.value_type))
         has_spellings = types.is_moment(element) or types.is_number(element)
         return has_spellings and not self.derive and (not shape or self.pack is not None)
@@ -212,7 +212,7 @@ class Feature(Model):
         return [name if self.derive or self.source is None else self.source]
 
     def columns(self, name: str) -> list[pa.Field]:
-        """The table columns that this feature gives back."""
+        """Return the table columns that this feature gives back when records are read."""
         own = [self.value_type]
         if self.pack:
             element = self.value_type.value_type
@@ -276,15 +276,16 @@ class Schema(Model):
         return self
 
     def key(self, name: str) -> str:
+        """Return the key under which the feature called `name` is stored in a record."""
         key = self.features[name].key
         return name if key is None else key
 
     def to_arrow(self) -> pa.Schema:
-        """The table that the records give back."""
+        """Return the Arrow schema of the table that the records give back."""
         return pa.schema([field for field, _ in self.givers().values()])
 
     def givers(self) -> dict[str, tuple[pa.Field, str]]:
-        """Each column with the feature that gives it back. Of several, the one that keeps most."""
+        """Map each column to its field and to the feature that gives it back (of several, the most exact)."""
 
         def loss(name: str, field: pa.Field) -> tuple[bool, bool, bool]:
             feature = self.features[name]
@@ -300,7 +301,7 @@ class Schema(Model):
         return givers
 
     def sources(self) -> dict[str, str]:
-        """The input columns that are read, each with the first feature that reads it."""
+        """Map each input column that is read to the name of the first feature that reads it."""
         sources: dict[str, str] = {}
         for name, feature in self.features.items():
             if not feature.derive:
@@ -312,11 +313,21 @@ class Schema(Model):
 
     @classmethod
     def of(cls, features: Mapping[str, Any], **settings: Any) -> "Schema":
-        """A schema from Python values. Mistakes raise SchemaError."""
+        """Build a schema from Python values. A mistake in them raises `SchemaError`.
+
+        Args:
+            features: Each feature by name, as a type such as `"int64"`, a dict of its settings, or a `Feature`.
+            **settings: The other keys of a schema file, `record` and `extra_columns`.
+        """
         return cls.from_dict({"features": features, **settings})
 
     @classmethod
     def from_dict(cls, content: Mapping[str, Any]) -> "Schema":
+        """Build a schema from the content of a schema file. A mistake in it raises `SchemaError`.
+
+        Args:
+            content: A mapping such as `to_dict` returns.
+        """
         try:
             return cls.model_validate(content)
         except ValidationError as error:
@@ -324,7 +335,12 @@ class Schema(Model):
 
     @classmethod
     def from_arrow(cls, arrow_schema: pa.Schema, record: RecordType = "example") -> "Schema":
-        """The schema that keeps every column as it is."""
+        """Build the schema that stores every column of a table as it is.
+
+        Args:
+            arrow_schema: The table's columns, whose names must differ.
+            record: The kind of record: `"example"`, `"sequence_example"` or `"bytes"`.
+        """
         cls.refuse_width(len(arrow_schema))
         cls.refuse_repeats(arrow_schema.names)
         # Columns of one type share a feature, which saves much of a wide schema's checking and pickling.
@@ -340,12 +356,14 @@ class Schema(Model):
 
     @staticmethod
     def refuse_repeats(columns: list[str]) -> None:
+        """Raise `SchemaError` if a name occurs twice in `columns`."""
         for column, count in Counter(columns).items():
             if count > 1:
                 raise SchemaError(f"{count} columns have this name", "Give each its own.", column=column)
 
     @staticmethod
     def refuse_width(columns: int) -> None:
+        """Raise `SchemaError` if `columns` is more columns than a schema may have."""
         if columns > MOST_COLUMNS:
             raise SchemaError(
                 f"there are over {MOST_COLUMNS:,} columns, the limit",
@@ -353,7 +371,11 @@ class Schema(Model):
             )
 
     def as_record(self, record: RecordType) -> "Schema":
-        """The same columns in another kind of record. In a SequenceExample, lists of lists are feature lists."""
+        """Return a schema that stores the same columns in another kind of record.
+
+        Args:
+            record: The kind of record. In a `"sequence_example"`, lists of lists become feature lists.
+        """
         if record == self.record:
             return self
         features = {}
@@ -364,7 +386,11 @@ class Schema(Model):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Schema":
-        """Read a schema file: YAML, JSON, or TFMD's `.pbtxt`."""
+        """Read a schema file. A mistake in it raises `SchemaError`.
+
+        Args:
+            path: A local path or a URI. A `.pbtxt` file is read as TensorFlow Metadata, any other as YAML or JSON.
+        """
         path = files.absolute(os.fspath(path))
         if path.lower().endswith(".pbtxt"):
             from shardmill.schema.pbtxt_file import read_pbtxt  # here, because protobuf is slow to import
@@ -373,7 +399,7 @@ class Schema(Model):
         return Document(files.read_bytes(path), path).validate(cls)
 
     def to_dict(self) -> dict[str, Any]:
-        """The shortest form, as a schema file has it."""
+        """Return the content of a schema file, without the settings that have their default values."""
         data = self.model_dump(mode="json", by_alias=True, exclude_defaults=True)
         features = {
             name: feature["type"] if len(feature) == 1 else feature for name, feature in data.pop("features").items()
@@ -381,6 +407,7 @@ class Schema(Model):
         return {"record": self.record, **data, "features": features}
 
     def to_yaml(self) -> str:
+        """Return the text of a schema file, with one line for each feature."""
         return yaml.dump(self.to_dict(), Dumper=_LinePerFeature, sort_keys=False, allow_unicode=True, width=2**30)
 
     def __eq__(self, other: object) -> bool:

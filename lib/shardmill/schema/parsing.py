@@ -49,7 +49,7 @@ def tensors(schema: Schema) -> list[Tensor]:
 
 
 def _scalars(node: Node, axes: tuple[Axis, ...], nullable: bool) -> Iterator[tuple[Kind, str, tuple[Axis, ...], bool]]:
-    """Each scalar's kind, key and axes, and whether a null struct field can leave its key out."""
+    """Yield each scalar's kind, key and axes, and whether a null struct field can leave its key out."""
     if node.values and not (node.type == pa.null() and not axes):
         yield node.values.kind, node.values.key, axes, nullable
     if types.is_list(node.type):

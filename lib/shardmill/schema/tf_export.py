@@ -11,7 +11,7 @@ _DTYPES = {Kind.BYTES: "string", Kind.FLOAT: "float32", Kind.INT64: "int64"}
 
 
 class Symbol(NamedTuple):
-    """Something under `tf.`, called if it has arguments."""
+    """A name under `tf.`, which is called if it has arguments."""
 
     path: str
     arguments: dict[str, Any] | None = None
@@ -59,7 +59,7 @@ def _source(value: Any) -> str:
 
 
 def to_python(schema: Schema) -> str:
-    """Source for a trainer that does not have Shardmill."""
+    """Return Python source that parses the records, for a trainer that does not have Shardmill."""
     every = tensors(schema)
 
     def spec(name: str, in_steps: bool) -> str:

@@ -1,4 +1,4 @@
-"""TensorFlow Metadata's `schema.pbtxt`, in both directions."""
+"""Exports a schema as TensorFlow Metadata's `schema.pbtxt`."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The type language of schema files: every Arrow type, to text and back."""
+"""Helpers for Arrow types, and the language in which schema files spell them."""
 
 import base64
 import json
@@ -77,7 +77,7 @@ def is_number(type_: pa.DataType) -> bool:
 
 
 def number_marks(format: str) -> tuple[str, str]:
-    """The mark between thousands, which may be empty, and the decimal mark. A format is how it spells 1234.5."""
+    """Return the thousands mark (which may be empty) and the decimal mark of a format such as `1.234,5`."""
     if not (match := _NUMBER_FORMAT.fullmatch(format)):
         raise ValueError(
             f"{format!r} is not a number's format. Spell 1234.5 as the file would: '1234,5', '1.234,5' or '1,234.5'"
@@ -109,7 +109,7 @@ def shaped(element: pa.DataType, shape: tuple[int | None, ...]) -> pa.DataType:
 
 
 def axes(type_: pa.DataType) -> tuple[pa.DataType, tuple[int | None, ...]]:
-    """The inverse of `shaped`, for every kind of plain list."""
+    """Split a type into its innermost element and the sizes of the lists around it, undoing `shaped`."""
     if not is_list(type_):
         return type_, ()
     element, shape = axes(type_.value_type)
@@ -117,7 +117,7 @@ def axes(type_: pa.DataType) -> tuple[pa.DataType, tuple[int | None, ...]]:
 
 
 def list_like(type_: pa.DataType, item: pa.Field) -> pa.DataType:
-    """The same kind of list around another item."""
+    """Return the same kind of list type with another item."""
     if isinstance(type_, pa.FixedSizeListType):
         return pa.list_(item, type_.list_size)
     return _LISTS[str(type_).partition("<")[0]](item)
@@ -131,8 +131,8 @@ def depth(type_: pa.DataType) -> int:
 
 
 def plain(type_: pa.DataType) -> pa.DataType:
-    """The type that holds the same values with only scalars, lists and structs."""
-    if type_.id in _ALREADY_PLAIN:  # as most of a wide table's columns are
+    """Return the type that holds the same values with only scalars, lists and structs."""
+    if type_.id in _ALREADY_PLAIN:  # a short cut for most of a wide table's columns
         return type_
     if isinstance(type_, pa.Bool8Type):
         return pa.bool_()
@@ -159,7 +159,7 @@ def plain(type_: pa.DataType) -> pa.DataType:
 
 
 def map_scalars(type_: pa.DataType, change: Callable[[pa.DataType], pa.DataType]) -> pa.DataType:
-    """The type with each scalar changed. A type in which nothing changes stays as it is."""
+    """Apply `change` to each scalar type inside a type. A type in which nothing changes is returned as it is."""
 
     def walk(inner: pa.DataType) -> pa.DataType:
         if isinstance(inner, pa.StructType):
@@ -238,7 +238,7 @@ def _extension_parameters(type_: pa.BaseExtensionType) -> bytes:
 
 
 def parse(text: str) -> pa.DataType:
-    """Raises ValueError with the cause and the remedy."""
+    """Return the Arrow type that a schema file's text names. Raise ValueError, with a remedy, if it names none."""
     parser = _Parser(text)
     if max(accumulate((token == ">") - (token == "<") for token in parser.tokens), default=0) > MOST_DEPTH:
         raise ValueError(f"the type nests more than {MOST_DEPTH} deep, the limit. Flatten it")
@@ -352,7 +352,7 @@ class _Parser:
         return pa.fixed_shape_tensor(first.type, shape)
 
     def extension(self) -> pa.DataType:
-        """The registered extension type of that name or, as in all of Arrow, its storage type."""
+        """Parse an extension type. As everywhere in Arrow, one that is not registered gives its storage type."""
         name = self.word()
         self.expect(",")
         storage = self.type()

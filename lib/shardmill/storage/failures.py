@@ -1,4 +1,4 @@
-"""A file system's errors, as a cause and a remedy."""
+"""Turns a file system's errors into ones that give a cause and a remedy."""
 
 import os
 import re
@@ -67,7 +67,7 @@ def _store_failure(error: Exception, scheme: str, path: str, action: str) -> Sto
 
 
 def _without_secrets(text: str) -> str:
-    """Some stores and gateways quote the request that they refuse."""
+    """Hide the AWS credentials in a message, since some stores and gateways quote the request that they refuse."""
     for name in _SECRETS:
         if len(secret := os.environ.get(name, "")) >= _SHORTEST_SECRET:
             text = text.replace(secret, f"<{name}>")

@@ -26,7 +26,7 @@ class File(NamedTuple):
 
 
 def absolute(path: str) -> str:
-    """The form of a path that means the same on every worker."""
+    """Return the form of a path that means the same on every worker."""
     if path.startswith("file:/"):
         path = "/" + path.removeprefix("file:").lstrip("/")
     if uri := uris.parse(path):
@@ -39,7 +39,7 @@ def join(folder: str, *names: str) -> str:
 
 
 def parent(path: str) -> str:
-    """A root, a bucket's too, is its own parent."""
+    """Return the folder that holds a path. A root, or a bucket, is its own parent."""
     above = path.rpartition("/")[0]
     return path if "://" in path and "://" not in above else above or "/"
 
@@ -54,13 +54,13 @@ def relative(path: str, folder: str) -> str:
 
 @contextmanager
 def _at(path: str, action: str) -> Iterator[tuple[stores.Store, str]]:
-    """The store of a path and its name there. Failures name the path."""
+    """Yield a path's store and its name there, and report any failure as one to do `action` to the path."""
     with reporting(path, action):
         yield stores.locate(path)
 
 
 def size(path: str) -> int | None:
-    """A file's size, or None where there is no such file."""
+    """Return a file's size, or None if there is no such file."""
     with _at(path, "look up") as (store, inner):
         return store.size(inner)
 
@@ -82,7 +82,7 @@ def is_folder(path: str) -> bool:
 
 
 def children(folder: str, *, recursive: bool = False) -> tuple[list[File], list[str]]:
-    """The files and the folders in a folder, which need not exist."""
+    """Return the files and the folders in a folder. A folder that does not exist has none."""
     with _at(folder, "list") as (store, inner):
         found = store.entries(inner, recursive=recursive)
     paths = [join(folder, relative(info.path, inner)).rstrip("/") for info in found]
@@ -98,7 +98,7 @@ def open_read(path: str) -> pa.NativeFile:
 
 
 def open_write(path: str) -> pa.NativeFile:
-    """Closing makes the file visible even after a failure, so write under a staging name and then move it."""
+    """Open a file to write. It becomes visible even after a failure, so use a staging name and then move it."""
     with _at(path, "write") as (store, inner):
         return store.open_write(inner, path)
 
@@ -122,7 +122,7 @@ def write_bytes(path: str, content: bytes, *, staging: str) -> None:
 
 
 def move(source: str, target: str) -> None:
-    """Within one store. A file at the target is replaced."""
+    """Move a file within one store, replacing any file at the target."""
     with _at(source, "move") as (store, old), _at(target, "write") as (_, new):
         store.move(old, new)
 
@@ -138,13 +138,13 @@ def remove_folder(folder: str) -> None:
 
 
 def remove_if_empty(folder: str) -> None:
-    """S3 needs this too: pyarrow puts a marker in the place of the folder of whatever it moves or removes."""
+    """Remove a folder if it is empty. On S3 that is the marker that pyarrow leaves after a move or a removal."""
     with _at(folder, "remove") as (store, inner), suppress(OSError):
         store.remove_if_empty(inner)
 
 
 def in_parallel(call: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    """For many small calls to a store, each of which mostly waits."""
+    """Call a function on each item in threads, which suits many small requests that mostly wait."""
     every = list(items)
     if len(every) < 4:
         return [call(item) for item in every]
@@ -156,5 +156,5 @@ def in_parallel(call: Callable[[T], R], items: Iterable[T]) -> list[R]:
 
 
 def identity(path: str) -> str:
-    """One name for all the paths that lead to a file through links."""
+    """Return a name that is the same for all the paths that lead to one file through links."""
     return str(uris.parse(path) or os.path.realpath(path))

@@ -1,4 +1,4 @@
-"""Files, folders and globs, expanded to files in a stable order."""
+"""Expands paths and globs to files and folders, and gives them a stable order."""
 
 import re
 from collections import defaultdict
@@ -14,12 +14,12 @@ _Entries = tuple[list[File], list[str]]
 
 
 def is_hidden(relative_path: str) -> bool:
-    """Markers, checksums and staging folders, by Hadoop's rule."""
+    """Return whether Hadoop would skip this path as a marker, a checksum or a staging folder."""
     return any(part.startswith(".") or (part.startswith("_") and "=" not in part) for part in relative_path.split("/"))
 
 
 def natural_order(path: str) -> list[list[tuple[str, int, str]]]:
-    """A sort key under which part-2 comes before part-10."""
+    """Return a sort key under which part-2 comes before part-10."""
     return [
         [(text, int(digits or -1), digits) for text, digits in re.findall(r"([^0-9]*)([0-9]*)", part)]
         for part in path.split("/")
@@ -27,7 +27,7 @@ def natural_order(path: str) -> list[list[tuple[str, int, str]]]:
 
 
 def expand(path: str) -> _Entries:
-    """The files and the folders that a path or a glob names."""
+    """Return the files and the folders that a path or a glob names."""
     # A real name wins over its reading as a glob, so `report[1].csv` is that file.
     if any(named := _named(path)):
         return named
@@ -49,7 +49,7 @@ def _named(path: str) -> _Entries:
 
 
 def _matches(folder: str, patterns: list[str], tree: Callable[[str], _Entries] | None = None) -> Iterator[File | str]:
-    """Lists only the folders in which a wildcard must be matched."""
+    """Yield what matches a glob's remaining parts, listing only the folders in which a wildcard must be matched."""
     pattern, rest = patterns[0], patterns[1:]
     if tree is None and pattern == "**" and rest and "://" in folder:
         tree = _tree(folder)
@@ -74,7 +74,7 @@ def _matches(folder: str, patterns: list[str], tree: Callable[[str], _Entries] |
 
 
 def _tree(root: str) -> Callable[[str], _Entries]:
-    """What each folder under a root holds, from one listing: a store would take a request for each."""
+    """List a whole tree at once, and return a stand-in for `files.children` that makes no further requests."""
     found: dict[str, list[File]] = defaultdict(list)
     folders: dict[str, set[str]] = defaultdict(set)
     for file in files.children(root, recursive=True)[0]:

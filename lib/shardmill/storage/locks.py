@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 
 @contextmanager
 def locked(folder: str) -> Iterator[None]:
-    """Hold a local folder. The lock dies with its process. Object stores and Windows have none."""
+    """Lock a local folder until the block or the process ends. On object stores and Windows, do nothing."""
     with ExitStack() as stack:
         if "://" not in folder and sys.platform != "win32":
             import fcntl

@@ -1,4 +1,4 @@
-"""Each kind of file system: how to reach it, and where it differs from a local disk."""
+"""A class for each kind of file system, and the buffered downloads and uploads that object stores need."""
 
 import io
 import os
@@ -110,7 +110,7 @@ class _Hdfs(Store):
 
 
 class _Bucket(Store):
-    """A folder is the common start of some keys, or an empty object whose key ends in a slash: a marker."""
+    """An object store, in which a folder is a prefix of keys or a marker (an empty object whose key ends in `/`)."""
 
     largest_file: int | None = None
 
@@ -135,7 +135,7 @@ class _Bucket(Store):
         return pa.PythonFile(upload, "w")
 
     def make_parent(self, name: str) -> None:
-        """A key needs none."""
+        """Do nothing, since a key needs no folder."""
 
     def remove_folder(self, folder: str) -> None:
         if folder != self._bucket:
@@ -165,7 +165,7 @@ class _S3(_Bucket):
         super().__init__(system, "s3", bucket)
 
     def size(self, name: str) -> int | None:
-        """One request: get_file_info would go on to look for a folder."""
+        """Find the size with one request, where `get_file_info` would go on to look for a folder."""
         if name != self._bucket:
             with suppress(FileNotFoundError), self.system.open_input_file(name) as file:
                 return int(file.size())
@@ -183,7 +183,7 @@ class _Gcs(_Bucket):
         )
 
     def entries(self, folder: str, *, recursive: bool = False) -> list[fs.FileInfo]:
-        """pyarrow lists only the folders that have markers, so the others are told from all the keys below."""
+        """Work out the folders from all the keys below, since pyarrow lists only those that have markers."""
         found = {info.path.rstrip("/"): info for info in super().entries(folder, recursive=True)}
         for name in list(found):
             while len(name := posixpath.dirname(name)) > len(folder) and name not in found:
@@ -192,7 +192,7 @@ class _Gcs(_Bucket):
 
     def remove_prefix(self, folder: str) -> None:
         # delete_dir fails unless the folder has a marker.
-        with suppress(FileNotFoundError):  # which a repeated request gets, if only the first one's answer was lost
+        with suppress(FileNotFoundError):  # a retry gets this if the first request's answer was lost
             self.system.delete_dir_contents(folder, missing_dir_ok=True)
         if self.is_folder(folder):
             super().remove_prefix(folder)
@@ -248,7 +248,7 @@ class _Download:
 
 
 class _Upload:
-    """Keeps a fast writer from queueing a whole file in memory, and takes back a file that was never finished."""
+    """Keeps a fast writer from queueing a whole file in memory, and removes a file that was never finished."""
 
     def __init__(self, sink: pa.NativeFile, path: str, largest: int | None, discard: Callable[[], None]) -> None:
         self._sink, self._path, self._largest, self._discard = sink, path, largest, discard
@@ -295,7 +295,7 @@ def _s3_attempts() -> int:
 
 
 def _region_of(bucket: str, configured: str | None) -> str:
-    """The bucket's own region comes first, as the client follows no redirect to it."""
+    """Return the bucket's own region if it can be found, since the client follows no redirect to it."""
     try:
         return str(fs.resolve_s3_region(bucket))
     except OSError as error:
@@ -316,12 +316,12 @@ _STORES: dict[str, Callable[[str], Store]] = {"s3": _S3, "gs": _Gcs, "hdfs": _Hd
 
 @lru_cache(maxsize=32)
 def _connected(scheme: str, authority: str, settings: frozenset[tuple[str, str]]) -> Store:
-    """`settings` only keys the cache, so that a long-lived process follows new credentials."""
+    """Connect to a store. `settings` only keys the cache, so that a long-lived process follows new credentials."""
     return _STORES[scheme](authority)
 
 
 def locate(path: str) -> tuple[Store, str]:
-    """A path's store, and its name there."""
+    """Return a path's store, and the name by which that store knows it."""
     if (uri := uris.parse(path)) is None:
         return _LOCAL, path
     settings = frozenset((name, os.environ[name]) for name in os.environ if name.startswith(_SETTINGS))

@@ -23,7 +23,7 @@ class Uri(NamedTuple):
 
 
 def parse(path: str) -> Uri | None:
-    """None for a local path. No message repeats the URI, as a wrong one may hold a secret."""
+    """Take a URI apart, or return None for a local path. No error repeats the URI, which may hold a secret."""
     if mangled := _ONE_SLASH.match(path):
         raise UsageError(
             f"a path starts with {mangled[0]} and no second slash",
