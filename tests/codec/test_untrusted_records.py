@@ -9,9 +9,11 @@ from contextlib import suppress
 
 import pyarrow as pa
 import pytest
+from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import DecodeError
+from google.protobuf.unknown_fields import UnknownFieldSet
 
-from oracles import example, feature_lists_of, features_of, field, framed, unframed, varint
+from oracles import example, feature_lists_of, features_of, field, framed, protos, unframed, varint
 from shardmill import DataError, Schema
 from shardmill.codec import Codec
 from shardmill.codec.inference import Surveyor
@@ -167,6 +169,39 @@ def mutated(payload, rng):
     return bytes(data)
 
 
+READ_KINDS = {"x": (3, "int64_list"), "s": (1, "bytes_list")}
+
+
+def delimited(message, *numbers):
+    """The (number, content) of a message's length-delimited fields with these numbers, as protobuf finds them."""
+    fields = UnknownFieldSet(Empty.FromString(message))
+    return [(each.field_number, each.data) for each in fields if each.wire_type == 2 and each.field_number in numbers]
+
+
+def entries_of(payload, *maps):
+    """The key and the values of each map entry. Protobuf leaves out an entry that has any other field."""
+    for content in (content for _, map_ in delimited(payload, *maps) for _, content in delimited(map_, 1)):
+        if len(delimited(content, 1, 2)) == len(UnknownFieldSet(Empty.FromString(content))):
+            yield dict(delimited(content, 1)).get(1, b""), [value for _, value in delimited(content, 2)]
+
+
+def without_skipped_parts(payload):
+    """The record without what the decoder never opens: other keys' values, and the content of other kinds' lists."""
+    kept = []
+    for key, values in entries_of(payload, 1):
+        if key.decode() in READ_KINDS:
+            own, _ = READ_KINDS[key.decode()]
+            lists = [each for value in values for each in delimited(value, 1, 2, 3)]
+            kept.append(entry(b"".join(field(kind, content * (kind == own)) for kind, content in lists), key))
+    return record(*kept)
+
+
+def is_another_message(payload):
+    """Whether it has fields but none of an Example's, or has a key that is itself an entry and has no value."""
+    wraps_examples = any(key.startswith(b"\n") and not values for key, values in entries_of(payload, 1, 2))
+    return wraps_examples or (payload and not delimited(payload, 1, 2))
+
+
 @pytest.mark.filterwarnings("ignore:These records")
 def test_damaged_examples_read_as_protobuf_reads_them_or_are_refused():
     rng, fenced = random.Random(5), Fenced()
@@ -187,12 +222,17 @@ def test_damaged_examples_read_as_protobuf_reads_them_or_are_refused():
         try:
             found = codec.decode(fenced.holding(framed(*payloads), round_ % 2)).to_pylist()[0]
         except DataError as error:
-            # Protobuf takes any well-formed message, where we also ask that it be an Example that fits.
-            assert expected is None or "well-formed" not in str(error), payloads[0]
+            # We refuse what protobuf takes in two cases: a list of the wrong kind, and a message that is no Example.
+            if expected is not None and error.column:
+                kind = protos().Example.FromString(payloads[0]).features.feature[error.column].WhichOneof("kind")
+                assert kind != READ_KINDS[error.column][1] and f"the record holds {kind} " in str(error), payloads[0]
+            elif expected is not None:
+                assert "some other message" in str(error) and is_another_message(payloads[0]), payloads[0]
             continue
-        if expected is not None:
-            assert found == {"x": expected.get("x"), "s": expected.get("s")} or [] in expected.values(), payloads[0]
-            agreed += 1
+        if expected is None:  # we take what protobuf refuses only if the damage is in a part that we skip
+            expected = features_of(without_skipped_parts(payloads[0]))
+        assert found == {key: expected.get(key) for key in READ_KINDS}, payloads[0]
+        agreed += 1
     assert agreed > ROUNDS // 10
 
 
