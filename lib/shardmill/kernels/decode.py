@@ -12,7 +12,7 @@ from shardmill.kernels.memory import load8, load32, load64, out_of_line, short_l
 from shardmill.kernels.utf8 import valid_until
 from shardmill.kernels.wire import BYTES, FLOAT, INT64, LIST, SCALAR, STEPS
 
-# Outputs hold sizes from index 1, which `_finish` turns into offsets. A scalar's value is at its row.
+# Buffers hold sizes from index 1, which `_finish` turns into offsets. A scalar's value is at its row.
 FIELDS = (
     _KEY,
     _KEY_SIZE,

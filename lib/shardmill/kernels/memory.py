@@ -82,6 +82,9 @@ load_float: Callable[[int, int], float] = _loader(_F32, "fpext", _REAL)
 store8: Callable[[int, int, int], None] = _storer(_I8)
 store32: Callable[[int, int, int], None] = _storer(_I32)
 store64: Callable[[int, int, int], None] = _storer(_I64)
+shift_right = _instruction(_INT, _INT, _INT)(ir.IRBuilder.lshr)  # fills with zeros, where `>>` copies the sign
+wrapping_multiply = _instruction(_INT, _INT, _INT)(ir.IRBuilder.mul)
+count_bits = _instruction(_INT, _INT)(ir.IRBuilder.ctpop)
 
 
 @_instruction(types.none, _INT, _INT, _INT)
@@ -136,17 +139,6 @@ def at_least_mask(builder: Any, address: Any, byte: Any) -> Any:
     return _compare64(builder, ">=", address, byte)
 
 
-@_instruction(_INT, _INT, _INT)
-def shift_right(builder: Any, value: Any, bits: Any) -> Any:
-    """Shift right and fill with zeros, where `>>` would copy the sign."""
-    return builder.lshr(value, bits)
-
-
-@_instruction(_INT, _INT, _INT)
-def wrapping_multiply(builder: Any, left: Any, right: Any) -> Any:
-    return builder.mul(left, right)
-
-
 @_instruction(_INT, _INT)
 def drop_lowest_bit(builder: Any, value: Any) -> Any:
     return builder.and_(value, builder.sub(value, _I64(1)))
@@ -156,11 +148,6 @@ def drop_lowest_bit(builder: Any, value: Any) -> Any:
 def up_to_lowest_bit(builder: Any, value: Any) -> Any:
     """Return a mask of the lowest set bit and all below it. For 0, every bit is set."""
     return builder.xor(value, builder.sub(value, _I64(1)))
-
-
-@_instruction(_INT, _INT)
-def count_bits(builder: Any, value: Any) -> Any:
-    return builder.ctpop(value)
 
 
 @_instruction(_INT, _INT)
