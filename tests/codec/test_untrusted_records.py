@@ -86,6 +86,13 @@ def test_wire_variations_read_as_protobuf_reads_them(name):
     assert found == [value if is_list or value is None else value[0] for value in as_lists["x"].to_pylist()]
 
 
+def test_unlike_protobuf_we_match_only_the_outermost_end_of_an_unknown_group():
+    payload = b"\x7b\x73\x6c\x7c" + example({"x": [1]})  # inside group 15, group 14 ends as if it were 13
+    with pytest.raises(DecodeError):
+        features_of(payload)
+    assert Codec(Schema.of({"x": "int64"})).decode(framed(payload)).to_pydict() == {"x": [1]}
+
+
 def test_unpacked_floats():
     payload = record(entry(field(2, b"\x0d" + struct.pack("<f", 1.5) + b"\x0d" + struct.pack("<f", 2))))
     assert Codec(inferred(payload)).decode(framed(payload)).to_pydict() == {"x": [[1.5, 2.0]]}
