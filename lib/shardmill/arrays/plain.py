@@ -1,4 +1,4 @@
-"""Arrays of any Arrow type as plain scalars, lists and structs (`types.plain`), and back."""
+"""Converts arrays of any Arrow type to plain scalars, lists and structs (see `types.plain`), and back."""
 
 import numpy as np
 import pyarrow as pa
@@ -54,7 +54,7 @@ def _union_to_struct(array: pa.Array, target: pa.DataType) -> pa.Array:
 
 
 def from_plain(array: pa.Array, type_: pa.DataType, categories: Lookup | None = None) -> pa.Array:
-    """`categories` fixes the values of a dictionary, and their order."""
+    """Convert a plain array to `type_`, undoing `to_plain`. `categories` fixes a dictionary's values and order."""
     if array.type == type_:
         return array
     if isinstance(type_, pa.BaseExtensionType):
@@ -83,8 +83,8 @@ def from_plain(array: pa.Array, type_: pa.DataType, categories: Lookup | None = 
         values = from_plain(values, type_.field(0).type, categories)
         if isinstance(type_, pa.ListViewType | pa.LargeListViewType):
             width = np.int32 if isinstance(type_, pa.ListViewType) else np.int64
-            spans = [pa.py_buffer(part.astype(width)) for part in (offsets[:-1], np.diff(offsets))]
-            return pa.Array.from_buffers(type_, len(array), [arrays.bitmap(valid), *spans], children=[values])
+            ranges = [pa.py_buffer(part.astype(width)) for part in (offsets[:-1], np.diff(offsets))]
+            return pa.Array.from_buffers(type_, len(array), [arrays.bitmap(valid), *ranges], children=[values])
         return arrays.make_list(type_, offsets, values, valid)
     return array.view(type_) if pa.types.is_interval(type_) else array.cast(type_)
 

@@ -1,4 +1,4 @@
-"""The narrowest type that changes no cell of a column of text."""
+"""Infers the narrowest type that changes no cell of a column of text, and the format of its numbers or dates."""
 
 import re
 from collections.abc import Mapping
@@ -14,9 +14,21 @@ from shardmill.cells import spelling
 from shardmill.kernels import cells as cell_kernel
 from shardmill.schema.types import number_marks
 
+POINTS_FOR_THOUSANDS = "1.234,5"
+_NUMBER_FORMATS = ("1234,5", POINTS_FOR_THOUSANDS, "1 234,5", "1\u00a0234,5", "1\u202f234,5", "1,234.5")
+_DAYS = [mark.join(order) for mark in "/.-" for order in (("%d", "%m", "%Y"), ("%m", "%d", "%Y"), ("%Y", "%m", "%d"))]
+_DAYS += ["%d %b %Y", "%d-%b-%Y", "%b %d, %Y"]
+_CLOCKS = ("", " %H:%M", " %H:%M:%S")
+_DATE = re.compile(r"\w{1,4}[-/. ]\w{1,3},?[-/. ]\d{1,4}(?: \d\d?:\d\d(?::\d\d)?)?")
+_PLAIN_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,17})(?:\.[0-9]+)?(?:[eE][-+][0-9]{1,2})?")
+_ANY_NUMBER = re.compile(_PLAIN_NUMBER.pattern + r"|-?[0-9.]+,[0-9]+")
+_NUMERIC = cell_kernel.DOUBLE | cell_kernel.DECIMAL
+_SAMPLE_CELLS = 8
+_EXAMPLE_CHARACTERS = 100
+
 
 class CellFacts(NamedTuple):
-    """What the cells so far allow. The fields are those of the kernel."""
+    """Which types the cells seen so far allow, in the fields that `kernels.cells.classify` fills in."""
 
     readings: int = cell_kernel.ANY
     has_value: int = 0
@@ -31,22 +43,15 @@ class CellFacts(NamedTuple):
         if len(strings):
             strings = strings.cast(pa.string())
             valid, offsets, _ = strings.buffers()
-            cell_kernel.classify(
-                offsets.address,
-                arrays.data_address(strings),
-                valid.address if strings.null_count else 0,
-                strings.offset,
-                len(strings),
-                arrays.address(facts),
-                int(are_numbers),
-            )
+            buffers = offsets.address, arrays.data_address(strings), valid.address if strings.null_count else 0
+            cell_kernel.classify(*buffers, strings.offset, len(strings), arrays.address(facts), int(are_numbers))
         return cls(*facts.tolist())
 
     def merged(self, other: "CellFacts") -> "CellFacts":
         return CellFacts(self.readings & other.readings, *map(max, self[1:], other[1:]))
 
     def type(self, *, are_numbers: bool = False) -> pa.DataType:
-        """In a CSV file, a whole number too long for int64 is taken for an id, and stays text."""
+        """Return the narrowest type. Unless they `are_numbers`, integers too long for int64 are ids and stay text."""
         digits = self.whole_digits + self.fraction_digits
         if not self.has_value:
             return pa.string() if self.has_null_word else pa.null()
@@ -68,24 +73,13 @@ class CellFacts(NamedTuple):
         return pa.string()
 
 
-POINTS_FOR_THOUSANDS = "1.234,5"
-_NUMBER_FORMATS = ("1234,5", POINTS_FOR_THOUSANDS, "1 234,5", "1\u00a0234,5", "1\u202f234,5", "1,234.5")
-_DAYS = [mark.join(order) for mark in "/.-" for order in (("%d", "%m", "%Y"), ("%m", "%d", "%Y"), ("%Y", "%m", "%d"))]
-_DAYS += ["%d %b %Y", "%d-%b-%Y", "%b %d, %Y"]
-_CLOCKS = ("", " %H:%M", " %H:%M:%S")
-_DATE = re.compile(r"\w{1,4}[-/. ]\w{1,3},?[-/. ]\d{1,4}(?: \d\d?:\d\d(?::\d\d)?)?")
-_PLAIN_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,17})(?:\.[0-9]+)?(?:[eE][-+][0-9]{1,2})?")
-_ANY_NUMBER = re.compile(_PLAIN_NUMBER.pattern + r"|-?[0-9.]+,[0-9]+")
-_NUMERIC = cell_kernel.DOUBLE | cell_kernel.DECIMAL
-_SAMPLE_CELLS = 8
-_SHOWN = 100
-
-
 class ColumnFacts(NamedTuple):
+    """What a column's cells allow when they are read plainly, and when read in each number or date format."""
+
     plain: CellFacts = CellFacts()
     formatted: Mapping[str, CellFacts] = {}  # only where `plain` does not imply them
     example: str | None = None  # a cell that is no plain number
-    is_numeric: bool = False  # whether it has a stretch of mostly numbers
+    is_numeric: bool = False  # whether any batch of its cells was mostly numbers
 
     @classmethod
     def of(cls, strings: pa.Array) -> "ColumnFacts":
@@ -94,17 +88,21 @@ class ColumnFacts(NamedTuple):
             return cls(plain, is_numeric=bool(plain.has_value and plain.readings & _NUMERIC))
         sample = _sample(strings)
         formatted = _number_facts(strings, sample) or _date_facts(strings, sample)
-        others = [cell[:_SHOWN] for cell in sample if not _ANY_NUMBER.fullmatch(cell)]
-        example = others[0] if others else _first_other(strings, _ANY_NUMBER) or _first_other(strings, _PLAIN_NUMBER)
+        others = [cell[:_EXAMPLE_CHARACTERS] for cell in sample if not _ANY_NUMBER.fullmatch(cell)]
+        example = (
+            others[0]
+            if others
+            else _first_non_number(strings, _ANY_NUMBER) or _first_non_number(strings, _PLAIN_NUMBER)
+        )
         return cls(plain, formatted, example, 2 * len(others) <= len(sample) > 0)
 
     @property
     def is_settled(self) -> bool:
-        """Whether it is text, whatever cells follow."""
+        """Whether the column is text, whatever cells follow."""
         return not (self.plain.readings or self.formatted)
 
     def under(self, format: str) -> CellFacts | None:
-        """The facts of the cells as that format reads them, if it does."""
+        """Return the facts of the cells as that format reads them, or None if it cannot read them."""
         plain = self.plain
         if not plain.has_value:
             return plain
@@ -127,7 +125,7 @@ class ColumnFacts(NamedTuple):
         return ColumnFacts(self.plain.merged(other.plain), formatted, example, self.is_numeric or other.is_numeric)
 
     def formats(self) -> list[str]:
-        """One for each meaning that the cells could have, where they have no plain one."""
+        """Return a format for each meaning that the cells could have, if they have no plain one."""
         by_point = {number_marks(format)[1]: format for format in _NUMBER_FORMATS[::-1] if format in self.formatted}
         return [*by_point.values(), *(format for format in self.formatted if format not in _NUMBER_FORMATS)]
 
@@ -155,11 +153,11 @@ def _sample(strings: pa.Array) -> list[str]:
     return [cell for cell in tidy if cell not in cell_kernel.NULL_WORDS]
 
 
-def _first_other(strings: pa.Array, number: re.Pattern[str]) -> str | None:
-    """The first cell that is neither such a number nor a null."""
+def _first_non_number(strings: pa.Array, number: re.Pattern[str]) -> str | None:
+    """Return the first cell that is not null and does not match `number`, if there is one."""
     tidy = spelling.without_null_words(strings)
     row = pc.index(pc.match_substring_regex(tidy, f"^(?:{number.pattern})$"), False).as_py()
-    return None if row < 0 else str(tidy[row].as_py()[:_SHOWN])
+    return None if row < 0 else str(tidy[row].as_py()[:_EXAMPLE_CHARACTERS])
 
 
 def _number_facts(strings: pa.Array, sample: list[str]) -> dict[str, CellFacts]:

@@ -1,4 +1,4 @@
-"""The one codec."""
+"""`Codec`, which joins the stages from columns to features, to leaves, to records, and back."""
 
 import warnings
 from collections.abc import Container, Iterator, Sequence
@@ -10,11 +10,10 @@ import pyarrow as pa
 from shardmill import arrays
 from shardmill.cells.casting import cast
 from shardmill.codec import records
-from shardmill.codec.assemble import Assembler
 from shardmill.codec.decoder import DECODED_TYPES, Decoder
 from shardmill.codec.encoder import Encoder, LeafBatch
 from shardmill.codec.features import Conversion, derived
-from shardmill.codec.flatten import WIRE_TYPES, flatten, flatten_steps
+from shardmill.codec.flatten import WIRE_TYPES, Assembler, flatten, flatten_steps
 from shardmill.codec.records import Block, Pending
 from shardmill.errors import DataError, SchemaError, did_you_mean
 from shardmill.schema import types
@@ -25,31 +24,36 @@ from shardmill.schema.model import Schema
 _Giver = tuple[str, str]  # a feature, and a column that it gives
 
 
-class _Sorting(NamedTuple):
-    """How batches of one Arrow schema are encoded. Most columns are leaves as they are, and need no Python."""
+class _Routing(NamedTuple):
+    """Which columns of an Arrow schema go straight to the kernel, as most do, and which features need Python."""
 
     schema: pa.Schema
-    ready: list[int]  # those columns
-    numbers: arrays.Ints  # of their leaves
-    required: list[int]  # those of them that must have no nulls
-    dictionaries: list[int]  # those of them that are dictionaries
+    ready: list[int]  # the columns that are leaves as they are
+    numbers: arrays.Ints  # the numbers of those leaves in the encoder's table
+    required: list[int]  # the ready columns that must have no nulls
+    dictionaries: list[int]  # the ready columns that are dictionaries
     others: list[str]  # the features that are left
-    inputs: list[int]  # the columns that those may look at
+    inputs: list[int]  # the columns that those features may read
 
 
 class Codec:
-    """Turns Arrow batches into framed records under a schema, and back. Threads may share one."""
+    """Turns Arrow batches into framed, checksummed records under a schema, and back. Threads may share one.
+
+    Args:
+        schema: A `Schema`, or an Arrow schema whose columns are all to be stored as they are.
+        columns: The columns that decoding gives, in order. By default it gives all of them.
+        absent: The names of features that encoding leaves out of every record.
+    """
 
     def __init__(
         self, schema: Schema | pa.Schema, columns: Sequence[str] | None = None, *, absent: Container[str] = ()
     ) -> None:
-        """`columns` chooses what `decode` gives; other features are skipped. `absent` features are not written."""
         self.schema = schema if isinstance(schema, Schema) else Schema.from_arrow(schema)
         self._nodes = lay_out(self.schema)
         self._conversions = {name: Conversion(name, feature) for name, feature in self.schema.features.items()}
         self._written = [name for name in self._conversions if name not in absent]
-        self._asked = columns and list(columns), frozenset(self._conversions.keys() - self._written)
-        self._sorting: _Sorting | None = None
+        self._arguments = columns and list(columns), frozenset(self._conversions.keys() - self._written)
+        self._routing: _Routing | None = None
         givers = self.schema.givers()
         for column in columns or ():
             if column not in givers:
@@ -61,19 +65,34 @@ class Codec:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The kernels' tables hold addresses, which mean nothing in a copy.
-        columns, absent = self._asked
+        columns, absent = self._arguments
         return partial(Codec, absent=absent), (self.schema, columns)
 
     def encode(self, batch: pa.RecordBatch | pa.Table, first_row: int = 0) -> pa.Buffer:
-        """Framed records, as one buffer. `first_row` is where `derive: row_number` starts."""
+        """Return one buffer with a framed record for each row. A value that does not fit raises `DataError`.
+
+        Args:
+            batch: The rows, with the columns that the schema reads.
+            first_row: The number that `derive: row_number` gives to the first row.
+        """
         return self._pending(batch, first_row).buffer()
 
     def encode_blocks(self, batch: pa.RecordBatch | pa.Table, size: int, first_row: int = 0) -> Iterator[Block]:
-        """The same records in blocks of about `size` bytes, each valid until the next."""
+        """Encode as `encode` does, but in blocks. Each block's memory is reused for the next.
+
+        Args:
+            batch: The rows, with the columns that the schema reads.
+            size: About how many bytes a block may hold. A larger record gets a block of its own.
+            first_row: The number that `derive: row_number` gives to the first row.
+        """
         return self._pending(batch, first_row).blocks(size)
 
     def decode(self, buffer: Any) -> pa.RecordBatch:
-        """The batch in any buffer of whole framed records."""
+        """Return a batch with a row for each record. A record that is damaged or does not fit raises `DataError`.
+
+        Args:
+            buffer: Up to 2 GiB of whole framed records, as `bytes` or any other buffer.
+        """
         buffer = buffer if isinstance(buffer, pa.Buffer) else pa.py_buffer(buffer)
         block = records.whole_records(buffer)
         if block.data.size != buffer.size:
@@ -81,6 +100,11 @@ class Codec:
         return self.decode_block(block)
 
     def decode_block(self, block: Block) -> pa.RecordBatch:
+        """Decode as `decode` does, for records that are already counted.
+
+        Args:
+            block: A block from `encode_blocks` or `records.whole_records`. Its records' lengths are trusted.
+        """
         if self.schema.record == "bytes":
             stored = {name: cast(records.payloads(block), self._nodes[name].type) for name in self._read}
             return self._restore(stored, block.rows)
@@ -104,11 +128,20 @@ class Codec:
         return self._restore(stored, block.rows, {giver: leaves[leaf] for giver, leaf in self._ready.items()})
 
     def conform(self, batch: pa.RecordBatch, first_row: int = 0) -> pa.RecordBatch:
-        """What encoding and then decoding would give, without the records in between."""
+        """Return what encoding and then decoding would give, without making the records in between.
+
+        Args:
+            batch: The rows, with the columns that the schema reads.
+            first_row: The number that `derive: row_number` gives to the first row.
+        """
         return self._restore(self._store(batch, first_row, self._read), batch.num_rows)
 
     def companion_share(self, batch: pa.RecordBatch) -> float:
-        """How much of a batch's records its companions take."""
+        """Return the fraction of the encoded bytes taken by companions, the extra keys that keep values exact.
+
+        Args:
+            batch: A sample of rows to encode.
+        """
         if all(map(_is_wire_scalar, self._nodes.values())):
             return 0
         every = list(self._leaves(self._store(batch, 0, self._written)))
@@ -132,12 +165,12 @@ class Codec:
     @cached_property
     def _encoder(self) -> Encoder:
         leaves = [list(node.leaves()) for node in self._nodes.values()]
-        marked = any(map(_predicts, self._nodes.values()))
+        marked = any(map(_has_rest, self._nodes.values()))
         return Encoder(leaves, is_sequence=self.schema.record == "sequence_example", marked=marked)
 
     @cached_property
     def _ready(self) -> dict[_Giver, Leaf]:
-        """The columns that are their leaves just as they are decoded."""
+        """The leaves that need no assembly, because the decoder gives them just as their columns should be."""
         return {
             (name, column): leaf
             for name, column in self._givers
@@ -158,18 +191,18 @@ class Codec:
             batch = arrays.make_batch(list(map(arrays.one_array, batch.columns)), batch.schema, batch.num_rows)
         if self.schema.record == "bytes":
             return Pending.of_payloads(*self._store(batch, first_row, self._written).values())
-        sorting = self._sorting
-        if sorting is None or sorting.schema != batch.schema:
-            sorting = self._sorting = self._sorted(batch.schema)
-        if any(batch.column(place).dictionary.null_count for place in sorting.dictionaries):
-            sorting = self._sorted(batch.schema, takes_dictionaries=False)
-        if sorting.required and batch.select(sorting.required).drop_null().num_rows < batch.num_rows:
-            self._store(batch, first_row, self._written)  # which says where
-        stored = self._store(batch.select(sorting.inputs), first_row, sorting.others)
-        parts = [LeafBatch(sorting.numbers, batch.select(sorting.ready)), *self._encoder.columns(self._leaves(stored))]
+        routing = self._routing
+        if routing is None or routing.schema != batch.schema:
+            routing = self._routing = self._route(batch.schema)
+        if any(batch.column(place).dictionary.null_count for place in routing.dictionaries):
+            routing = self._route(batch.schema, takes_dictionaries=False)
+        if routing.required and batch.select(routing.required).drop_null().num_rows < batch.num_rows:
+            self._store(batch, first_row, self._written)  # raises the error that names the null's row and column
+        stored = self._store(batch.select(routing.inputs), first_row, routing.others)
+        parts = [LeafBatch(routing.numbers, batch.select(routing.ready)), *self._encoder.columns(self._leaves(stored))]
         return self._encoder.pending(parts, batch.num_rows)
 
-    def _sorted(self, schema: pa.Schema, *, takes_dictionaries: bool = True) -> _Sorting:
+    def _route(self, schema: pa.Schema, *, takes_dictionaries: bool = True) -> _Routing:
         places, given = {name: place for place, name in enumerate(schema.names)}, schema.types
         ready, others = {}, []
         for name in self._written:
@@ -182,7 +215,7 @@ class Codec:
             else:
                 others.append(name)
         wanted = {column for name in others for column in self._conversions[name].columns}
-        return _Sorting(
+        return _Routing(
             schema,
             list(ready.values()),
             self._encoder.numbers(next(self._nodes[name].leaves()) for name in ready),
@@ -213,14 +246,14 @@ class Codec:
                 try:
                     inputs = [columns[column] for column in conversion.columns]
                 except KeyError:
-                    inputs = self._lacking(conversion, columns, first_row, batch.num_rows)
+                    inputs = self._missing_inputs(conversion, columns, first_row, batch.num_rows)
                 stored[name] = conversion.store(inputs)
             except DataError as error:
                 error.column = conversion.columns[0] if error.column is None else error.column
                 raise
         return stored
 
-    def _lacking(
+    def _missing_inputs(
         self, conversion: Conversion, columns: dict[str, pa.Array], first_row: int, rows: int
     ) -> list[pa.Array]:
         if conversion.feature.derive:
@@ -249,15 +282,12 @@ def _is_wire_scalar(node: Node) -> bool:
 
 
 def _is_dictionary_of(given: pa.DataType, stored: pa.DataType) -> bool:
-    """Whether the kernel can look its values up, and need not have them copied out first."""
-    if (
-        not isinstance(given, pa.DictionaryType)
-        or given.index_type != pa.int32()
-        or given.value_type.id not in WIRE_TYPES
-    ):
+    """Return whether the kernel can look up this dictionary's values itself, so that they need no copying out."""
+    if not isinstance(given, pa.DictionaryType) or given.index_type != pa.int32():
         return False
-    return any(is_kind(given.value_type) and is_kind(stored) for is_kind in (types.is_text, types.is_bytes))
+    is_alike = any(is_kind(given.value_type) and is_kind(stored) for is_kind in (types.is_text, types.is_bytes))
+    return is_alike and given.value_type.id in WIRE_TYPES
 
 
-def _predicts(node: Node) -> bool:
-    return node.rest is not None or any(map(_predicts, node.children))
+def _has_rest(node: Node) -> bool:
+    return node.rest is not None or any(map(_has_rest, node.children))

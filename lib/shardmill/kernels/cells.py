@@ -1,4 +1,4 @@
-"""Which types could hold a column of text without changing any cell."""
+"""Finds which types could hold a column of text without changing any cell."""
 
 from fractions import Fraction
 
@@ -15,19 +15,19 @@ INTEGER, DOUBLE, DECIMAL, BOOL, DATE, TIMESTAMP, UTC_TIMESTAMP, THOUSANDS = (1 <
 ANY = (1 << 8) - 1
 
 # A column's facts. Those after READINGS merge by taking the larger.
-FIELDS = (READINGS, HAS_VALUE, HAS_NULL_WORD, HAS_FRACTION, WHOLE_DIGITS, FRACTION_DIGITS) = range(6)
+READINGS, HAS_VALUE, HAS_NULL_WORD, HAS_FRACTION, WHOLE_DIGITS, FRACTION_DIGITS = range(6)
 
 _ZERO, _MINUS, _PLUS, _POINT, _COLON, _SPACE, _E, _T, _Z = b"0-+.: eTZ"
 _LOWER_CASE = 0x20
 
 
-def _word(text: str) -> int:
+def _packed(text: str) -> int:
     return int.from_bytes(text.encode(), "little") | len(text) << 56
 
 
-_NULLS = np.array([_word(text) for text in NULL_WORDS])
-_BOOLS = np.array([_word(text) for text in ("true", "false", "True", "False", "TRUE", "FALSE")])
-_NOT_FINITE = np.array([_word(text) for text in NOT_FINITE])
+_NULLS = np.array([_packed(text) for text in NULL_WORDS])
+_BOOLS = np.array([_packed(text) for text in ("true", "false", "True", "False", "TRUE", "FALSE")])
+_NOT_FINITE = np.array([_packed(text) for text in NOT_FINITE])
 _MONTH_DAYS = np.array([0, 31, 29, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31])
 
 # Each power of ten as the sum of two doubles.
@@ -46,7 +46,7 @@ def _skip_digits(at: int, end: int) -> int:
 
 @inline
 def _digits(at: int, count: int) -> int:
-    """The value of `count` digits, or -1."""
+    """Return the value of `count` digits, or -1 if one of them is not a digit."""
     value = 0
     for index in range(count):
         digit = load8(at, index) - _ZERO
@@ -65,7 +65,7 @@ def _halves(value: float) -> tuple[float, float]:
 
 @helper
 def _survives_as_double(at: int, end: int, exponent: int) -> bool:
-    """Whether the nearest double has all these digits, the last of which counts 10^exponent."""
+    """Return whether the nearest double keeps all these digits, the last of which counts 10^exponent."""
     while end > at and (load8(end, -1) == _ZERO or load8(end, -1) == _POINT):
         exponent += load8(end, -1) == _ZERO
         end -= 1
@@ -147,7 +147,7 @@ def _fits_int64(at: int, negative: bool) -> bool:
 
 @helper
 def _time_readings(at: int, end: int, facts: int) -> int:
-    """ISO 8601, which has only one reading. An offset other than UTC's would be lost, so it stays text."""
+    """Return the readings of an ISO 8601 date or timestamp. One with an offset other than UTC's stays text."""
     if end - at < 10 or load8(at, 4) != _MINUS or load8(at, 7) != _MINUS:
         return 0
     year, month, day = _digits(at, 4), _digits(at + 5, 2), _digits(at + 8, 2)
@@ -203,7 +203,7 @@ def _other_readings(at: int, end: int, facts: int) -> int:
 
 @kernel
 def classify(offsets: int, data: int, valid: int, first: int, count: int, facts: int, are_numbers: int) -> None:
-    """Add a string array's cells to a column's facts. JSON says which of its values are numbers."""
+    """Add a string array's cells to a column's facts. `are_numbers` says that they were numbers in JSON."""
     readings = load64(facts, READINGS)
     for index in range(first, first + count):
         if not readings:

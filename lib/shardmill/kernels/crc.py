@@ -22,7 +22,7 @@ def _byte_table() -> NDArray[np.int64]:
 
 
 def _over_zeros(state: int, size: int) -> NDArray[np.uint32]:
-    """What a state becomes after each count of zero bytes below `size`."""
+    """Return what a CRC state becomes after each count of zero bytes below `size`."""
     table, states = _byte_table().tolist(), [state]
     while len(states) < size:
         states.append((states[-1] >> 8) ^ table[states[-1] & 255])
@@ -30,7 +30,7 @@ def _over_zeros(state: int, size: int) -> NDArray[np.uint32]:
 
 
 def _word_table() -> NDArray[np.uint32]:
-    """For each of a word's bytes, and each value of it: its share of the state after the word."""
+    """Tabulate what each value of each of a word's eight bytes contributes to the state after the word."""
     rows = [_byte_table()]
     while len(rows) < 8:
         rows.append((rows[-1] >> 8) ^ rows[0][rows[-1] & 255])
@@ -44,7 +44,7 @@ _FACTORS = _over_zeros(1, 4 * _LONGEST_LANE)[::8].copy()
 
 
 @optional.instead(optional.crc32c)
-def _word(crc: int, word: int) -> int:
+def _add_word(crc: int, word: int) -> int:
     result = 0
     for byte in range(8):
         result ^= _BY_BYTE[256 * byte + (((crc ^ word) >> (8 * byte)) & 255)]
@@ -53,7 +53,7 @@ def _word(crc: int, word: int) -> int:
 
 @optional.instead(optional.carryless_multiply)
 def _carryless(left: int, right: int) -> int:
-    """Of 32-bit values. With only every fourth bit set, no carry reaches the next that is kept."""
+    """Multiply 32-bit values without carries. Only every fourth bit is set, so no carry reaches a kept bit."""
     product = 0
     for place in range(4):
         part = 0
@@ -76,19 +76,19 @@ def _masked(state: int) -> int:
 
 @inline
 def length_crc(length: int) -> int:
-    return _masked(_word(_ALL_ONES, length))
+    return _masked(_add_word(_ALL_ONES, length))
 
 
 @helper
 def payload_crc(start: int, stop: int) -> int:
-    """Reads up to eight bytes before `start`, where a record has its header."""
+    """Return a payload's masked CRC. It reads up to eight bytes before `start`, where a record has its header."""
     out_of_line()
     # Zeros leave a zero state alone, so the odd bytes go first, padded to a step: no branch depends on their count.
     odd, crc = (stop - start) & (_STEP - 1), 0
     for word in range(_STEP // 8):
         padding = min(max(_STEP - odd - 8 * word, 0), 8)
         loaded = load64(start + max(odd - _STEP + 8 * word, -8), 0)
-        crc = _word(crc, loaded & (-1 << 4 * padding << 4 * padding))
+        crc = _add_word(crc, loaded & (-1 << 4 * padding << 4 * padding))
     crc ^= int(np.int64(_FIRST_STATES[odd]))
     start += odd
     # Lanes that start from zero wait for nothing, which hides the instruction's latency.
@@ -98,11 +98,11 @@ def payload_crc(start: int, stop: int) -> int:
         for word in range(lane >> 3):
             short_loop()
             prefetch(start + AHEAD + _STEP * word)
-            first = _word(first, load64(start, word))
-            second = _word(second, load64(start + lane, word))
-            third = _word(third, load64(start + 2 * lane, word))
-            fourth = _word(fourth, load64(start + 3 * lane, word))
+            first = _add_word(first, load64(start, word))
+            second = _add_word(second, load64(start + lane, word))
+            third = _add_word(third, load64(start + 2 * lane, word))
+            fourth = _add_word(fourth, load64(start + 3 * lane, word))
         moved = _moved(crc, 4 * lane) ^ _moved(first, 3 * lane) ^ _moved(second, 2 * lane) ^ _moved(third, lane)
-        crc = _word(0, moved) ^ fourth
+        crc = _add_word(0, moved) ^ fourth
         start += 4 * lane
     return _masked(crc)

@@ -15,10 +15,10 @@ _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 _F32, _F64 = ir.FloatType(), ir.DoubleType()
 _INT, _REAL = types.int64, types.float64
 
-# How far ahead to prefetch.
+# How many bytes ahead to prefetch.
 AHEAD = 4096
 
-Emit = Callable[..., Any]
+Emit = Callable[..., Any]  # emit(builder, *arguments)
 
 
 def as_intrinsic(signature: Any, generate: Emit) -> Callable[..., int]:
@@ -47,7 +47,7 @@ def call_llvm(builder: Any, name: str, returns: Any, *arguments: Any) -> Any:
 
 
 def python_function(name: str, returns: type, arity: int) -> Callable[..., Any]:
-    """One of CPython's, which takes only pointers and sizes."""
+    """Let kernels call a function of CPython's C API that takes only pointers and sizes."""
 
     def emit(builder: Any, *arguments: Any) -> Any:
         return call_llvm(builder, name, _F64 if returns is float else _I64, *arguments)
@@ -68,26 +68,28 @@ def _loader(element: Any, widen: str, returns: Any) -> Callable[..., Any]:
     return _instruction(returns, _INT, _INT)(emit)
 
 
-def _storer(element: Any, narrow: str, takes: Any) -> Callable[..., Any]:
+def _storer(element: Any) -> Callable[..., Any]:
     def emit(builder: Any, address: Any, index: Any, value: Any) -> None:
-        narrowed = getattr(builder, narrow)(value, element)
-        builder.store(narrowed, _pointer(builder, address, element, index), align=1)
+        builder.store(builder.trunc(value, element), _pointer(builder, address, element, index), align=1)
 
-    return _instruction(types.none, _INT, _INT, takes)(emit)
+    return _instruction(types.none, _INT, _INT, _INT)(emit)
 
 
 load8: Callable[[int, int], int] = _loader(_I8, "zext", _INT)
 load32: Callable[[int, int], int] = _loader(_I32, "zext", _INT)
 load64: Callable[[int, int], int] = _loader(_I64, "zext", _INT)
 load_float: Callable[[int, int], float] = _loader(_F32, "fpext", _REAL)
-store8: Callable[[int, int, int], None] = _storer(_I8, "trunc", _INT)
-store32: Callable[[int, int, int], None] = _storer(_I32, "trunc", _INT)
-store64: Callable[[int, int, int], None] = _storer(_I64, "trunc", _INT)
+store8: Callable[[int, int, int], None] = _storer(_I8)
+store32: Callable[[int, int, int], None] = _storer(_I32)
+store64: Callable[[int, int, int], None] = _storer(_I64)
+shift_right = _instruction(_INT, _INT, _INT)(ir.IRBuilder.lshr)  # fills with zeros, where `>>` copies the sign
+wrapping_multiply = _instruction(_INT, _INT, _INT)(ir.IRBuilder.mul)
+count_bits = _instruction(_INT, _INT)(ir.IRBuilder.ctpop)
 
 
 @_instruction(types.none, _INT, _INT, _INT)
 def copy(builder: Any, target: Any, source: Any, size: Any) -> None:
-    """The ranges may overlap."""
+    """Copy `size` bytes between ranges that may overlap."""
     pointers = _pointer(builder, target, _I8), _pointer(builder, source, _I8)
     call_llvm(builder, "llvm.memmove.p0.p0.i64", ir.VoidType(), *pointers, size, ir.IntType(1)(0))
 
@@ -101,19 +103,19 @@ def copy32(builder: Any, target: Any, source: Any) -> None:
 
 @_instruction(types.none, _INT)
 def prefetch(builder: Any, address: Any) -> None:
-    """Any address will do: a prefetch never faults."""
+    """Ask the CPU to load an address into its cache. Any address is safe, since a prefetch never faults."""
     call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), _pointer(builder, address, _I8), _I32(0), _I32(3), _I32(1))
 
 
 @_instruction(types.none)
 def short_loop(builder: Any) -> None:
-    """Put in a loop that mostly runs once or twice, where vectorising would cost far more than it saves."""
+    """Keep the enclosing loop from being vectorised, which costs more than it saves if it runs once or twice."""
     builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
 
 
 @_instruction(types.none)
 def out_of_line(builder: Any) -> None:
-    """Keeps the calling function a call, so that it has the registers to itself and takes none of its caller's."""
+    """Keep the enclosing function from being inlined, so that it and its caller do not compete for registers."""
     builder.function.attributes.add("noinline")
 
 
@@ -127,25 +129,14 @@ def _compare64(builder: Any, operator: str, address: Any, byte: Any) -> Any:
 
 @_instruction(_INT, _INT, _INT)
 def equal_mask(builder: Any, address: Any, byte: Any) -> Any:
-    """A bit for each of 64 bytes, set where it equals `byte`."""
+    """Return a bit for each of 64 bytes, set where it equals `byte`."""
     return _compare64(builder, "==", address, byte)
 
 
 @_instruction(_INT, _INT, _INT)
 def at_least_mask(builder: Any, address: Any, byte: Any) -> Any:
-    """A bit for each of 64 bytes, set where it is `byte` or more."""
+    """Return a bit for each of 64 bytes, set where it is `byte` or more."""
     return _compare64(builder, ">=", address, byte)
-
-
-@_instruction(_INT, _INT, _INT)
-def shift_right(builder: Any, value: Any, bits: Any) -> Any:
-    """Fills with zeros, where `>>` copies the sign."""
-    return builder.lshr(value, bits)
-
-
-@_instruction(_INT, _INT, _INT)
-def wrapping_multiply(builder: Any, left: Any, right: Any) -> Any:
-    return builder.mul(left, right)
 
 
 @_instruction(_INT, _INT)
@@ -155,13 +146,8 @@ def drop_lowest_bit(builder: Any, value: Any) -> Any:
 
 @_instruction(_INT, _INT)
 def up_to_lowest_bit(builder: Any, value: Any) -> Any:
-    """A mask of the lowest set bit and all below it; of every bit, for 0."""
+    """Return a mask of the lowest set bit and all below it. For 0, every bit is set."""
     return builder.xor(value, builder.sub(value, _I64(1)))
-
-
-@_instruction(_INT, _INT)
-def count_bits(builder: Any, value: Any) -> Any:
-    return builder.ctpop(value)
 
 
 @_instruction(_INT, _INT)
