@@ -1,0 +1,57 @@
+"""The tutorial runs as typed, and gives the results that it shows."""
+
+import re
+import runpy
+import shutil
+import subprocess
+
+import pyarrow.parquet as pq
+import pytest
+
+import shardmill
+from oracles import ROOT
+
+PAGE = (ROOT / "docs/tutorial.md").read_text("utf-8")
+
+
+def assert_shows(shown, printed):
+    """The page's lines were printed, in their order. `...` stands for text that the page leaves out."""
+    remaining = iter(printed.splitlines())
+    for line in shown.splitlines():
+        if line != "...":
+            pattern = ".*".join(map(re.escape, line.split("...")))
+            assert any(re.fullmatch(pattern, each.rstrip()) for each in remaining), f"{line!r} is not in:\n{printed}"
+
+
+def test_the_tutorial_runs_and_gives_what_it_shows(tmp_path, monkeypatch, capsys):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    monkeypatch.chdir(tmp_path)
+    session, printed = {"__name__": "tutorial"}, ""
+    for language, block in re.findall(r"^```(\w*)\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE):
+        if language == "bash":
+            done = subprocess.run(["bash", "-euo", "pipefail", "-c", block], capture_output=True, encoding="utf-8")
+            assert done.returncode == 0, block + done.stderr
+            printed = done.stdout
+        elif language == "python":
+            capsys.readouterr()
+            exec(block, session)
+            printed = capsys.readouterr().out
+        else:
+            assert language == "text", "a block is a command, Python, or the output of the block before it"
+            assert_shows(block, printed)
+
+    claimed = int(re.search(r"right about more than (\d+)%", PAGE)[1]) / 100
+    assert session["accuracy"] > claimed
+    # The predictions score as the model did only if each lies beside its own row.
+    rows = pq.read_table("out/tutorial/predictions.parquet").to_pylist()
+    right = sum((row["chance"] > 0.5) == row["bought"] for row in rows)
+    assert right / len(rows) == pytest.approx(session["accuracy"])
+
+    trained_on = shardmill.read("out/tutorial/visits/train").read_all()["user"].to_pylist()
+    assert set(trained_on).isdisjoint(row["user"] for row in rows)
+    assert "bought" in (tmp_path / "out/tutorial/report.html").read_text("utf-8")
+
+
+def test_the_tutorials_data_is_what_its_script_makes(tmp_path):
+    runpy.run_path(str(ROOT / "examples/make_visits.py"))["main"](tmp_path / "visits.csv")
+    assert (tmp_path / "visits.csv").read_bytes() == (ROOT / "examples/visits.csv").read_bytes()
