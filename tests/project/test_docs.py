@@ -2,7 +2,10 @@
 
 import re
 import shutil
+import subprocess
 
+import pyarrow.csv
+import pyarrow.parquet
 import pytest
 
 from oracles import ROOT
@@ -19,7 +22,20 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page].read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+def test_the_readmes_commands_run_as_typed(tmp_path):
+    for folder in ("examples", "schemas"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    commands = re.findall(r"^shardmill (?:.*\\\n)*.*", "".join(blocks("README", "bash")), re.MULTILINE)
+    for command in commands:
+        done = subprocess.run(["bash", "-c", command], cwd=tmp_path, capture_output=True, encoding="utf-8")
+        assert done.returncode == 0, f"{command}\n{done.stderr}"
+    table = pyarrow.csv.read_csv(tmp_path / "examples/visits.csv")
+    assert pyarrow.parquet.read_table(tmp_path / "out/visits.parquet") == table
+    assert (tmp_path / "out/report.html").is_file()
+
+
+# The tutorial's Python needs its shell commands, so test_tutorial.py runs both.
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python") and page != "tutorial"])
 def test_the_python_examples_run(page, tmp_path, monkeypatch, request):
     if page == "spark":
         request.getfixturevalue("spark")
