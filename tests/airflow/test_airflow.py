@@ -268,7 +268,7 @@ def test_the_command_line_gives_the_spec_back(cli, monkeypatch, options):
 
 
 def test_a_schema_that_is_not_a_file_is_refused():
-    with pytest.raises(UsageError, match="--schema: a dict cannot be passed"):
+    with pytest.raises(UsageError, match="`schema`: a dict cannot be passed"):
         arguments_of(JobSpec.of(input="in.csv", output="out", schema={"features": {"n": "int64"}}))
 
 

@@ -119,7 +119,7 @@ def test_a_single_file_keeps_its_manifest_beside_it(tmp_path, name, options):
 def test_the_modes(tmp_path, name):
     shardmill.write({"id": [1]}, tmp_path / name)
     before = tree(tmp_path)
-    with pytest.raises(StorageError, match=r"already exists.*--mode overwrite"):
+    with pytest.raises(StorageError, match=r"already exists.*mode=.overwrite"):
         shardmill.write({"id": [2]}, tmp_path / name)
     with pytest.raises(DataError):
         shardmill.write({"id": [2.5]}, tmp_path / name, mode="overwrite", schema={"features": {"id": "int64"}})

@@ -66,7 +66,7 @@ def test_what_cannot_name_a_folder(out, data, message):
 
 def test_overwrite_drops_other_partitions_only_when_told(out):
     shardmill.write({"key": ["a", "b"]}, out, partition_by="key")
-    with pytest.raises(StorageError, match=r"'key=b'.*overwrite-partitions.*--drop-other-partitions"):
+    with pytest.raises(StorageError, match=r"'key=b'.*overwrite-partitions.*drop_other_partitions"):
         shardmill.write({"key": ["a"]}, out, partition_by="key", mode="overwrite")
     assert columns_of(out) == {"key": ["a", "b"]}
     shardmill.write({"key": ["a"]}, out, partition_by="key", mode="overwrite", drop_other_partitions=True)

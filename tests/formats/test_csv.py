@@ -67,7 +67,7 @@ def test_a_file_as_people_save_it_gives_the_clean_table(saved, name):
 def test_other_encodings_are_named(saved, encoding):
     path = saved("in.csv", "a,b\n1,x\n2,ä\n".encode(encoding))
     assert table_of(path, encoding=encoding)["b"].to_pylist() == ["x", "ä"]
-    with pytest.raises(DataError, match=f"line {1 if encoding == 'utf-16' else 3}: .*UTF-8.*--encoding"):
+    with pytest.raises(DataError, match=f"line {1 if encoding == 'utf-16' else 3}: .*UTF-8.*`encoding`"):
         table_of(path)
 
 
@@ -77,7 +77,7 @@ def test_other_encodings_are_named(saved, encoding):
 @pytest.mark.parametrize("rows", [1, 40_000])
 def test_bad_bytes_in_a_named_encoding_name_their_line(saved, encoding, bad, rows):
     path = saved("in.csv", ("a,b\n" + "1,x\n" * rows + "2,").encode(encoding) + bad + "\n3,y\n".encode(encoding))
-    with pytest.raises(DataError, match=f"in.csv, line {rows + 2}: it is not {encoding} text.*--encoding"):
+    with pytest.raises(DataError, match=f"in.csv, line {rows + 2}: it is not {encoding} text.*`encoding`"):
         table_of(path, encoding=encoding)
 
 
@@ -91,7 +91,7 @@ def test_a_header_alone_is_a_table_without_rows(saved, tmp_path, text):
 
 
 def test_a_utf8_file_is_not_read_as_another_encoding(saved):
-    with pytest.raises(DataError, match="Leave out --encoding"):
+    with pytest.raises(DataError, match="Leave out `encoding`"):
         table_of(saved("in.csv", "\ufeffa,b\n1,é\n"), encoding="cp1252")
 
 

@@ -43,7 +43,7 @@ def test_every_sample_reads_as_protobuf_reads_it(samples):
         payloads = [payload for file in files for payload in payloads_of(file)]
         assert rows_of(path, record_type="bytes") == [{"record": payload} for payload in payloads]
         if path.name in NOT_EXAMPLES:
-            with pytest.raises(DataError, match="--record-type bytes"):
+            with pytest.raises(DataError, match='record_type="bytes"'):
                 rows_of(path)
             continue
         for row, payload in zip(rows_of(path), payloads, strict=True):

@@ -75,7 +75,7 @@ def test_empty_json_lines_need_a_schema(saved):
 
 
 def test_text_errors_name_their_line(saved, tmp_path):
-    with pytest.raises(DataError, match=r"a.txt, line 9001: the byte 0xe9 is not UTF-8.*--encoding"):
+    with pytest.raises(DataError, match=r"a.txt, line 9001: the byte 0xe9 is not UTF-8.*`encoding`"):
         shardmill.convert(saved("a.txt", b"fine\n" * 9000 + b"caf\xe9\n"), tmp_path / "out", shard_size="30kB")
     with pytest.raises(DataError, match=r"a.txt.gz: it is damaged"):
         rows_of(saved("a.txt.gz", gzip.compress(b"line\n" * 99)[:-9]))

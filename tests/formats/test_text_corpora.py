@@ -96,7 +96,7 @@ def test_any_input_can_name_its_files(saved):
     assert columns(source, source_field="from") == {"id": [1], "from": ["007.csv"]}
     with pytest.raises(UsageError, match="already has this column"):
         columns(source, source_field="id")
-    with pytest.raises(UsageError, match="--text-unit is for text"):
+    with pytest.raises(UsageError, match="`text_unit` is for text"):
         columns(source, text_unit="file")
 
 
@@ -151,7 +151,7 @@ def test_mistakes(tmp_path, saved, tokenizer):
         shardmill.convert(source, out, tokenizer=saved("bad.json", "{}"))
     with pytest.raises(UsageError, match="no token '<end>'"):
         shardmill.convert(source, out, tokenizer=tokenizer, sequence_length=4, end_of_text="<end>")
-    with pytest.raises(SchemaError, match="--text-field"):
+    with pytest.raises(SchemaError, match="`text_field`"):
         shardmill.write({"body": ["a"]}, out, tokenizer=tokenizer)
     for mode in "error", "append":
         shardmill.convert(source, out, tokenizer=tokenizer, sequence_length=4, mode=mode)

@@ -10,7 +10,6 @@ import pytest
 
 from oracles import ROOT
 from shardmill import Schema
-from shardmill.cli.options import option_names
 from shardmill.job.pipeline import load_jobs
 from shardmill.job.spec import JobSpec
 from shardmill.schema.model import Feature
@@ -54,12 +53,7 @@ def test_the_yaml_examples_load(saved):
 
 
 def test_every_option_and_schema_key_is_documented():
-    options = {f"--{name.replace('_', '-')}" for name in option_names(JobSpec)} - {
-        "--input",
-        "--output",
-        "--engine-args",
-        "--transform",
-    }
+    options = {option.flag for option in JobSpec.described() if option.is_flag}
     assert options <= set(re.findall(r"--[a-z-]+", PAGES["command-line"].read_text()))
     keys = {field.alias or name for name, field in Feature.model_fields.items()}
     assert keys <= set(re.findall(r"`(\w+)`", PAGES["schemas"].read_text()))

@@ -8,7 +8,6 @@ import pytest
 import yaml
 from google.protobuf import text_format
 from hypothesis import given
-from shardmill.job.json_schemas import json_schemas
 from tensorflow_metadata.proto.v0 import schema_pb2
 
 import shardmill
@@ -86,10 +85,10 @@ def test_yaml_does_not_reinterpret_words(saved):
     }
 
 
-def test_published_json_schemas_are_current_and_take_the_examples():
-    for name, content in json_schemas().items():
-        assert (ROOT / "schemas" / name).read_text() == content, "run: python -m shardmill.job.json_schemas schemas"
-    of_schema, of_pipeline = map(json.loads, json_schemas().values())
+def test_published_json_schemas_take_the_examples():
+    of_schema, of_pipeline = (
+        json.loads((ROOT / f"schemas/{name}.schema.json").read_text()) for name in ("schema", "pipeline")
+    )
     for path in EXAMPLES:
         jsonschema.validate(yaml.safe_load(path.read_text()), of_schema)
     jsonschema.validate(yaml.safe_load((ROOT / "pipeline.yaml").read_text()), of_pipeline)

@@ -228,7 +228,7 @@ def test_an_append_keeps_the_ids(out, saved):
     shardmill.convert(saved("1.csv", "code\n1.50\nx\nx\n"), out, vocabulary="code")
     shardmill.convert(second := saved("2.csv", "code\n1.50\n1.50\n2\n"), out, vocabulary="code", mode="append")
     assert columns(out) == {"code": [2, 1, 1, 2, 2, 0]}
-    with pytest.raises(StorageError, match="--vocabulary is code"):
+    with pytest.raises(StorageError, match="`vocabulary` is code"):
         shardmill.convert(second, out, mode="append")
     with pytest.raises(SchemaError, match="another vocabulary"):
         shardmill.convert(second, out, vocabulary={"code": ["2"]}, mode="append")
@@ -327,7 +327,7 @@ def test_files_are_loaded_from_beside_the_input(out, saved, tmp_path):
 @pytest.mark.parametrize("path", ["../secret", "{}/secret", "a/../../secret", "file://{}/secret", "{}/data2/../secret"])
 def test_a_path_cannot_leave_its_folder(out, saved, tmp_path, path):
     saved("secret", "x")
-    with pytest.raises(DataError, match=r"does not lie under .*--files-root"):
+    with pytest.raises(DataError, match=r"does not lie under .*`files_root`"):
         shardmill.convert(saved("data/list.csv", f"path\n{path.format(tmp_path)}\n"), out, load_files="path")
     shardmill.convert(saved("data/list.csv", "path\nsecret\n"), out, load_files="path", files_root=tmp_path)
     assert columns(out) == {"path": [b"x"]}

@@ -78,7 +78,7 @@ def test_no_key_leaks_as_data_is_appended(tmp_path, saved):
     found = in_splits(out, "user")
     assert (len(found["train"] + found["test"]), set(found["train"]) & set(found["test"])) == (750, set())
     for other in {"split": "train=0.5,test=0.5"}, {"split_by": None}, {"split": None, "split_by": None}:
-        with pytest.raises(StorageError, match="the dataset's --split"):
+        with pytest.raises(StorageError, match="the dataset's `split"):
             shardmill.write({"user": [1]}, out, **options | other)
 
 

@@ -71,7 +71,7 @@ class Writing:
     @cached_property
     def writer(self) -> Writer:
         made: Writer = self.format.load(self.format.writer)(
-            self._writing.codec, self.path, self.output.line_style or LineStyle()
+            self.codec, self.path, self.output.line_style or LineStyle()
         )
         return made
 

@@ -116,7 +116,7 @@ class CsvReader(LineReader):
             data = lines.data
             if data[:3].to_pybytes() == BOM:  # Arrow would drop it from this cell
                 data = pa.py_buffer(BOM + data.to_pybytes())
-            reading = csv.ReadSettings(use_threads=False, block_size=data.size + 1, column_names=dialect.names)
+            reading = csv.ReadOptions(use_threads=False, block_size=data.size + 1, column_names=dialect.names)
             try:
                 table = csv.read_csv(data, reading, parsing, converting) if lines.data.size else None
             except pa.ArrowInvalid as error:
