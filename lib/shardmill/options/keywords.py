@@ -17,7 +17,7 @@ Transform = Callable[[pa.RecordBatch], pa.RecordBatch | pa.Table]
 
 
 class ReadKeywords(TypedDict, total=False):
-    from_: Literal["tfrecord", "csv", "parquet", "jsonl", "text"] | None
+    from_: Literal["tfrecord", "csv", "parquet", "jsonl", "text", "arrow"] | None
     input_manifest: Path | None
     input_split: str | None
     floats: Literal["exact", "float32"] | None
@@ -42,7 +42,7 @@ class StatsKeywords(ReadKeywords, total=False):
 
 class JobKeywords(ReadKeywords, total=False):
     schema: SchemaLike | None
-    to: Literal["tfrecord", "csv", "parquet", "jsonl", "text"] | None
+    to: Literal["tfrecord", "csv", "parquet", "jsonl", "text", "arrow"] | None
     shard_size: Size | None
     num_shards: int | None
     single_file: bool | None
