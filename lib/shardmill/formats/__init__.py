@@ -41,6 +41,7 @@ _TABLE = (
     Format("jsonl", (".jsonl", ".ndjson", ".json"), "json.lines:JsonReader", "json.lines:JsonWriter", is_text=True),
     Format("text", (".txt", ".text"), "text:reader_for_unit", "text:TextWriter", is_text=True),
     Format("arrow", (".arrow", ".arrows", ".feather", ".ipc"), "arrow:ArrowReader", "arrow:ArrowWriter", b"ARROW1"),
+    Format("orc", (".orc",), "orc:OrcReader", magic=b"ORC"),
 )
 FORMATS = {format.name: format for format in _TABLE}
 IN_MEMORY = Format("memory")

@@ -17,7 +17,7 @@ Transform = Callable[[pa.RecordBatch], pa.RecordBatch | pa.Table]
 
 
 class ReadKeywords(TypedDict, total=False):
-    from_: Literal["tfrecord", "csv", "parquet", "jsonl", "text", "arrow"] | None
+    from_: Literal["tfrecord", "csv", "parquet", "jsonl", "text", "arrow", "orc"] | None
     input_manifest: Path | None
     input_split: str | None
     floats: Literal["exact", "float32"] | None

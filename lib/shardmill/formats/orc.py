@@ -1,0 +1,26 @@
+"""ORC, as input."""
+
+from collections.abc import Iterator
+
+import pyarrow as pa
+from pyarrow import orc
+
+from shardmill.formats.base import Section
+from shardmill.formats.typed import TypedReader
+
+
+class OrcReader(TypedReader):
+    title = "ORC"
+
+    def outline(self, source: pa.NativeFile) -> tuple[pa.Schema, int | None]:
+        file = orc.ORCFile(source)
+        return file.schema, file.nstripes
+
+    def parts(
+        self, source: pa.NativeFile, section: Section, columns: list[str]
+    ) -> Iterator[tuple[str, pa.RecordBatch]]:
+        file = orc.ORCFile(source)
+        # ORC's library takes a dot in a name for a path into a struct.
+        chosen = columns if columns and all(map(str.isidentifier, columns)) else None
+        for index in range(section.start, section.stop):
+            yield f"stripe {index + 1}", file.read_stripe(index, chosen)
