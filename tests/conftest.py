@@ -1,5 +1,6 @@
 import multiprocessing
 import os
+import re
 import runpy
 import sys
 from pathlib import Path
@@ -9,6 +10,16 @@ from hypothesis import HealthCheck, settings
 
 ROOT = Path(__file__).parents[1]
 LOOPBACK = ROOT / "tests" / "loopback"
+BEYOND_THE_CORE = (
+    "spark",
+    "beam",
+    "airflow",
+    "tensorflow",
+    "test_packaging.py",
+    "test_tutorial.py",
+    "test_examples.py",
+    "test_tfds.py",
+)
 
 os.environ.update(
     SPARK_LOCAL_IP="127.0.0.1",
@@ -31,8 +42,23 @@ def pytest_make_parametrize_id(val, argname):
     return argname if isinstance(val, bytes) else None
 
 
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="only the core: no engine, no server and nothing slow")
+
+
+def pytest_ignore_collect(collection_path, config):
+    return (config.getoption("quick") and collection_path.name in BEYOND_THE_CORE) or None
+
+
+def is_core(item):
+    needs_more = re.search("spark|beam", item.name) or {"spark", "servers"} & set(item.fixturenames)
+    return not (needs_more or item.get_closest_marker("slow"))
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("quick"):
+        items[:] = filter(is_core, items)
     # One JVM serves all the Spark tests.
     for item in items:
         if "spark" in item.fixturenames or "spark" in item.name:

@@ -121,7 +121,7 @@ def test_the_modes(write, out):
     write(pa.table({"id": [9]}), mode="ignore")
     for _ in range(2):
         write(pa.table({"id": [2], "new": [0.1]}), mode="append", run_id="night 2")
-    with pytest.raises(Exception, match="min.rows`? is 2"):
+    with pytest.raises(Exception, match=r"min.rows`? is 2"):
         write(pa.table({"id": [9]}), mode="overwrite", min_rows=2)
     assert rows_of(out) == [{"id": 1, "new": None}, {"id": 2, "new": 0.1}]
 

@@ -12,8 +12,10 @@ import shardmill
 from oracles import assert_same
 from shardmill import DataError, Schema
 from shardmill.job import Progress, local
+from shardmill.job.driver import Reading
 from shardmill.job.source import open_source
 from shardmill.job.spec import ReadSpec
+from shardmill.job.stages import survey
 
 
 def column_file(saved, cells, delimiter=";"):
@@ -138,7 +140,7 @@ def test_a_plain_file_under_a_schema_is_read_once(saved):
     source = open_source(
         ReadSpec.of(input=saved("in.csv", "x,d\n1.234,2024-01-01\n"), schema=Schema.of({"x": "float64", "d": "date"}))
     )
-    assert source.survey_work()[1] == []
+    assert survey.STAGE.work(Reading(source)).tasks == []
 
 
 def test_the_way_back_keeps_the_spelling_and_json_keeps_numbers(saved, tmp_path):

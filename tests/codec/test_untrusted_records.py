@@ -127,8 +127,8 @@ def test_inference_takes_thousands_of_keys():
         ("list<list<int64>>", example({"x": [1], "x#lengths1": [2**62] * 4 + [1]}), "do not add up"),
         ("list<int64>", example({"x": [1], "x#nulls1": [0, 1]}), "another length"),
         ("int64", record(entry(b"", key=b"\xff")), "a key is not UTF-8"),
-        ("int64", b"\x08\x01", "--record-type bytes"),
-        ("int64", b"not a proto", "--record-type bytes"),
+        ("int64", b"\x08\x01", 'record_type="bytes"'),
+        ("int64", b"not a proto", 'record_type="bytes"'),
     ],
 )
 def test_records_that_do_not_fit_are_refused(type_, payload, message):

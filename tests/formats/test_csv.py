@@ -198,7 +198,7 @@ def test_a_very_long_cell(saved):
         ('a,b\n1,"x\ny"\n\n2\n', "line 5: the row has 1 cell"),
         ("a,b\n" + "1,2\n" * 3000 + "1,2,3\n", "line 3002: the row has 3 cell"),
         ("\na,b,a\n1,2,3\n", "line 2: the header names 'a' 2 times"),
-        ("5.1,3.5,setosa\n4.9,3.0,setosa\n", "line 1: the first row looks like data.*--no-header"),
+        ("5.1,3.5,setosa\n4.9,3.0,setosa\n", "line 1: the first row looks like data.*header=False"),
         ('a,b\n1,"open\n2,"y"\n3,z\n', "line 2: a quote opens here and closes in the middle of a cell"),
         ('a,b\n1,x\n2,"say \\"hi\\" twice"\n', "line 3: a quote opens here and closes in the middle of a cell"),
         ('"5,1","3,5"\n"4,9","3,0"\n', "line 1: the first row looks like data"),
@@ -210,7 +210,7 @@ def test_a_very_long_cell(saved):
         ('"5.1","3.5"\n"4.9","3.0"\n', "line 1: the first row looks like data"),
         ("Report\n\na,b\n1,2\n3,4\n2 rows\n", "line 6: the row has 1 cell.*footer"),
         ("a,b\r1,2\r3\r4,5\r", "line 3: the row has 1 cell"),
-        ("a,b;c\n1,2;3\n", "line 1: .*commas or by semicolons.*--delimiter"),
+        ("a,b;c\n1,2;3\n", "line 1: .*commas or by semicolons.*`delimiter`"),
     ],
 )
 def test_a_broken_or_ambiguous_file_names_its_line(saved, tmp_path, text, message):

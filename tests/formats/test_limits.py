@@ -29,6 +29,7 @@ def measured(*arguments):
     return *map(int, ended.stdout.split()), ended.stderr
 
 
+@pytest.mark.slow
 def test_a_record_of_500_mb(tmp_path):
     table = pa.table({"blob": [b"small", np.random.default_rng(0).bytes(1000) * 500_000]})
     shardmill.write(table, tmp_path / "out")
@@ -96,6 +97,7 @@ def test_nesting_to_60_and_no_deeper(tmp_path, saved, wrap):
         ("in.tfrecord.gz", "record 1 at byte 0", 500),
     ],
 )
+@pytest.mark.slow
 def test_a_compression_bomb(tmp_path, saved, name, message, most):
     source = saved(name, gzip.compress(b"a" * 2**24) * 1000)
     status, peak, errors = measured(source, tmp_path / "out")

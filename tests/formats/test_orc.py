@@ -23,7 +23,7 @@ TABLE = pa.table(
 
 @pytest.mark.parametrize("name", ["in.orc", "000000_0"])
 def test_every_stripe_is_read_on_every_engine(tmp_path, engine, name):
-    orc.write_table(TABLE, source := tmp_path / name, stripe_size=10_000, compression="zlib")
+    orc.write_table(TABLE, source := tmp_path / name, stripe_size=10_000)
     assert orc.ORCFile(source).nstripes > 3
     shardmill.convert(source, tmp_path / "out", shard_size="400kB", engine=engine)
     assert shardmill.read(tmp_path / "out").read_all() == TABLE

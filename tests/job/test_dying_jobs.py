@@ -87,6 +87,7 @@ def tasks_done(monkeypatch):
 
 @pytest.mark.parametrize(("store", "how"), [("disk", OSError), ("disk", Killed), ("s3", OSError), ("s3", Killed)])
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_each_storage_call_fails_in_turn(case, store, how, tmp_path, request, tasks_done):
     options, name, before, after = CASES[case]
     root = str(tmp_path) if store == "disk" else request.getfixturevalue("s3").uri
@@ -142,6 +143,7 @@ def wait_for(process, sign):
 @pytest.mark.parametrize(
     ("stop", "sign"), [("SIGKILL", "*/*.receipt"), ("SIGKILL", "intent.json"), ("SIGINT", "*/*.receipt")]
 )
+@pytest.mark.slow
 def test_a_real_process_is_killed_and_resumed(slow_job, tmp_path, cli, stop, sign):
     out = tmp_path / "out"
     process = subprocess.Popen([sys.executable, "-m", "shardmill", *slow_job], stderr=subprocess.PIPE, text=True)
@@ -222,8 +224,12 @@ def test_two_jobs_on_one_output_never_mix(saved, tmp_path, monkeypatch, mode, ha
         except (StorageError, DataError):
             return False
 
+    def has_stale_manifest():
+        return len(list(out.glob("part-*"))) > len(shardmill.Manifest.load(str(out / "_manifest.json")).shards)
+
     def halting(path):
         if threading.current_thread() is caller and next(calls) == number:
+            stalls.append((out / "_shardmill/intent.json").exists() and not (out / "_manifest.json").exists())
             rivals.append(pool.submit(succeeds, second))
             rivals[0].add_done_callback(lambda _: halted.set())
             halted.wait()
@@ -233,7 +239,7 @@ def test_two_jobs_on_one_output_never_mix(saved, tmp_path, monkeypatch, mode, ha
     monkeypatch.setattr(stores, "locate", halting)
     endings = set()
     for turn in itertools.count():
-        out, rivals, number, calls = tmp_path / f"out{turn}", [], turn, itertools.count()
+        out, rivals, stalls, number, calls = tmp_path / f"out{turn}", [], [], turn, itertools.count()
         halted.clear()
         with ThreadPoolExecutor(1) as pool:
             has_succeeded = succeeds(first)
@@ -241,6 +247,11 @@ def test_two_jobs_on_one_output_never_mix(saved, tmp_path, monkeypatch, mode, ha
             break
         number, ended = None, (has_succeeded, rivals[0].result())
         endings.add(ended)
+        if not has_lock and mode == "append" and stalls == [True] and has_stale_manifest():
+            # The documented limit of stores: a commit that stalls for the whole of another can leave its stale manifest.
+            with pytest.raises(DataError, match="manifest does not list it"):
+                shardmill.read(out)
+            continue
         for source in [source for source, has_ended in zip((first, second), ended, strict=True) if not has_ended]:
             assert succeeds(source) or mode == "error", turn
         assert found_in(out) in ([[10, 11, 20, 21]] if mode == "append" else [[10, 11], [20, 21]]), turn

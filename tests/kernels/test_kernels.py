@@ -57,6 +57,7 @@ def finish(process):
     return output.strip(), "Compiling" in log
 
 
+@pytest.mark.slow
 def test_checksums_and_varints_with_and_without_the_cpus_instructions(tmp_path):
     native = start(CHECKSUMS, NUMBA_CACHE_DIR=tmp_path / "native")
     generic = start(CHECKSUMS, NUMBA_CACHE_DIR=tmp_path / "generic", NUMBA_CPU_NAME="generic")

@@ -188,7 +188,7 @@ def test_rebalancing_gives_the_shares_in_the_training_split_alone(out, shares, r
     [
         ({"rebalance": "paid", "class_shares": {True: 0.5, False: 0.5}}, "null here"),
         ({"rebalance": "id", "class_shares": "0=0.5,7=0.5"}, "has the classes '0', '1'"),
-        ({"sample": 0.5, "split_column": "id"}, "--train-split"),
+        ({"sample": 0.5, "split_column": "id"}, "`train_split`"),
     ],
 )
 def test_rebalancing_and_sampling_do_not_guess(out, options, message):

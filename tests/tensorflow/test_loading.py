@@ -274,7 +274,7 @@ def test_decoding(tmp_path, encoding):
         ({"label": "idd"}, "Did you mean 'id'"),
         ({"padded": {"token": 1}, "batch_size": 1}, "Did you mean 'tokens'"),
         ({"columns": "id", "label": "id"}, "no feature is left"),
-        ({"split": "train"}, "It has none"),
+        ({"split": "train"}, "It has no splits"),
         ({"split": 32}, "batch_size=32"),
         ({"batch_size": 0}, "batch_size is 0"),
         ({"repeat": -1}, "repeat is -1"),

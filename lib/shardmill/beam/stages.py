@@ -2,6 +2,7 @@
 
 import pickle
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 import apache_beam as beam
@@ -31,8 +32,8 @@ def after(element: Any, stage: Stage[Any, Any, Any]) -> Any:
     """The element once a stage has run. Only tasks and their results are shuffled."""
     name = stage.name.capitalize()
     if stage.work is None:
-        return element | name >> beam.Map(_end, stage, [])
-    begun = element | f"{name}/Plan" >> beam.Map(_begin, stage)
+        return element | name >> beam.Map(partial(_end, stage), [])
+    begun = element | f"{name}/Plan" >> beam.Map(partial(_begin, stage))
     shared = beam.pvalue.AsSingleton(begun | f"{name}/Share" >> beam.MapTuple(lambda own, run, _: (own.staging, run)))
     results = (
         begun
@@ -41,10 +42,10 @@ def after(element: Any, stage: Stage[Any, Any, Any]) -> Any:
         | f"{name}/Run" >> beam.Map(_run_task, shared)
     )
     waiting = begun | f"{name}/Wait" >> beam.Map(lambda each: each[0])
-    return waiting | f"{name}/Gather" >> beam.Map(_end, stage, beam.pvalue.AsList(results))
+    return waiting | f"{name}/Gather" >> beam.Map(partial(_end, stage), beam.pvalue.AsList(results))
 
 
-def _begin(element: Element, stage: Stage[Any, Any, Any]) -> tuple[Element, bytes, list[bytes]]:
+def _begin(stage: Stage[Any, Any, Any], element: Element) -> tuple[Element, bytes, list[bytes]]:
     try:
         work = begin(stage, state := element.opened())
     except ShardmillError as error:
@@ -58,5 +59,5 @@ def _run_task(indexed: tuple[int, Iterable[bytes]], shared: tuple[Any, bytes]) -
     return index, remote.run_task(*shared, next(iter(tasks)))
 
 
-def _end(element: Element, stage: Stage[Any, Any, Any], results: list[tuple[int, bytes]]) -> Element:
+def _end(stage: Stage[Any, Any, Any], element: Element, results: list[tuple[int, bytes]]) -> Element:
     return Element.of(element.staging, lambda: end(stage, element.opened(), remote.unpack_results(list(results))))
