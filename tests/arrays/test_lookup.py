@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardmill.arrays.lookup import Lookup
+from shardmill.arrays.hashing import Lookup
 
 # Few letters, so that many values are known, repeat, or differ in one byte of a word.
 WORDS = st.text("a\0é", max_size=3) | st.builds(

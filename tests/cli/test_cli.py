@@ -159,9 +159,9 @@ def test_a_missing_extra_names_its_install_command(engine, module):
 
 SLOW_WORK = """
 import sys
-from shardmill.cli import progress
-progress.LOG_SECONDS = 0.05
-with progress.shown_progress() as shown:
+from shardmill.cli import rendering
+rendering.LOG_SECONDS = 0.05
+with rendering.shown_progress() as shown:
     shown.begin("write", 4)
     shown.advance(1)
     sys.stdin.read()

@@ -11,7 +11,8 @@ import pytest
 import shardmill
 from oracles import example, features_of, framed, payloads_in, shards
 from shardmill import DataError, Schema, SchemaError, StorageError
-from shardmill.dataset import pieces, writers
+from shardmill.dataset import packing
+from shardmill.job import staging
 from shardmill.job.source import open_source
 from shardmill.job.spec import ReadSpec
 
@@ -27,7 +28,7 @@ def columns_of(path, **options):
 
 @pytest.mark.parametrize("compression", ["none", "gzip"])
 def test_each_partitions_shards_are_in_range_and_in_order(out, monkeypatch, compression):
-    monkeypatch.setattr(writers, "_HELD_BYTES", 300_000)
+    monkeypatch.setattr(staging, "_HELD_BYTES", 300_000)
     rng = np.random.default_rng(0)
     keys = rng.choice(["big", "medium", "tiny"], 20_000, p=[0.7, 0.299, 0.001])
     table = pa.table({"id": range(20_000), "key": keys, "blob": [rng.bytes(80) for _ in keys]})
@@ -195,7 +196,7 @@ def test_a_dry_run_checks_and_estimates_but_writes_nothing(cli, saved, tmp_path,
 
 
 def test_a_large_shard_is_read_in_parts_and_each_is_checked(tmp_path, monkeypatch):
-    monkeypatch.setattr(pieces, "MARK_BYTES", 900_000)
+    monkeypatch.setattr(packing, "MARK_BYTES", 900_000)
     shardmill.write({"id": np.arange(2**20, 2**20 + 150_000)}, path := tmp_path / "a.tfrecord")
     assert len(open_source(ReadSpec.of(input=path)).sections) > 3
     assert columns_of(path)["id"] == list(range(2**20, 2**20 + 150_000))

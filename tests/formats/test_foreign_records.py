@@ -9,8 +9,7 @@ import pytest
 import shardmill
 from oracles import example, feature_lists_of, features_of, framed, payloads_in, unframed
 from shardmill import DataError, Schema
-from shardmill.formats.buffers import whole_rows
-from shardmill.formats.compression import Inflater
+from shardmill.formats.compression import Inflater, whole_rows
 
 NOT_EXAMPLES = ("ranking_elwc.tfrecord", "bytearray")
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import shardmill
 from shardmill import DataError, Schema, SchemaError
-from shardmill.cells.json_reading import Documents
+from shardmill.cells.json_values import Documents
 from shardmill.cells.spelling import TEXT
 
 

@@ -18,7 +18,7 @@ import pytest
 
 import shardmill
 from shardmill import DataError, ShardmillError, StorageError
-from shardmill.dataset import commit, pieces
+from shardmill.dataset import commit, packing
 from shardmill.job.driver import conversion, drive
 from shardmill.job.plan import Run
 from shardmill.job.spec import JobSpec
@@ -67,13 +67,13 @@ def failing(number, how):
 
         return call
 
-    def write(file, data, real=pieces.StagedFile.write):
+    def write(file, data, real=packing.StagedFile.write):
         with files.reporting(file.path, "write"):
             guarded(real)(file, data)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(stores, "locate", guarded(stores.locate))
-        patch.setattr(pieces.StagedFile, "write", write)
+        patch.setattr(packing.StagedFile, "write", write)
         yield calls
 
 
@@ -235,7 +235,7 @@ def test_two_jobs_on_one_output_never_mix(saved, tmp_path, monkeypatch, mode, ha
             halted.wait()
         return locate(path)
 
-    monkeypatch.setattr(commit, "locked", locked)
+    monkeypatch.setattr(files, "locked", locked)
     monkeypatch.setattr(stores, "locate", halting)
     endings = set()
     for turn in itertools.count():
@@ -248,7 +248,7 @@ def test_two_jobs_on_one_output_never_mix(saved, tmp_path, monkeypatch, mode, ha
         number, ended = None, (has_succeeded, rivals[0].result())
         endings.add(ended)
         if not has_lock and mode == "append" and stalls == [True] and has_stale_manifest():
-            # The documented limit of stores: a commit that stalls for the whole of another can leave its stale manifest.
+            # The documented limit of stores: a commit that stalls throughout another can leave its stale manifest.
             with pytest.raises(DataError, match="manifest does not list it"):
                 shardmill.read(out)
             continue

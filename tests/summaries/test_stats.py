@@ -17,7 +17,7 @@ from hypothesis import given, settings
 
 import shardmill
 from oracles import field, framed, payloads_in, shards
-from shardmill.cli import statistics as terminal
+from shardmill.cli import rendering as terminal
 from shardmill.summaries import page, sketches
 from strategies import tables
 
@@ -164,7 +164,7 @@ def test_any_table_is_weighed_and_shown(table):
             report = shardmill.stats(folder)
             assert sum(feature["bytes"] for feature in report["features"]) == key_sizes(Path(folder)).total()
         assert json.loads(json.dumps(report, allow_nan=False)) == report
-        assert all("".join(shown(report).split("\n")).isprintable() for shown in (terminal.text, page.html))
+        assert all("".join(shown(report).split("\n")).isprintable() for shown in (terminal.statistics_text, page.html))
 
 
 def test_what_is_approximate_stays_within_its_stated_error(tmp_path):

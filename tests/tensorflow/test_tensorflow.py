@@ -13,7 +13,7 @@ import strategies
 from oracles import shards, unframed
 from shardmill import Schema
 from shardmill.codec import Codec
-from shardmill.schema.tf_export import to_python
+from shardmill.schema.exports import to_python
 from shardmill.tensorflow import parse_spec
 
 ROWS = 3000

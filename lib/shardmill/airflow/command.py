@@ -22,7 +22,7 @@ _BAD_USAGE = 2
 
 
 def arguments_of(spec: ConvertOptions) -> list[str]:
-    """The command line that gives this spec back."""
+    """Return the command-line arguments that parse back to these options."""
     options = spec.model_dump(by_alias=True, exclude_defaults=True, exclude={"input", "output", "engine_args"})
     paths = [f"./{path}" if path.startswith("-") else path for path in (*spec.input, spec.output)]
     return ["convert", *paths, *(_flag(*option) for option in options.items()), "--json", "--", *spec.engine_args]
@@ -56,7 +56,7 @@ class Command:
         self._is_stopped = False
 
     def run(self, log: Callable[[str], object]) -> dict[str, Any]:
-        """The job's summary. Its messages go to `log` as they come."""
+        """Run the job and return its summary. Its messages go to `log` as they come."""
         last_lines: deque[str] = deque(maxlen=_LINES_KEPT)
         with tempfile.TemporaryFile() as printed, self._start(printed.fileno()) as process:
             self._process = process

@@ -72,6 +72,6 @@ class ConvertOperator(BaseOperator):  # type: ignore[misc]
 
 
 def _stable_run_id(context: Context) -> str:
-    """The same in every retry of a task, and in every run for one date: a backfill's run has an id of its own."""
+    """Return an id that every retry and every run for one date share, as a backfill's run has an id of its own."""
     task, date = context["ti"], context.get("logical_date")
     return f"{task.dag_id}/{task.task_id}/{task.map_index}/{date.isoformat() if date else task.run_id}"

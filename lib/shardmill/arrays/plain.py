@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill import arrays
-from shardmill.arrays.lookup import Lookup
+from shardmill.arrays.hashing import Lookup
 from shardmill.errors import BatchTooLongError
 from shardmill.schema import types
 

@@ -3,7 +3,6 @@
 from shardmill.errors import needs_extra
 
 with needs_extra("beam"):
-    from shardmill.beam.reading import ReadTFRecords
-    from shardmill.beam.writing import WriteTFRecords
+    from shardmill.beam.transforms import ReadTFRecords, WriteTFRecords
 
 __all__ = ["ReadTFRecords", "WriteTFRecords"]

@@ -1,29 +1,84 @@
-"""The Beam engine. Planning and commit run inside the pipeline, as a Dataflow launcher does not stay."""
+"""The Beam engine. Planning and commit run inside the pipeline, as a Dataflow launcher does not stay.
+
+The pipeline has one element: the pickled state or, once anything has failed, the error.
+"""
 
 import json
 import pickle
 import secrets
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import reduce
-from typing import Any
+from functools import partial, reduce
+from typing import Any, NamedTuple
 
 import apache_beam as beam
 from apache_beam.options.pipeline_options import GoogleCloudOptions, PipelineOptions, StandardOptions
 
 from shardmill import errors
-from shardmill.beam.stages import Element, after
 from shardmill.dataset.manifest import Manifest
 from shardmill.errors import ShardmillError, StorageError, UsageError
-from shardmill.job.engine import Answer, Program, Progress
+from shardmill.job import engine as jobs
 from shardmill.options.commands import EngineOptions, cores
 from shardmill.storage import files
+
+
+class Element(NamedTuple):
+    staging: str | None
+    state: bytes
+
+    @classmethod
+    def of(cls, staging: str | None, make: Callable[[], Any]) -> "Element":
+        try:
+            return cls(staging, pickle.dumps(make()))
+        except ShardmillError as error:
+            return cls(staging, pickle.dumps(error))
+
+    def opened(self) -> Any:
+        if isinstance(state := pickle.loads(self.state), ShardmillError):
+            raise state
+        return state
+
+
+def after(element: Any, stage: jobs.Stage[Any, Any, Any]) -> Any:
+    """Add a stage to the pipeline, and return the element after it. Only tasks and results are shuffled."""
+    name = stage.name.capitalize()
+    if stage.work is None:
+        return element | name >> beam.Map(partial(_end, stage), [])
+    begun = element | f"{name}/Plan" >> beam.Map(partial(_begin, stage))
+    shared = beam.pvalue.AsSingleton(begun | f"{name}/Share" >> beam.MapTuple(lambda own, run, _: (own.staging, run)))
+    results = (
+        begun
+        | f"{name}/List" >> beam.FlatMap(lambda each: enumerate(each[2]))
+        | f"{name}/Spread" >> beam.GroupByKey()
+        | f"{name}/Run" >> beam.Map(_run_task, shared)
+    )
+    waiting = begun | f"{name}/Wait" >> beam.Map(lambda each: each[0])
+    return waiting | f"{name}/Gather" >> beam.Map(partial(_end, stage), beam.pvalue.AsList(results))
+
+
+def _begin(stage: jobs.Stage[Any, Any, Any], element: Element) -> tuple[Element, bytes, list[bytes]]:
+    try:
+        work = jobs.begin(stage, state := element.opened())
+    except ShardmillError as error:
+        work, state = None, error
+    tasks = list(map(pickle.dumps, work.tasks)) if work else []
+    return Element(element.staging, pickle.dumps(state)), pickle.dumps(work and work.run), tasks
+
+
+def _run_task(indexed: tuple[int, Iterable[bytes]], shared: tuple[Any, bytes]) -> tuple[int, bytes]:
+    index, tasks = indexed
+    return index, jobs.run_task(*shared, next(iter(tasks)))
+
+
+def _end(stage: jobs.Stage[Any, Any, Any], element: Element, results: list[tuple[int, bytes]]) -> Element:
+    return Element.of(element.staging, lambda: jobs.end(stage, element.opened(), jobs.unpack_results(list(results))))
+
 
 _LOCAL_RUNNERS = ("fnapirunner", "directrunner", "direct")
 
 
-def run(program: Program[Any, Answer], progress: Progress) -> Answer | None:
+def run(program: jobs.Program[Any, jobs.Answer], progress: jobs.Progress) -> jobs.Answer | None:
     options = _options(program.options)
     cloud = options.view_as(GoogleCloudOptions)
     with _shared_folder(program, options) as folder:
@@ -47,8 +102,8 @@ def run(program: Program[Any, Answer], progress: Progress) -> Answer | None:
 
 
 @contextmanager
-def _shared_folder(program: Program[Any, Any], options: PipelineOptions) -> Iterator[str]:
-    """Where the workers leave the answer, since a pipeline returns nothing."""
+def _shared_folder(program: jobs.Program[Any, Any], options: PipelineOptions) -> Iterator[str]:
+    """Provide a folder in which workers leave the answer, since a pipeline returns nothing."""
     if program.staging:
         yield program.staging
         return

@@ -34,7 +34,7 @@ _LOGICAL = {"micros_instant": _INSTANT, "millis_instant": _INSTANT, "date": pa.d
 
 
 def declared_columns(element_type: Any) -> pa.Schema | None:
-    """None where the elements are not schema rows."""
+    """Return the columns of Beam's schema rows, or None for any other element type."""
     try:
         described = schemas.schema_from_element_type(element_type)
     except (TypeError, ValueError):
@@ -59,7 +59,7 @@ def _field(name: str, described: Any) -> pa.Field:
 
 
 def as_dicts(elements: list[Any]) -> list[Any]:
-    """Dicts stay as they are. Of a row's values, only those that are no plain scalars are looked into."""
+    """Turn Beam's rows into dicts of values that Arrow takes, and leave dicts as they are."""
     return [
         {key: value if type(value) in _PLAIN else _as_python(value) for key, value in element._asdict().items()}
         if hasattr(element, "_asdict")
@@ -69,7 +69,6 @@ def as_dicts(elements: list[Any]) -> list[Any]:
 
 
 def _as_python(value: Any) -> Any:
-    """Beam's rows and instants, at any depth, as values that Arrow takes."""
     if isinstance(value, Timestamp):
         return value.to_utc_datetime(has_tz=True)
     if hasattr(value, "_asdict"):
@@ -122,7 +121,7 @@ def _nullable(field: pa.Field) -> tuple[Any, Convert | None]:
 
 
 def _hint(type_: pa.DataType) -> tuple[Any, Convert | None]:
-    """A type's Beam hint, and what its Python values still need to be of it."""
+    """Return a type's Beam hint, and the function that converts its Python values, if they need one."""
     if isinstance(type_, pa.MapType):
         (key, of_key), (item, of_item) = _hint(type_.key_type), _nullable(type_.item_field)
         of_key, of_item = _skipping_null(of_key), _skipping_null(of_item)

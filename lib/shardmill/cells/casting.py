@@ -6,8 +6,7 @@ import pyarrow as pa
 from shardmill import arrays
 from shardmill.arrays.plain import to_plain
 from shardmill.cells import spelling
-from shardmill.cells.json_reading import from_json
-from shardmill.cells.json_writing import to_json
+from shardmill.cells.json_values import from_json, to_json
 from shardmill.errors import DataError
 from shardmill.schema import types
 

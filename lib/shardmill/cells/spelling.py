@@ -15,7 +15,6 @@ from shardmill.kernels import escapes
 from shardmill.kernels.cells import NOT_FINITE, NULL_WORDS
 from shardmill.kernels.lines import find_byte
 from shardmill.schema import types
-from shardmill.schema.types import number_marks
 
 TEXT = pa.large_string()
 _FIRST_SECOND, _LAST_SECOND = -62_167_219_200, 253_402_300_799  # the years 0000 to 9999
@@ -239,7 +238,7 @@ def _parse_formatted(strings: pa.Array, type_: pa.DataType, format: str) -> pa.A
 @cache
 def number_pattern(format: str) -> str:
     """Return a regex, for Python or Arrow, of a cell in this format. Thousands marks may be absent, not misplaced."""
-    group, point = (re.escape(mark).replace("\\ ", " ") for mark in number_marks(format))
+    group, point = (re.escape(mark).replace("\\ ", " ") for mark in types.number_marks(format))
     whole = f"[0-9]+|[1-9][0-9]{{0,2}}(?:{group}[0-9]{{3}})+" if group else "[0-9]+"
     number = f"(?:(?:{whole})(?:{point}[0-9]+)?|{point}[0-9]+)(?:[eE][-+]?[0-9]+)?"
     return f"^ *(?:[-+]?{number}|{'|'.join(map(re.escape, NOT_FINITE + NULL_WORDS))}) *$"
@@ -249,13 +248,13 @@ def without_marks(strings: pa.Array, format: str) -> pa.Array:
     """Respell numbers in a format as plain ones. Raise ValueError if one is not in that format."""
     if pc.match_substring_regex(strings, number_pattern(format)).false_count:
         raise ValueError
-    group, point = number_marks(format)
+    group, point = types.number_marks(format)
     strings = pc.replace_substring(strings, group, "") if group else strings
     return strings if point == "." else pc.replace_substring(strings, point, ".")
 
 
 def with_marks(strings: pa.Array, format: str) -> pa.Array:
-    group, point = number_marks(format)
+    group, point = types.number_marks(format)
     strings = strings if point == "." else pc.replace_substring(strings, ".", point)
     while group:
         grouped = pc.replace_substring_regex(strings, "^(-?[0-9]+)([0-9]{3})", rf"\1{group}\2", max_replacements=1)

@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from shardmill.arrays.plain import to_plain
-from shardmill.cells.json_writing import json_objects, to_json
+from shardmill.cells.json_values import json_objects, to_json
 from shardmill.errors import DataError
 from shardmill.schema import types
 from shardmill.summaries.inspection import FileSummary, Inspection
@@ -98,10 +98,7 @@ def print_tables(found: Inspection) -> None:
 
 
 def _head_tables(head: pa.Table, width: int) -> Iterator[Table]:
-    """A line for each column, as tables are far more often wide than the sample is long.
-
-    Names and types are never cut. Records that would be squeezed beside them go on in another table.
-    """
+    """Show the first records with a line for each column, going on in another table rather than cutting names."""
     names = ["column", *map(printable, head.column_names)]
     cells = [[printable(text[:_MOST_CHARACTERS]) for text in _as_json(column)] for column in head.columns]
     columns = [names, ["type", *(printable(types.spell(field.type)) for field in head.schema)]]

@@ -14,7 +14,6 @@ from shardmill.codec.decoder import DECODED_TYPES, Decoder
 from shardmill.codec.encoder import Encoder, LeafBatch
 from shardmill.codec.features import Conversion, derived
 from shardmill.codec.flatten import WIRE_TYPES, Assembler, flatten, flatten_steps
-from shardmill.codec.records import Block, Pending
 from shardmill.errors import DataError, SchemaError, did_you_mean
 from shardmill.schema import types
 from shardmill.schema.binding import missing_column
@@ -77,7 +76,7 @@ class Codec:
         """
         return self._pending(batch, first_row).buffer()
 
-    def encode_blocks(self, batch: pa.RecordBatch | pa.Table, size: int, first_row: int = 0) -> Iterator[Block]:
+    def encode_blocks(self, batch: pa.RecordBatch | pa.Table, size: int, first_row: int = 0) -> Iterator[records.Block]:
         """Encode as `encode` does, but in blocks. Each block's memory is reused for the next.
 
         Args:
@@ -99,7 +98,7 @@ class Codec:
             raise records.cut_short(block.rows)
         return self.decode_block(block)
 
-    def decode_block(self, block: Block) -> pa.RecordBatch:
+    def decode_block(self, block: records.Block) -> pa.RecordBatch:
         """Decode as `decode` does, for records that are already counted.
 
         Args:
@@ -186,11 +185,11 @@ class Codec:
     def _decoder(self) -> Decoder:
         return Decoder([leaf for name in self._read for leaf in self._nodes[name].leaves()])
 
-    def _pending(self, batch: pa.RecordBatch | pa.Table, first_row: int) -> Pending:
+    def _pending(self, batch: pa.RecordBatch | pa.Table, first_row: int) -> records.Pending:
         if isinstance(batch, pa.Table):
             batch = arrays.make_batch(list(map(arrays.one_array, batch.columns)), batch.schema, batch.num_rows)
         if self.schema.record == "bytes":
-            return Pending.of_payloads(*self._store(batch, first_row, self._written).values())
+            return records.Pending.of_payloads(*self._store(batch, first_row, self._written).values())
         routing = self._routing
         if routing is None or routing.schema != batch.schema:
             routing = self._routing = self._route(batch.schema)

@@ -7,10 +7,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardmill import arrays
-from shardmill.arrays import Ints, Mask
-from shardmill.arrays.lookup import key_slots, key_table
+from shardmill.arrays.hashing import key_slots, key_table
 from shardmill.codec import records
-from shardmill.codec.records import Block
 from shardmill.errors import DataError
 from shardmill.kernels import decode, keys, status
 from shardmill.kernels.wire import FEATURE_LISTS, FEATURES, SCALAR, STEPS
@@ -27,14 +25,14 @@ _ROOMS = [decode.VALUES_ROOM, decode.DATA_ROOM, decode.STEPS_ROOM]
 
 class Decoded(NamedTuple):
     leaves: dict[Leaf, pa.Array]
-    marked: Mask
+    marked: arrays.Mask
     has_feature_lists: bool
 
 
 class _Memory:
     """Each leaf's three buffers, cut from one allocation until they outgrow it."""
 
-    def __init__(self, sizes: Ints) -> None:
+    def __init__(self, sizes: arrays.Ints) -> None:
         offsets = arrays.offsets_from(sizes.ravel())
         self._offsets: list[int] = offsets.tolist()
         self._arena = pa.allocate_buffer(self._offsets[-1])
@@ -72,7 +70,7 @@ class Decoder:
         # Items of each buffer for each byte of records: a guess at first, then what the last block took.
         self._density: NDArray[np.float64] = 1 / np.maximum(self._widths, 1) / max(len(leaves), 1)
 
-    def decode(self, block: Block) -> Decoded:
+    def decode(self, block: records.Block) -> Decoded:
         rows, size = block.rows, block.data.size
         if size >= 2**31 + 16:
             raise DataError("these records are over 2 GiB, the limit for one batch", "Decode fewer at a time.")
@@ -106,7 +104,7 @@ class Decoder:
             leaves[leaf] = pa.Array.from_buffers(pa.large_list(array.type), rows, parts, nulls[index], children=[array])
         return Decoded(leaves, traits & decode.MARKED != 0, bool((traits & decode.HAS_FEATURE_LISTS).any()))
 
-    def _allocate(self, table: Ints, rows: int, size: int) -> _Memory:
+    def _allocate(self, table: arrays.Ints, rows: int, size: int) -> _Memory:
         rooms = (np.minimum(1.15 * self._density, 1) * size).astype(np.int64) + 64
         rooms[self._is_scalar, 0] = rows + 16
         # An odd number of cache lines each, so that columns written side by side do not evict one another.
@@ -115,7 +113,7 @@ class Decoder:
         table[:, _ADDRESSES], table[:, _ROOMS] = memory.addresses, rooms
         return memory
 
-    def _run(self, block: Block, table: Ints, memory: _Memory) -> NDArray[np.uint8]:
+    def _run(self, block: records.Block, table: arrays.Ints, memory: _Memory) -> NDArray[np.uint8]:
         slots, traits = key_slots(table, len(table)), np.zeros(block.rows, np.uint8)
         start, limit = block.data.address, block.data.address + block.data.size
         fixed = (arrays.address(table), len(table), arrays.address(slots), len(slots) - 1, arrays.address(traits))
@@ -134,7 +132,7 @@ class Decoder:
             new = memory.resized(index, which, int(self._widths[index, which]) * (room + 1) + decode.SLACK)
             table[index, [_ADDRESSES[which], _ROOMS[which]]] = new.address, room
 
-    def _error(self, code: int, row: int, table: Ints, index: int) -> DataError:
+    def _error(self, code: int, row: int, table: arrays.Ints, index: int) -> DataError:
         if code == status.SEVERAL_VALUES:
             cause, remedy = ("it has several values where one belongs", "Give the feature a shape, such as [null].")
         elif code == status.WRONG_KIND:

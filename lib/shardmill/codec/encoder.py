@@ -8,7 +8,6 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill import arrays
-from shardmill.arrays import Ints
 from shardmill.codec.records import Pending
 from shardmill.kernels import encode
 from shardmill.kernels.wire import ENTRY_KEY
@@ -22,7 +21,7 @@ _inside_capsule = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_
 class LeafBatch(NamedTuple):
     """Leaf arrays held as one batch, so that Arrow can describe them all to the kernel in one call."""
 
-    numbers: Ints  # for each column, the number of its leaf in the encoder's table
+    numbers: arrays.Ints  # for each column, the number of its leaf in the encoder's table
     batch: pa.RecordBatch
 
 
@@ -47,7 +46,7 @@ class Encoder:
         self._is_sequence = is_sequence
         self._marked = marked
 
-    def numbers(self, chosen: Iterable[Leaf]) -> Ints:
+    def numbers(self, chosen: Iterable[Leaf]) -> arrays.Ints:
         return np.array([self._numbers[leaf] for leaf in chosen], np.int64)
 
     def columns(self, given: Iterable[tuple[Leaf, pa.Array]]) -> list[LeafBatch]:
@@ -63,7 +62,7 @@ class Encoder:
         fixed = arrays.address(table), len(table) - lists, lists if self._is_sequence else -1, int(self._marked)
         return Pending(rows, lambda *range_: encode.encode_rows(*fixed, *range_), held=(self, table, parts))
 
-    def _described(self, part: LeafBatch) -> Ints:
+    def _described(self, part: LeafBatch) -> arrays.Ints:
         table = self._blank[part.numbers]
         type_, batch = part.batch.__arrow_c_array__()
         structs = _inside_capsule(type_, b"arrow_schema"), _inside_capsule(batch, b"arrow_array")

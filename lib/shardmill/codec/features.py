@@ -9,12 +9,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill import arrays
-from shardmill.arrays.lookup import Lookup
+from shardmill.arrays.hashing import Lookup
 from shardmill.arrays.plain import from_plain, to_plain
 from shardmill.cells import spelling
 from shardmill.cells.casting import cast, fold
-from shardmill.cells.json_reading import from_json
-from shardmill.cells.json_writing import to_json
+from shardmill.cells.json_values import from_json, to_json
 from shardmill.errors import DataError
 from shardmill.schema import types
 from shardmill.schema.model import Feature, scalar

@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from shardmill import arrays
-from shardmill.arrays.lookup import key_slots
+from shardmill.arrays.hashing import key_slots
 from shardmill.codec import records
-from shardmill.codec.records import Block
 from shardmill.errors import DataError
 from shardmill.kernels import keys, status, survey
 from shardmill.kernels.wire import FEATURE_LISTS
@@ -89,7 +88,7 @@ class Surveyor:
         self._header[[survey.SLOTS, survey.SLOT_MASK]] = arrays.address(self._slots), len(self._slots) - 1
         self._header[[survey.KEYS, survey.KEYS_END]] = stored + 8, stored + arena.nbytes
 
-    def add(self, block: Block) -> None:
+    def add(self, block: records.Block) -> None:
         row, at = self._rows, block.data.address
         limit = at + block.data.size
         while True:

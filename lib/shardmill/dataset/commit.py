@@ -7,23 +7,33 @@ finds an intent can finish it.
 import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import NamedTuple
+from operator import attrgetter
+from typing import Any, NamedTuple
 
-from shardmill.dataset import indexes, intents
-from shardmill.dataset.intents import Intent
-from shardmill.dataset.manifest import Manifest
+from shardmill.dataset.manifest import MANIFEST, QUARANTINE, SUCCESS, Manifest, Place, checked_inside, index_name
 from shardmill.dataset.modes import Target, present_files, stored_manifest
-from shardmill.dataset.packing import missing_piece
-from shardmill.dataset.pieces import Piece
-from shardmill.dataset.places import MANIFEST, QUARANTINE, SUCCESS, Place
+from shardmill.dataset.packing import Piece, missing_piece
 from shardmill.errors import DataError, ShardmillError, StorageError, StorageFailedError
 from shardmill.options.writing import ADDING_MODES
 from shardmill.storage import files
-from shardmill.storage.locks import locked
+
+_START_OVER = "Delete the output and write it again."
+
+
+class Intent(NamedTuple):
+    home: str
+    fingerprint: str | None
+    publish: dict[str, str]  # each name in the dataset, with the staged file's in the work folder
+    remove: list[str]
+    publish_beside: dict[str, str]  # the same for side files, which lie beside the manifest
+    remove_beside: list[str]
+    manifest: dict[str, Any]
+    keeps_manifest: bool
+    manifest_is_outside: bool
 
 
 class Staged(NamedTuple):
-    """What a job has made."""
+    """The files that a job has staged, ready to commit."""
 
     home: str  # its folder's name, in the place's work folder
     manifest: Manifest
@@ -36,21 +46,18 @@ class Staged(NamedTuple):
 
 @contextmanager
 def settled(place: Place) -> Iterator[bool]:
-    """Any earlier commit there is finished and, where the store has locks, no other begins meanwhile.
-
-    It gives whether there was one to finish.
-    """
-    with locked(place.folder):
-        yield intents.finish(place)
+    """Take the output's lock if its store has locks, finish an interrupted commit, and yield whether there was one."""
+    with files.locked(place.folder):
+        yield _finish_interrupted(place)
 
 
 def unacknowledged(target: Target, home: str, fingerprint: Callable[[], str]) -> Manifest | None:
-    """What the same job committed, if it died before it could say so."""
+    """Return the manifest that an earlier run of this job committed just before it died, if there is one."""
     place = target.place
     with settled(place):
-        if files.size(intents.done_path(place, home)) is None:
+        if files.size(done_path(place, home)) is None:
             return None
-        intent = intents.load(intents.done_path(place, home))
+        intent = _load_intent(done_path(place, home))
         is_same = intent.fingerprint == fingerprint()
         is_there = is_same and intent.publish.keys() <= present_files(place).keys()
         _clear(place, home)
@@ -58,7 +65,7 @@ def unacknowledged(target: Target, home: str, fingerprint: Callable[[], str]) ->
 
 
 def commit(target: Target, base: Manifest | None, staged: Staged) -> Manifest:
-    """`base` is the dataset that the job found when it began."""
+    """Publish the staged files and return the new manifest. `base` is the dataset that the job found at its start."""
     place, new = target.place, staged.manifest
     with settled(place) as has_helped:
         old = None
@@ -86,7 +93,7 @@ def commit(target: Target, base: Manifest | None, staged: Staged) -> Manifest:
         _declare(place, intent, new.runs[0], present)
         if target.mode not in ADDING_MODES:
             _clear_others(place, staged.home)
-        intents.carry_out(place, intent)
+        carry_out(place, intent)
         _clear(place, staged.home)
     return manifest
 
@@ -100,9 +107,9 @@ def _intent(place: Place, staged: Staged, manifest: Manifest, doomed: list[str],
     published = {name: path for name, path in shards.items() if name in listed}
     if staged.indexes:
         offsets = paths(shards, staged.indexes)
-        published |= {indexes.name_for(name): offsets[name] for name in published}
+        published |= {index_name(name): offsets[name] for name in published}
     if place.is_file and old and "index" in old.options:
-        doomed = [*doomed, indexes.name_for(files.name(place.path))]
+        doomed = [*doomed, index_name(files.name(place.path))]
     # What a step replaces is not removed, or repeating the commit would remove the new file.
     replaced = {*published, *new.side_files, SUCCESS, *([] if place.outside_manifest else [MANIFEST])}
     # A single file in another format has no manifest to list its quarantine.
@@ -123,7 +130,7 @@ def _intent(place: Place, staged: Staged, manifest: Manifest, doomed: list[str],
 
 
 def _declare(place: Place, intent: Intent, run: str, present: dict[str, int]) -> None:
-    """Of two jobs without a lock, at least one sees the other's claim and revokes it, or sees what came of it."""
+    """Write the intent. Of two jobs without a lock, at least one sees the other's claim or its result, and stops."""
     claim = files.join(place.work, f"{run}.claim")
     files.put(claim, json.dumps(intent._asdict()).encode())
     for other in files.children(place.work)[0]:
@@ -140,14 +147,12 @@ def _contested(place: Place) -> StorageFailedError:
 
 
 def _agree(first: Manifest, second: Manifest) -> bool:
-    parts = "schema", "format", "compression", "partition_by", "options"
-    return all(getattr(first, part) == getattr(second, part) for part in parts) and bool(first.splits) == bool(
-        second.splits
-    )
+    layout = attrgetter("schema", "format", "compression", "partition_by", "options")
+    return layout(first) == layout(second) and bool(first.splits) == bool(second.splits)
 
 
 def _clear_others(place: Place, home: str) -> None:
-    """What was staged for a dataset that is being replaced is of no use. While the intent stands, none is in use."""
+    """Remove what other jobs staged for the dataset that is being replaced. The intent keeps them from committing."""
     found, folders = files.children(place.work)
     files.in_parallel(files.remove_folder, set(folders) - {place.staging(home)})
     files.in_parallel(files.remove, [file.path for file in found if file.path.endswith(".done")])
@@ -155,7 +160,7 @@ def _clear_others(place: Place, home: str) -> None:
 
 def _clear(place: Place, home: str) -> None:
     files.remove_folder(place.staging(home))
-    files.remove(intents.done_path(place, home))
+    files.remove(done_path(place, home))
     with suppress(ShardmillError):  # a job that failed now would be run again, and not know that it is done
         files.remove_if_empty(place.work)
 
@@ -176,3 +181,73 @@ def missing_folders(place: Place) -> list[str]:
         missing.append(folder)
         folder = files.parent(folder)
     return missing
+
+
+def done_path(place: Place, home: str) -> str:
+    """Return where a finished intent is kept until its job ends, so that a rerun adds no rows twice."""
+    return files.join(place.work, f"{home}.done")
+
+
+def _load_intent(path: str) -> Intent:
+    try:
+        intent = Intent(**json.loads(files.read_bytes(path)))
+        moves = [*intent.publish.items(), *intent.publish_beside.items()]
+        for name in (intent.home, *(name for move in moves for name in move), *intent.remove, *intent.remove_beside):
+            checked_inside(name)
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
+        raise DataError(f"it is damaged: {error}", _START_OVER, path=path) from error
+    return intent
+
+
+def _finish_interrupted(place: Place) -> bool:
+    """Roll forward a commit that was interrupted, if there is one."""
+    if files.size(place.intent) is None:
+        return False
+    intent = _load_intent(place.intent)
+    if intent.manifest_is_outside and not place.outside_manifest:
+        raise StorageError("a job was stopped while publishing it", "Give that job's --manifest.", path=place.path)
+    carry_out(place if intent.manifest_is_outside else Place(place.path, place.is_file), intent)
+    files.remove_folder(place.staging(intent.home))
+    files.remove_if_empty(place.work)
+    return True
+
+
+def carry_out(place: Place, intent: Intent) -> None:
+    def publish(move: tuple[str, str]) -> None:
+        final, staged = move[0], files.join(place.work, move[1])
+        if files.size(staged) is not None:
+            files.move(staged, final)
+        elif files.size(final) is None:
+            raise StorageError("an unfinished commit has lost this shard", _START_OVER, path=final)
+
+    success = files.join(place.folder, SUCCESS)
+    if not place.is_file:
+        files.remove(success)
+    doomed = [*(files.join(place.folder, name) for name in intent.remove), *map(place.side_path, intent.remove_beside)]
+    files.in_parallel(files.remove, dict.fromkeys(doomed))
+    emptied = {name[:index] for name in intent.remove for index, character in enumerate(name) if character == "/"}
+    for folder in sorted(emptied, reverse=True):
+        files.remove_if_empty(files.join(place.folder, folder))
+    moves = [(files.join(place.folder, name), staged) for name, staged in intent.publish.items()]
+    beside = [(place.side_path(name), staged) for name, staged in intent.publish_beside.items()]
+    files.in_parallel(publish, moves if place.outside_manifest else moves + beside)
+    for final, staged in beside if place.outside_manifest else ():  # which may be in another store
+        files.put(final, files.read_bytes(files.join(place.work, staged)))
+    if intent.keeps_manifest:
+        scratch = files.parent(place.manifest) if place.outside_manifest else place.staging(intent.home)
+        files.write_bytes(place.manifest, _manifest_text(intent.manifest).encode(), staging=scratch)
+    else:
+        files.remove(place.manifest)
+    if not place.is_file:
+        files.put(success, b"")
+    if intent.fingerprint is None:
+        files.remove(place.intent)
+    else:
+        files.move(place.intent, done_path(place, intent.home))
+
+
+def _manifest_text(content: dict[str, Any]) -> str:
+    """Spell a manifest as indented JSON, with each shard on one line."""
+    head = json.dumps({key: value for key, value in content.items() if key != "shards"}, indent=1, ensure_ascii=False)
+    shards = ",\n".join(f"  {json.dumps(shard, ensure_ascii=False)}" for shard in content["shards"])
+    return f'{head[:-2]},\n "shards": [\n{shards}\n ]\n}}\n'

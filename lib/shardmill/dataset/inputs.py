@@ -7,23 +7,21 @@ from functools import cache
 
 from shardmill import formats
 from shardmill.dataset import partitions
-from shardmill.dataset.manifest import Manifest
-from shardmill.dataset.places import INTENT, MANIFEST, WORK, Place
+from shardmill.dataset.manifest import INTENT, MANIFEST, WORK, Manifest, Place
 from shardmill.errors import DataError, ShardmillError, StorageError, UsageError, did_you_mean
-from shardmill.formats import RECORDS, Format
 from shardmill.formats.base import Mark, SharedSchema, Stored
 from shardmill.formats.tfrecord.framing import is_tfrecord
 from shardmill.storage import files
-from shardmill.storage.files import File
-from shardmill.storage.listing import expand, is_hidden, natural_order
+from shardmill.storage.files import File, expand, is_hidden, natural_order
 
 # What people and tools keep beside data, and which holds no rows.
-_SIDE_FILE = re.compile(
+_NOT_DATA = re.compile(
     r"(.*\.(md|pbtxt|ya?ml|tfindex|crc)|readme(\.\w+)?|licen[sc]e(\.\w+)?|thumbs\.db|desktop\.ini|~\$.*"
     r"|dataset_info\.json|features\.json|.*_\$folder\$)",
     re.IGNORECASE,
 )
 _OUR_SHARD = re.compile(r"/part-[0-9]+-[0-9a-f]{12}\.[^/]+$")
+OnFault = Callable[[ShardmillError], None]
 _REWRITE = "Restore the dataset, or write it again."
 
 
@@ -45,7 +43,7 @@ class InputFile:
 @dataclass
 class Inputs:
     entries: list[InputFile] = field(default_factory=list)
-    skipped: list[str] = field(default_factory=list)  # side files in folders
+    skipped: list[str] = field(default_factory=list)  # files in folders that hold no rows, such as a README
 
 
 def _fail(error: ShardmillError) -> None:
@@ -56,7 +54,7 @@ def discover(
     paths: Iterable[str],
     output: str | None = None,
     manifest: str | None = None,
-    on_fault: Callable[[ShardmillError], None] = _fail,
+    on_fault: OnFault = _fail,
     *,
     checks_sizes: bool = True,
 ) -> Inputs:
@@ -122,13 +120,7 @@ def _incomplete(path: str) -> DataError:
 
 
 class _Finder:
-    def __init__(
-        self,
-        output: str | None,
-        on_fault: Callable[[ShardmillError], None],
-        outside: dict[str, str],
-        checks_sizes: bool,
-    ) -> None:
+    def __init__(self, output: str | None, on_fault: OnFault, outside: dict[str, str], checks_sizes: bool) -> None:
         self._checks_sizes = checks_sizes
         self._output, self._on_fault, self._outside = output, on_fault, outside
         self.skipped: list[str] = []
@@ -165,7 +157,7 @@ class _Finder:
         return {*(file.path for file in found), *folders}
 
     def _dataset(self, folder: str, may_be_split: bool) -> dict[str, InputFile] | None:
-        """The shards of the dataset that a folder is, or is a split or a partition of."""
+        """Return the shards of the dataset that this folder is, or belongs to as a split or a partition."""
         if (listed := self._listed(folder, False)) is not None:
             return listed
         if "=" in files.name(folder):
@@ -181,7 +173,7 @@ class _Finder:
         return listed if manifest and files.name(split) in manifest.splits else None
 
     def file(self, file: File, neighbours: Container[str] | None = None) -> InputFile:
-        """`neighbours` has the paths beside it, which saves asking after each file's own manifest."""
+        """Describe one file. `neighbours` lists its folder, which saves asking the store for its manifest."""
         place, listed = Place(file.path, is_file=True), None
         if neighbours is None or place.manifest in neighbours or place.intent in neighbours or place.work in neighbours:
             listed = self._listed(file.path, True)
@@ -190,7 +182,7 @@ class _Finder:
             return InputFile(file)
         entry = listed[file.path]
         if entry.file.size != file.size and (
-            self._checks_sizes or not (formats.by_name(file.path) or RECORDS).has_records
+            self._checks_sizes or not (formats.by_name(file.path) or formats.RECORDS).has_records
         ):
             cause = f"it has {file.size} bytes, but its manifest says {entry.file.size}"
             self._fault(DataError(cause, _REWRITE, path=file.path))
@@ -217,7 +209,7 @@ class _Finder:
             if is_hidden(files.relative(file.path, folder)):
                 continue
             entry = self.file(file, paths)
-            if entry.manifest is None and _SIDE_FILE.fullmatch(files.name(file.path)):
+            if entry.manifest is None and _NOT_DATA.fullmatch(files.name(file.path)):
                 self.skipped.append(file.path)
             elif entry.manifest is None and self._dataset(files.parent(file.path), has_ours) is not None:
                 remedy = "Move it away, or name the files to read with a glob."
@@ -227,13 +219,13 @@ class _Finder:
         return entries
 
 
-def _format(entry: InputFile) -> Format | None:
+def _format(entry: InputFile) -> formats.Format | None:
     if entry.manifest:
         return formats.FORMATS[entry.manifest.format]
     if (named := formats.by_name(entry.file.path)) or not entry.file.size:
         return named
     if is_tfrecord(entry.file):  # first, since a record's length could spell another format's magic
-        return RECORDS
+        return formats.RECORDS
     with files.open_read(entry.file.path) as stream:
         if told := formats.by_start(stream.read(16)):
             return told
@@ -244,8 +236,8 @@ def _format(entry: InputFile) -> Format | None:
     )
 
 
-def common_format(entries: list[InputFile]) -> Format:
-    first: dict[Format, str] = {}
+def common_format(entries: list[InputFile]) -> formats.Format:
+    first: dict[formats.Format, str] = {}
     for entry, format in zip(entries, files.in_parallel(_format, entries), strict=True):
         if format:
             first.setdefault(format, entry.file.path)
@@ -254,4 +246,4 @@ def common_format(entries: list[InputFile]) -> Format:
             "the input mixes formats: " + " but ".join(f"{path} is {format.name}" for format, path in first.items()),
             "Choose the files with a glob, or read them all one way with --from.",
         )
-    return next(iter(first), RECORDS)
+    return next(iter(first), formats.RECORDS)

@@ -8,19 +8,17 @@ from functools import reduce
 import crc32c
 
 from shardmill.codec.inference import RecordFacts
-from shardmill.dataset import indexes, partitions
-from shardmill.dataset.manifest import Manifest, Shard
-from shardmill.dataset.places import MANIFEST, SUCCESS, WORK, Place
+from shardmill.dataset import partitions
+from shardmill.dataset.manifest import INDEX_SUFFIX, MANIFEST, SUCCESS, WORK, Manifest, Place, Shard, index_name
 from shardmill.errors import DataError, StorageError, listing
 from shardmill.formats import RECORDS
 from shardmill.formats.base import ReadSettings, Section, batch_bytes
+from shardmill.formats.tfrecord.examples import TFRecordReader
 from shardmill.formats.tfrecord.framing import compression_of
-from shardmill.formats.tfrecord.reader import TFRecordReader
 from shardmill.options.reading import ParseOptions
 from shardmill.options.writing import ADDING_MODES, Mode
 from shardmill.storage import files
-from shardmill.storage.files import File
-from shardmill.storage.listing import is_hidden, natural_order
+from shardmill.storage.files import File, is_hidden, natural_order
 
 # Shards and markers as Shardmill, Spark, Hadoop, Beam and TFDS name them, and Hadoop's checksums of those.
 _SHARD = r"part-(?:[mr]-)?[0-9]{5,}(?:[-.][^/]*)?|[^/]*-[0-9]{5,}-of-[0-9]{5,}(?:\.[^/]*)?"
@@ -76,11 +74,11 @@ class Target:
             raise StorageError(cause, "Move them away, or choose another output.", path=path)
         if present and self.mode != "append":
             doomed = {files.identity(files.join(place.folder, name)) for name in present}
-            if any(files.identity(source) in doomed for source in inputs):
+            if any(files.identity(each) in doomed for each in inputs):
                 raise StorageError("the output holds this job's own input", "Choose another output.", path=path)
 
     def _unlisted(self, names: list[str]) -> list[str]:
-        """An adopted shard may have any name."""
+        """Keep the names that the manifest does not list, as an adopted shard may have any name."""
         try:
             manifest = stored_manifest(self.place)
         except DataError:
@@ -90,9 +88,7 @@ class Target:
 
     def base(self, present: dict[str, int], known: Manifest | None = None) -> Manifest | None:
         """The dataset that this job adds to. `known` saves adopting the same files twice."""
-        shards = {
-            name: size for name, size in present.items() if not (is_hidden(name) or name.endswith(indexes.SUFFIX))
-        }
+        shards = {name: size for name, size in present.items() if not (is_hidden(name) or name.endswith(INDEX_SUFFIX))}
         if self.mode not in ADDING_MODES or not shards:
             return None
         manifest = stored_manifest(self.place) or known or _adopted(self.place, shards)
@@ -109,7 +105,7 @@ class Target:
         """The manifest after the commit, and the files to remove."""
 
         def partition(name: str) -> str:
-            """One partition lies in every split."""
+            """Return a file's partition folder, without its split."""
             return _folder(name).partition("/")[2] if new.splits else _folder(name)
 
         written = {partition(shard.path) for shard in new.shards}
@@ -147,7 +143,7 @@ class Target:
             before_steps=base.before_steps | new.before_steps,
             spark_fields=base.spark_fields | new.spark_fields,
         )
-        gone |= set(map(indexes.name_for, gone))
+        gone |= set(map(index_name, gone))
         return manifest, [
             name for name in present if name in gone or (new.records and partition(name) in replaced - {""})
         ]

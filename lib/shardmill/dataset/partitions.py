@@ -8,7 +8,6 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill import arrays
-from shardmill.arrays import Ints
 from shardmill.arrays.plain import to_plain
 from shardmill.cells.casting import spell_cells
 from shardmill.errors import DataError, excerpt, in_column
@@ -34,7 +33,7 @@ def values_in(folders: str) -> tuple[tuple[str, str | None], ...]:
     return tuple((unquote(column), None if value == _NULL else unquote(value)) for column, _, value in pairs)
 
 
-def folders_of(keys: pa.RecordBatch) -> tuple[list[str], Ints]:
+def folders_of(keys: pa.RecordBatch) -> tuple[list[str], arrays.Ints]:
     """The distinct folders of a batch of partition columns, and which one each row belongs in."""
     folders, groups = [""], np.zeros(keys.num_rows, np.int64)
     for column, values in zip(keys.schema.names, keys.columns, strict=True):

@@ -12,11 +12,9 @@ import numpy as np
 
 from shardmill.arrays import Ints, offsets_from
 from shardmill.arrays.hashing import Hashes
-from shardmill.codec.records import Block
-from shardmill.codec.sort_keys import KeyedRecords, with_keys
-from shardmill.dataset import cutting, packing
-from shardmill.dataset.packing import Span
-from shardmill.dataset.pieces import CHECKSUM, ROWS, SIZE, Piece, StagedFile
+from shardmill.codec.records import Block, KeyedRecords, with_keys
+from shardmill.dataset import packing
+from shardmill.dataset.packing import CHECKSUM, ROWS, SIZE, Piece, Span, StagedFile
 
 BUCKET_BITS = 9
 SPILL_BYTES = 96 << 20
@@ -46,7 +44,7 @@ class SpillWriter:
         self.hold(group, with_keys(*keyed))
 
     def hold(self, group: str, block: Block) -> None:
-        """Records that have their keys, in memory of their own."""
+        """Hold records that already carry their keys. The block must own its memory."""
         self._held.setdefault(group, []).append(_located(block, self._staging))
         self._held_bytes += block.data.size + _RECORD_OVERHEAD * (block.rows + 16)
         if self._held_bytes >= SPILL_BYTES:
@@ -98,7 +96,7 @@ class Buckets:
     def loads(self, cuts: Ints) -> list[list[Load]]:
         """For the buckets between each two cuts, the loads that hold them."""
         parts = [
-            first + cutting.even_cuts(self._memory[first:stop], -(-int(self._memory[first:stop].sum()) // LOAD_BYTES))
+            first + packing.even_cuts(self._memory[first:stop], -(-int(self._memory[first:stop].sum()) // LOAD_BYTES))
             for first, stop in pairwise(cuts.tolist())
         ]
         every = iter(self.spans(np.unique(np.concatenate(parts))))
@@ -122,7 +120,7 @@ def read(spans: list[Span]) -> Iterator[Block]:
 
 
 def in_order(load: Load, block_bytes: int) -> Iterator[Block]:
-    """A load's records by their keys, whole again."""
+    """Yield a load's records sorted by their keys, with the keys taken out again."""
     located = KeyedRecords.joined([_located(block, span.path) for span in load for block in read([span])])
     yield from located.blocks(np.argsort(located.keys), block_bytes, keeps_keys=False)
 

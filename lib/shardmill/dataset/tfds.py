@@ -100,7 +100,7 @@ def _outer_shape(feature: Feature) -> Shape:
 
 
 def _connector(node: Node, key: str, shape: Shape, column: str) -> Json | None:
-    """None for a column that is null by its type, and so is in no record."""
+    """Describe a column to TFDS, or return None if its type is null, so that no record has it."""
     if node.lengths:
         remedy = f"Give its inner axes fixed sizes, or store it with `encoding: json`. {_OR_LOAD}"
         raise SchemaError("TFDS cannot read a ragged list inside a list", remedy, column=column)
@@ -122,7 +122,7 @@ def _dictionary(members: Iterable[tuple[str, Json | None]]) -> Json | None:
 
 
 def _tensor(element: pa.DataType, shape: Shape, *, is_raw: bool = False) -> Json:
-    """Never `optional`: TFDS would then give a null as the type's lowest value, where it now fails."""
+    """Describe a tensor to TFDS. It is never `optional`, or TFDS would give a null as the type's lowest value."""
     # TFDS does not read companions, so as a double a value would only look exact.
     is_kept = is_raw or pa.types.is_integer(element) or element in (pa.bool_(), pa.float16())
     stored = {Kind.INT64: "int64", Kind.FLOAT: "float32", Kind.BYTES: "string"}[kind_of(element)]

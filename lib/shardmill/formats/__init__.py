@@ -28,17 +28,15 @@ class Format(NamedTuple):
 RECORDS = Format(
     "tfrecord",
     (".tfrecord", ".tfrecords", ".record", ".tfrec", ".tfr"),
-    "tfrecord.reader:TFRecordReader",
-    "tfrecord.writer:TFRecordWriter",
+    "tfrecord.examples:TFRecordReader",
+    "tfrecord.examples:TFRecordWriter",
     has_records=True,
 )
 _TABLE = (
     RECORDS,
-    Format("csv", (".csv", ".tsv", ".tab", ".psv"), "csv.reader:CsvReader", "csv.writer:CsvWriter", is_text=True),
-    Format(
-        "parquet", (".parquet", ".parq", ".pq"), "parquet.reader:ParquetReader", "parquet.writer:ParquetWriter", b"PAR1"
-    ),
-    Format("jsonl", (".jsonl", ".ndjson", ".json"), "json.lines:JsonReader", "json.lines:JsonWriter", is_text=True),
+    Format("csv", (".csv", ".tsv", ".tab", ".psv"), "csv.reader:CsvReader", "csv.dialects:CsvWriter", is_text=True),
+    Format("parquet", (".parquet", ".parq", ".pq"), "parquet:ParquetReader", "parquet:ParquetWriter", b"PAR1"),
+    Format("jsonl", (".jsonl", ".ndjson", ".json"), "json:JsonReader", "json:JsonWriter", is_text=True),
     Format("text", (".txt", ".text"), "text:reader_for_unit", "text:TextWriter", is_text=True),
     Format("arrow", (".arrow", ".arrows", ".feather", ".ipc"), "arrow:ArrowReader", "arrow:ArrowWriter", b"ARROW1"),
     Format("orc", (".orc",), "orc:OrcReader", magic=b"ORC"),

@@ -1,6 +1,5 @@
 """Arrow IPC: the file form, which is Feather version 2, and the stream form, as in Hugging Face's caches."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import pyarrow as pa
@@ -8,26 +7,24 @@ import pyarrow.compute as pc
 
 from shardmill.errors import DataError
 from shardmill.formats.base import Section, TableFile, Writer
-from shardmill.formats.typed import TypedReader
+from shardmill.formats.typed import Parts, TypedReader
 
 
 class ArrowReader(TypedReader):
     title = "Arrow IPC"
 
-    def outline(self, source: pa.NativeFile) -> tuple[pa.Schema, int | None]:
-        if source.read_at(6, 0) != b"ARROW1":
-            source.seek(0)
-            return pa.ipc.open_stream(source).schema, None
-        file = pa.ipc.open_file(source)
+    def outline(self, handle: pa.NativeFile) -> tuple[pa.Schema, int | None]:
+        if handle.read_at(6, 0) != b"ARROW1":
+            handle.seek(0)
+            return pa.ipc.open_stream(handle).schema, None
+        file = pa.ipc.open_file(handle)
         return file.schema, file.num_record_batches
 
-    def parts(
-        self, source: pa.NativeFile, section: Section, columns: list[str]
-    ) -> Iterator[tuple[str, pa.RecordBatch]]:
+    def parts(self, handle: pa.NativeFile, section: Section, columns: list[str]) -> Parts:
         if section.stop < 0:
-            batches = pa.ipc.open_stream(source)
+            batches = pa.ipc.open_stream(handle)
         else:
-            batches = map(pa.ipc.open_file(source).get_batch, range(section.start, section.stop))
+            batches = map(pa.ipc.open_file(handle).get_batch, range(section.start, section.stop))
         return ((f"batch {number}", batch) for number, batch in enumerate(batches, section.start + 1))
 
 

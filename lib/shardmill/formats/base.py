@@ -1,4 +1,4 @@
-"""What every format's reader and writer offer to a job."""
+"""What every format's reader and writer offer to a job, and how they find the bad rows of a chunk."""
 
 import pickle
 import zlib
@@ -14,11 +14,10 @@ import pyarrow as pa
 from shardmill import arrays
 from shardmill.codec import Codec, records
 from shardmill.codec.records import Block
-from shardmill.errors import DataError, ShardmillError
+from shardmill.errors import BatchTooLongError, DataError, ShardmillError
 from shardmill.options.reading import ParseOptions
 from shardmill.schema.binding import Binding, bind
 from shardmill.schema.model import Schema
-from shardmill.schema.types import axes, plain, shaped
 from shardmill.storage.files import File
 
 
@@ -41,12 +40,11 @@ def _unpacked(packed: bytes) -> SharedSchema:
     return SharedSchema(pickle.loads(zlib.decompress(packed)))
 
 
+Wanted = Callable[[str], bool]  # whether a column needs its true type
 Advance = Callable[[int], None]  # reports progress, in the weight of sections
 
 
 class ReadSettings(NamedTuple):
-    """What a reader is made from."""
-
     options: ParseOptions
     section_bytes: int  # about how much of a file one section should hold
     most_bad_rows: int | None = None  # None where a bad row is an error
@@ -111,7 +109,7 @@ Surveying = Callable[[Section, Advance], tuple[int, Any]]
 
 
 class BadRow(NamedTuple):
-    """What stands in the place of a row that is set aside."""
+    """A row that is set aside, with the error that it caused."""
 
     error: DataError
     content: bytes | pa.RecordBatch | None  # as the input has it
@@ -175,7 +173,7 @@ class Batches(ABC):
         return False
 
     def read_blocks(self, sections: list[Section], schema: Schema) -> Iterator[Chunk]:
-        """Those records, checked but not decoded."""
+        """Read the records of sections that pass through, checked but not decoded."""
         raise NotImplementedError
 
     def tables(
@@ -208,7 +206,7 @@ class Reader(Batches):
         return [section]
 
     def line_style(self, section: Section) -> LineStyle | None:
-        """What the way back needs to give the same bytes."""
+        """Return the line ends and byte-order mark that writing the text back needs."""
         return None
 
     def glimpse(self, sections: list[Section]) -> Any:
@@ -237,15 +235,15 @@ class Reader(Batches):
         """The section's count of rows, and its facts or None."""
 
     def surveyor(self, schema: Schema | None) -> Surveying:
-        """`survey`, less any work that the schema makes needless."""
+        """Return a `survey` function that skips any work that the schema makes needless."""
         return self.survey
 
     def count(self, section: Section, advance: Advance) -> tuple[int, None]:
-        """A survey that is only for the count."""
+        """Count a section's rows without finding its types."""
         return self.survey(section, advance)[0], None
 
     @abstractmethod
-    def found(self, sections: list[Section], facts: Any, wanted: Callable[[str], bool]) -> Schema:
+    def found(self, sections: list[Section], facts: Any, wanted: Wanted) -> Schema:
         """The schema that the input gets by itself. Only wanted columns need their true types."""
 
     def resolve(self, sections: list[Section], facts: Any, schema: Schema | None) -> Binding:
@@ -261,11 +259,11 @@ class Reader(Batches):
         return bind(schema, self.renamed(found, schema), (sections[0].file.path or None) if sections else None)
 
     def renamed(self, found: Schema, schema: Schema) -> Schema:
-        """`found` with its columns spelt as the schema spells them."""
+        """Return `found` with its columns spelt as the schema spells them."""
         return found
 
     def notes(self, sections: list[Section], facts: Any) -> list[str]:
-        """What was detected, for the summary."""
+        """Return notes on what was detected, for the summary."""
         return []
 
 
@@ -328,7 +326,7 @@ def coalesced(sections: list[Section]) -> list[Section]:
 
 
 def batch_of(columns: dict[str, pa.Array], wanted: list[str], rows: int) -> pa.RecordBatch:
-    """A column that this file lacks is null."""
+    """Make a batch of the wanted columns, with nulls for any that is missing."""
     if not wanted:
         return arrays.make_batch([], pa.schema([]), rows)
     return pa.RecordBatch.from_arrays([columns[name] if name in columns else pa.nulls(rows) for name in wanted], wanted)
@@ -341,7 +339,7 @@ def with_columns(batch: pa.RecordBatch, wanted: list[str]) -> pa.RecordBatch:
 
 
 def batch_bytes(columns: int) -> int:
-    """Small enough to stay in the CPU's cache, yet large enough to hide Python's cost for each column."""
+    """Return a batch size that stays in the CPU's cache, yet hides Python's cost for each column."""
     return min(max(4 << 20, columns << 15), 64 << 20)
 
 
@@ -349,16 +347,44 @@ def rows_from(first: int, where: str = "") -> Callable[[int], str]:
     return lambda row: f"row {first + row + 1}{where}"
 
 
-def source_readings(schema: Schema) -> dict[str, tuple[pa.DataType, str | None]]:
-    """The plain type and the format in which to parse each source column of a text file."""
-    readings: dict[str, tuple[pa.DataType, str | None]] = {}
-    for name, feature in schema.features.items():
-        own = {} if feature.derive else {field.name: plain(field.type) for field in feature.columns(name)}
-        if feature.derive and feature.source is not None:
-            own = {feature.source: pa.string()}
-        for column, type_ in own.items():
-            reading = type_, feature.format
-            if readings.setdefault(column, reading) != reading:
-                # Features that differ each cast the text for themselves.
-                readings[column] = shaped(pa.string(), tuple(None for _ in axes(type_)[1])), None
-    return readings
+def converted(chunks: Iterable[Chunk], convert: Callable[[Chunk], Any], *, sifts: bool) -> Iterator[Chunk]:
+    """The chunks with their data converted, and with a BadRow for each row that cannot be, if it `sifts`."""
+    for chunk in chunks:
+        if isinstance(chunk.data, BadRow):
+            yield chunk
+            continue
+        try:
+            data = convert(chunk)
+        except DataError as error:
+            is_bad_row = sifts and error.row is not None
+            if (is_bad_row or isinstance(error, BatchTooLongError)) and chunk.rows > 1:
+                halves = chunk.part(0, chunk.rows // 2), chunk.part(chunk.rows // 2, chunk.rows)
+                yield from converted(halves, convert, sifts=sifts)
+                continue
+            if not is_bad_row:
+                with chunk.located():
+                    raise
+            data = set_aside(chunk, error)
+        yield chunk._replace(data=data)
+
+
+def set_aside(chunk: Chunk, error: DataError) -> BadRow:
+    """Turn a chunk of one row into a BadRow."""
+    error.path, error.place = chunk.path, error.place or chunk.place(0)
+    content = chunk.original(0) if chunk.original else chunk.data
+    return BadRow(error.with_traceback(None), content if isinstance(content, bytes | pa.RecordBatch) else None)
+
+
+def within_limit(chunks: Iterable[Chunk], most: int | None) -> Iterator[Chunk]:
+    """Stops a task as soon as its own bad rows are too many."""
+    count, first = 0, ""
+    for chunk in chunks:
+        if isinstance(chunk.data, BadRow):
+            count, first = count + chunk.rows, first or chunk.data.error.message()
+            if count > (most or 0):
+                raise too_many(most or 0, first)
+        yield chunk
+
+
+def too_many(most: int, first: str) -> DataError:
+    return DataError(f"more rows are bad than the {most:,} that --max-bad-rows allows. One is at {first}")

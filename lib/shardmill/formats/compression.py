@@ -1,16 +1,57 @@
-"""gzip and zlib as TFRecord uses them: one stream over the whole file.
+"""Streams of bytes: cutting them into buffers of whole rows, and gzip and zlib as one stream over a whole file.
 
-A stream is built from blocks that were deflated apart, so that blocks can move between files as they are.
+A compressed stream is built from blocks that were deflated apart, so that blocks can move between files as they are.
 """
 
 import struct
+from collections.abc import Callable, Iterator
+from typing import Protocol
 
 import pyarrow as pa
 from isal import isal_zlib
 
 from shardmill.errors import DataError
-from shardmill.formats.buffers import Stream
 from shardmill.options.writing import Compression
+
+MOST_LINE_BYTES = 1 << 30
+
+
+class Stream(Protocol):
+    def readinto(self, buffer: memoryview, /) -> int: ...
+
+
+def _fill(stream: Stream, view: memoryview) -> int:
+    used = 0
+    while used < len(view) and (count := stream.readinto(view[used:])):
+        used += count
+    return used
+
+
+def whole_rows(
+    stream: Stream, limit: int | None, size: int, cut: Callable[[pa.Buffer, bool], int], most: int = MOST_LINE_BYTES
+) -> Iterator[pa.Buffer]:
+    """Read up to `limit` bytes, about `size` at a time.
+
+    `cut(buffer, is_last)` says how many bytes to hand over. It must take something of the last buffer.
+    """
+    rest, is_last = pa.py_buffer(b""), False
+    while rest.size or not is_last:
+        if taken := cut(rest, is_last) if rest.size else 0:
+            yield rest.slice(0, taken)
+            rest = rest.slice(taken)
+            continue
+        room = min(max(size, rest.size), most - rest.size)
+        if not room:
+            cause = f"one row is over {most / 2**30:.0f} GiB, the limit"
+            raise DataError(cause, "Look for an unclosed quote, or split the row.", row=0)
+        room = room if limit is None else min(room, limit)
+        buffer = pa.allocate_buffer(rest.size + room)
+        view = memoryview(buffer)
+        view[: rest.size] = memoryview(rest)
+        count = _fill(stream, view[rest.size :])
+        limit = None if limit is None else limit - count
+        rest, is_last = buffer.slice(0, rest.size + count), count < room or limit == 0
+
 
 _LEVEL = 1
 _RAW = -15
@@ -72,8 +113,8 @@ def of_header(head: bytes) -> Compression:
 class Inflater:
     """Reads any number of joined streams, and insists that the last one ends."""
 
-    def __init__(self, source: Stream, compression: Compression) -> None:
-        self._source = source
+    def __init__(self, inner: Stream, compression: Compression) -> None:
+        self._inner = inner
         self._compression = compression
         self._stream: isal_zlib.Decompress | None = None
         self._input = b""
@@ -82,7 +123,7 @@ class Inflater:
     def readinto(self, buffer: memoryview, /) -> int:
         while True:
             if not self._input:
-                self._input = bytes(self._scratch[: self._source.readinto(memoryview(self._scratch))])
+                self._input = bytes(self._scratch[: self._inner.readinto(memoryview(self._scratch))])
             is_drained = not self._input
             if self._stream is None:
                 if is_drained:

@@ -19,22 +19,11 @@ from shardmill.cells import spelling
 from shardmill.codec import Codec
 from shardmill.codec.records import Block
 from shardmill.errors import DataError
-from shardmill.formats import without_codec
-from shardmill.formats.base import (
-    Chunk,
-    LineStyle,
-    Reader,
-    ReadSettings,
-    Section,
-    Writer,
-    batch_bytes,
-    coalesced,
-    located,
-    source_readings,
-)
-from shardmill.formats.buffers import whole_rows
-from shardmill.formats.sifting import converted, within_limit
+from shardmill.formats import base, without_codec
+from shardmill.formats.base import Chunk, LineStyle, Reader, ReadSettings, Section, Writer
+from shardmill.formats.compression import whole_rows
 from shardmill.schema.model import Schema
+from shardmill.schema.types import axes, plain, shaped
 from shardmill.storage import files
 from shardmill.storage.files import File
 
@@ -53,8 +42,6 @@ _NOT_TEXT = (
 
 
 class Lines(NamedTuple):
-    """Whole rows of a file."""
-
     data: pa.Buffer
     section_line: Callable[[], int]  # slow: it counts from the start of the file
     passed: int  # lines of the section before these
@@ -64,8 +51,6 @@ class Lines(NamedTuple):
 
 
 class RowBounds(NamedTuple):
-    """Where a row lies among some lines."""
-
     line: int
     start: int
     stop: int
@@ -105,7 +90,7 @@ class LineReader(Reader):
     @contextmanager
     def _unpacked(self, file: File) -> Iterator[pa.NativeFile]:
         codec = without_codec(file.path)[1] if file.size else None
-        with located(file.path), files.reporting(file.path, "read"), files.open_read(file.path) as raw:
+        with base.located(file.path), files.reporting(file.path, "read"), files.open_read(file.path) as raw:
             stream = pa.CompressedInputStream(raw, "gzip" if codec == "zlib" else codec) if codec else raw
             try:
                 yield stream
@@ -138,7 +123,7 @@ class LineReader(Reader):
         if start < offset:
             with self.opened(file) as stream:
                 start = stream.seek(start) if self.is_seekable(file) else 0
-                for part in whole_rows(stream, offset - start, batch_bytes(1), lambda buffer, _: int(buffer.size)):
+                for part in whole_rows(stream, offset - start, base.batch_bytes(1), lambda buffer, _: int(buffer.size)):
                     feeds += count_line_feeds(part)
                     returns += 0 if feeds else part.to_pybytes().count(b"\r")
         return known.setdefault(offset, known[start] + (feeds or returns))
@@ -161,9 +146,9 @@ class LineReader(Reader):
                 offset, stop = self.bounds(stream, section)
                 limit = stop - stream.seek(offset)
             first_line, passed = partial(self.line_at, file, offset), 0
-            with located(file.path, lambda lines: f"line {first_line() + passed + lines}"):
-                source = _WithLineFeeds(stream) if _has_cr_ends(section.detail) else stream
-                for data in whole_rows(source, limit, size, cut):
+            with base.located(file.path, lambda lines: f"line {first_line() + passed + lines}"):
+                text = _WithLineFeeds(stream) if _has_cr_ends(section.detail) else stream
+                for data in whole_rows(text, limit, size, cut):
                     skipped = len(BOM) if offset == 0 and data[:3].to_pybytes() == BOM else 0
                     weight = data.size // 4 if limit is None else data.size  # a guess, where compressed
                     yield Lines(data.slice(skipped), first_line, passed), weight
@@ -181,7 +166,7 @@ class LineReader(Reader):
         self,
         section: Section,
         parse: Callable[[Lines], Any],
-        size: int = batch_bytes(1),
+        size: int = base.batch_bytes(1),
         cut: Callable[[pa.Buffer, bool], int] | None = None,
     ) -> Iterator[Chunk]:
         """A section's rows, as `parse` gives them. Its errors count lines for their `row`."""
@@ -202,7 +187,7 @@ class LineReader(Reader):
                 rows = _LazyLines(lines, cache(partial(self.row_bounds, section, lines)))
                 yield Chunk(rows, weight, section.file.path, rows.place, rows.original)
 
-        return within_limit(converted(chunks(), convert, sifts=self.sifts), self.most_bad_rows)
+        return base.within_limit(base.converted(chunks(), convert, sifts=self.sifts), self.most_bad_rows)
 
 
 class _LazyLines:
@@ -232,7 +217,7 @@ class _LazyLines:
 def with_readings(sections: list[Section], schema: Schema) -> Iterator[tuple[Section, Readings]]:
     """Neighbouring sections joined, with each column's type and format. A file's manifest knows its formats."""
     declared = source_readings(schema)
-    for _, group in groupby(coalesced(sections), lambda section: id(section.stored and section.stored.schema)):
+    for _, group in groupby(base.coalesced(sections), lambda section: id(section.stored and section.stored.schema)):
         own, readings = list(group), dict(declared)
         if stored := own[0].stored:
             for column, (_, name) in stored.schema.givers().items():
@@ -246,7 +231,7 @@ def _has_cr_ends(detail: object) -> bool:
 
 
 class _WithLineFeeds:
-    """A stream with LF for each CR."""
+    """Passes a stream on with each CR replaced by LF."""
 
     def __init__(self, stream: pa.NativeFile) -> None:
         self._stream = stream
@@ -303,3 +288,18 @@ class LineWriter(Writer, ABC):
         columns = dict(zip(batch.schema.names, map(to_plain, batch.columns), strict=True))
         ended = spelling.joined(self.lines(columns, batch.num_rows), self.newline)
         yield Block(arrays.content(ended), batch.num_rows)
+
+
+def source_readings(schema: Schema) -> Readings:
+    """The plain type and the format in which to parse each source column of a text file."""
+    readings: Readings = {}
+    for name, feature in schema.features.items():
+        own = {} if feature.derive else {field.name: plain(field.type) for field in feature.columns(name)}
+        if feature.derive and feature.source is not None:
+            own = {feature.source: pa.string()}
+        for column, type_ in own.items():
+            reading = type_, feature.format
+            if readings.setdefault(column, reading) != reading:
+                # Features that differ each cast the text for themselves.
+                readings[column] = shaped(pa.string(), tuple(None for _ in axes(type_)[1])), None
+    return readings

@@ -14,8 +14,9 @@ from shardmill.cells import spelling
 from shardmill.cells.casting import cast
 from shardmill.codec import Codec
 from shardmill.errors import SchemaError, in_column, listing
-from shardmill.formats.base import Advance, Chunk, LineStyle, ReadSettings, Section, batch_of, coalesced, counted
-from shardmill.formats.buffers import MOST_LINE_BYTES
+from shardmill.formats import base
+from shardmill.formats.base import Advance, Chunk, LineStyle, ReadSettings, Section, Wanted
+from shardmill.formats.compression import MOST_LINE_BYTES
 from shardmill.formats.lines import BOM, LineReader, Lines, LineWriter, RowBounds, line_start
 from shardmill.schema.model import Schema
 from shardmill.storage.files import File
@@ -58,7 +59,7 @@ class TextReader(LineReader):
         return False
 
     def survey(self, section: Section, advance: Advance) -> tuple[int, Any]:
-        return counted(self._texts(section, lambda texts: texts), advance)
+        return base.counted(self._texts(section, lambda texts: texts), advance)
 
     def _texts(self, section: Section, make: Callable[[pa.Array], Any]) -> Iterator[Chunk]:
         return self.parsed(section, lambda lines: make(self.units(lines.data)))
@@ -66,7 +67,7 @@ class TextReader(LineReader):
     def units(self, data: pa.Buffer) -> pa.Array:
         return split_lines(data)
 
-    def found(self, sections: list[Section], facts: Any, wanted: Callable[[str], bool]) -> Schema:
+    def found(self, sections: list[Section], facts: Any, wanted: Wanted) -> Schema:
         return Schema.of({self.options.text_field: {"type": "string", "required": True}})
 
     def renamed(self, found: Schema, schema: Schema) -> Schema:
@@ -80,8 +81,8 @@ class TextReader(LineReader):
     def read(self, sections: list[Section], schema: Schema) -> Iterator[Chunk]:
         column, wanted = self._column(schema), list(schema.sources())
 
-        for section in coalesced(sections):
-            yield from self._texts(section, lambda texts: batch_of({column: texts}, wanted, len(texts)))
+        for section in base.coalesced(sections):
+            yield from self._texts(section, lambda texts: base.batch_of({column: texts}, wanted, len(texts)))
 
 
 class TextWriter(LineWriter):

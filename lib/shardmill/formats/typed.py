@@ -14,24 +14,15 @@ import pyarrow as pa
 from shardmill.arrays.plain import to_plain
 from shardmill.cells.spelling import to_text
 from shardmill.errors import DataError
-from shardmill.formats.base import (
-    Advance,
-    Chunk,
-    Reader,
-    Section,
-    batch_bytes,
-    coalesced,
-    located,
-    rows_from,
-    with_columns,
-)
+from shardmill.formats import base
+from shardmill.formats.base import Advance, Chunk, Reader, Section, Wanted
 from shardmill.schema import types
 from shardmill.schema.binding import needs_types
 from shardmill.schema.merging import merge_fields
 from shardmill.schema.model import Schema
 from shardmill.storage import files
-from shardmill.storage.files import File
 
+Parts = Iterator[tuple[str, pa.RecordBatch]]
 _MOST_UNORDERED = 1024
 
 
@@ -85,7 +76,7 @@ class Categories:
 
 def slices(table: pa.Table | pa.RecordBatch) -> Iterator[pa.RecordBatch]:
     """Batches of a useful size, however the table is chunked."""
-    target = batch_bytes(table.num_columns)
+    target = base.batch_bytes(table.num_columns)
     is_small = table.get_total_buffer_size() <= target  # which is far quicker to ask than its exact size
     step = max(1, table.num_rows if is_small else target * table.num_rows // max(size_of(table), 1))
     for start in range(0, table.num_rows, step):
@@ -104,17 +95,31 @@ def size_of(table: pa.Table) -> int:
         return int(table.get_total_buffer_size())
 
 
-def merged_columns(sections: list[Section], columns_of: Callable[[Any], Iterable[pa.Field]]) -> Schema:
-    """The schema that holds all the files' columns. `columns_of` gives a file's from its sections' detail."""
-    first_paths: dict[int, tuple[str, Any]] = {}
+def merged_columns(sections: list[Section], columns_of: Callable[[Any], Iterable[pa.Field]], wanted: Wanted) -> Schema:
+    """Merge all the files' columns, which `columns_of` finds in a section's detail. Unwanted ones are typed null."""
+    tables: dict[int, tuple[str, list[pa.Field]]] = {}
     for section in sections:
-        first_paths.setdefault(id(section.detail), (section.file.path, section.detail))
-    return Schema.from_arrow(pa.schema(merge_fields((path, columns_of(own)) for path, own in first_paths.values())))
+        if id(section.detail) not in tables:
+            own = [each if wanted(each.name) else pa.field(each.name, pa.null()) for each in columns_of(section.detail)]
+            tables[id(section.detail)] = section.file.path, own
+    return Schema.from_arrow(pa.schema(merge_fields(tables.values())))
 
 
 @lru_cache(maxsize=16)
 def _shared(columns: bytes) -> pa.Schema:
     return pa.ipc.read_schema(pa.py_buffer(columns))
+
+
+@contextmanager
+def opened(file: files.File, title: str) -> Iterator[pa.NativeFile]:
+    """Open a file, and report Arrow's complaints about it as damage. `title` names its format."""
+    with base.located(file.path), files.reporting(file.path, "read"), files.open_read(file.path) as handle:
+        try:
+            yield handle
+        except (pa.ArrowException, OSError) as error:
+            if getattr(error, "errno", None):
+                raise
+            raise DataError(f"it is not readable {title}: {error}", "Restore it from its source.") from error
 
 
 class TypedReader(Reader):
@@ -123,28 +128,16 @@ class TypedReader(Reader):
     title: str  # the format's name in messages
 
     @abstractmethod
-    def outline(self, source: pa.NativeFile) -> tuple[pa.Schema, int | None]:
+    def outline(self, handle: pa.NativeFile) -> tuple[pa.Schema, int | None]:
         """The file's columns and its count of parts, which is None if it can only be read from the start."""
 
     @abstractmethod
-    def parts(
-        self, source: pa.NativeFile, section: Section, columns: list[str]
-    ) -> Iterator[tuple[str, pa.RecordBatch]]:
+    def parts(self, handle: pa.NativeFile, section: Section, columns: list[str]) -> Parts:
         """The section's parts, with at least these columns. Each comes with its name, such as "stripe 3"."""
 
-    @contextmanager
-    def _opened(self, file: File) -> Iterator[pa.NativeFile]:
-        with located(file.path), files.reporting(file.path, "read"), files.open_read(file.path) as source:
-            try:
-                yield source
-            except (pa.ArrowException, OSError) as error:
-                if getattr(error, "errno", None):
-                    raise
-                raise DataError(f"it is not readable {self.title}: {error}", "Restore it from its source.") from error
-
-    def sections(self, file: File) -> list[Section]:
-        with self._opened(file) as source:
-            columns, count = self.outline(source)
+    def sections(self, file: files.File) -> list[Section]:
+        with opened(file, self.title) as handle:
+            columns, count = self.outline(handle)
             Schema.refuse_repeats(columns.names)
         columns = _shared(columns.remove_metadata().serialize().to_pybytes())  # so it is pickled and merged once
         if not count:
@@ -154,13 +147,13 @@ class TypedReader(Reader):
 
     def _chunks(self, section: Section, wanted: list[str]) -> Iterator[Chunk]:
         left, present = section.weight, set(section.detail.names)
-        with self._opened(section.file) as source:
-            for name, part in self.parts(source, section, [column for column in wanted if column in present]):
-                part, first = with_columns(part, wanted), 0
+        with opened(section.file, self.title) as handle:
+            for name, part in self.parts(handle, section, [column for column in wanted if column in present]):
+                part, first = base.with_columns(part, wanted), 0
                 part.validate(full=True)  # the kernels trust a batch's offsets and indices
                 for batch in slices(part):
                     weight = min(left, part.get_total_buffer_size() * batch.num_rows // part.num_rows)
-                    yield Chunk(batch, weight, section.file.path, rows_from(first, f" of {name}"))
+                    yield Chunk(batch, weight, section.file.path, base.rows_from(first, f" of {name}"))
                     first, left = first + batch.num_rows, left - weight
 
     def needs_survey(self, sections: list[Section], schema: Schema | None) -> bool:
@@ -175,12 +168,10 @@ class TypedReader(Reader):
         advance(section.weight)
         return rows, categories
 
-    def found(self, sections: list[Section], facts: Any, wanted: Callable[[str], bool]) -> Schema:
-        schema = merged_columns(
-            sections, lambda own: [f if wanted(f.name) else pa.field(f.name, pa.null()) for f in own]
-        )
+    def found(self, sections: list[Section], facts: Any, wanted: Wanted) -> Schema:
+        schema = merged_columns(sections, list, wanted)
         return facts.applied(schema) if facts else schema
 
     def read(self, sections: list[Section], schema: Schema) -> Iterator[Chunk]:
-        for section in coalesced(sections):
+        for section in base.coalesced(sections):
             yield from self._chunks(section, list(schema.sources()))

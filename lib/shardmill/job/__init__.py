@@ -11,4 +11,4 @@ class Progress:
         """`total` is None where the engine cannot report from inside a stage."""
 
     def advance(self, amount: int) -> None:
-        """Workers call this, from their own threads."""
+        """Report finished work. Workers call this from their own threads."""

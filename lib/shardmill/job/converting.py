@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,10 +14,8 @@ from shardmill.codec.records import Block
 from shardmill.dataset import partitions
 from shardmill.dataset.manifest import Manifest
 from shardmill.dataset.shuffling import Keyed
-from shardmill.dataset.writers import Mixed
 from shardmill.formats import FORMATS, Format
-from shardmill.formats.base import BadRow, Batches, Chunk, LineStyle, Section, Writer
-from shardmill.formats.sifting import converted
+from shardmill.formats.base import BadRow, Batches, Chunk, LineStyle, Section, Writer, converted
 from shardmill.job.resume import Receipt, Receipts
 from shardmill.options.writing import Compression, SizeRange
 from shardmill.schema.model import Schema
@@ -28,6 +26,14 @@ Outputs = Iterable[tuple[str, Any]]  # blocks, batches or bad rows, each after i
 
 _BLOCK_BYTES = 1_000_000
 _COMPANION_SAMPLE_ROWS = 512
+
+
+class Mixed(NamedTuple):
+    """Records of several groups, in memory of their own."""
+
+    block: Block
+    names: list[str]
+    groups: Ints  # an index into the names for each record
 
 
 @dataclass(kw_only=True)
@@ -85,8 +91,6 @@ class Writing:
 
 
 class Converter:
-    """Converts one task's chunks, in order."""
-
     def __init__(self, writing: Writing, first_row: int) -> None:
         self._writing, self._chain = writing, writing.chain
         self._row = first_row
@@ -102,9 +106,7 @@ class Converter:
             return reader.read_blocks(sections, self._writing.output.schema)
         if self._writing.format.has_records and all(step.only_routes for step in self._chain.steps):
             reader = reader.with_dictionaries(self._writing.codec.dictionary_columns)
-        return (
-            part for chunk in reader.read(sections, self._writing.source_schema) for part in self._chain.slices(chunk)
-        )
+        return self._chain.slices(reader.read(sections, self._writing.source_schema))
 
     def _sifted(self, chunk: Chunk, convert: Callable[[Chunk], Any]) -> Iterator[Chunk]:
         """Number the chunk's rows and convert them. A bad row keeps its number, since the survey has counted it."""
@@ -156,9 +158,7 @@ class Converter:
     def _tables(self, folder: str, rows: Rows, chunk: Chunk) -> Outputs:
         writing = self._writing
         with traced(rows, chunk):
-            table = (
-                self._writing.codec.conform(rows.batch) if writing.reader.derives or self._chain.steps else rows.batch
-            )
+            table = writing.codec.conform(rows.batch) if writing.reader.derives or self._chain.steps else rows.batch
             parts = writing.writer.blocks(table, writing.block_bytes) if writing.format.has_blocks else [table]
             return [(folder, each) for each in parts]
 
@@ -166,9 +166,8 @@ class Converter:
         writing, batch = self._writing, rows.batch
         if not len(rows):
             return ()
-        folders, groups = _folders(rows.split_names), rows.splits
         partitioned = partitions.folders_of(keys.conform(batch)) if (keys := writing.partition_codec) else None
-        is_regrouped = len(folders) > 1 or writing.shuffle_seed is not None
+        is_regrouped = len(rows.split_names) > 1 or writing.shuffle_seed is not None
         size = _BLOCK_BYTES if is_regrouped else writing.block_bytes
         if writing.copies_records:
             blocks: Iterable[Block] = records.smaller_blocks(batch, size)
@@ -181,20 +180,13 @@ class Converter:
                 blocks = writing.writer.blocks(batch, size)
             if self.companion_share is None:
                 self.companion_share = self._writing.codec.companion_share(batch.slice(0, _COMPANION_SAMPLE_ROWS))
-        return self._routed(blocks, rows.numbers, folders, groups, partitioned)
+        return self._routed(blocks, rows, partitioned)
 
-    def _routed(
-        self,
-        blocks: Iterable[Block],
-        numbers: Ints,
-        folders: list[str],
-        splits: Ints | None,
-        partitioned: tuple[list[str], Ints] | None,
-    ) -> Iterator[tuple[str, Any]]:
-        seed, stop = self._writing.shuffle_seed, 0
-        keys = None if seed is None else hashing.of_numbers(numbers, f"shuffle {seed}")
+    def _routed(self, blocks: Iterable[Block], rows: Rows, partitioned: tuple[list[str], Ints] | None) -> Outputs:
+        seed, splits, stop = self._writing.shuffle_seed, rows.splits, 0
+        keys = None if seed is None else hashing.of_numbers(rows.numbers, f"shuffle {seed}")
         names, which = partitioned or ([""], None)
-        folders = [split + name for split in folders for name in names]
+        folders = [split + name for split in _folders(rows.split_names) for name in names]
         for block in blocks:
             start, stop = stop, stop + block.rows
             groups = None if splits is None else splits[start:stop]

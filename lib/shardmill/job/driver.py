@@ -9,26 +9,13 @@ from shardmill.dataset.manifest import Manifest
 from shardmill.job.plan import Job, Outcome, Run, plan
 from shardmill.job.source import Source
 from shardmill.job.spec import JobSpec
-from shardmill.job.stages import (
-    Runner,
-    S,
-    Stage,
-    Work,
-    commit,
-    index,
-    pack,
-    prepare,
-    scan,
-    shuffle,
-    survey,
-    tally,
-    write,
-)
+from shardmill.job.stages import S, Stage, Work, commit, index, pack, prepare, scan, shuffle, survey, tally, write
 from shardmill.options.commands import EngineOptions
 from shardmill.schema.model import Schema
 from shardmill.steps import chain
 
 Stages = Sequence[Stage[Any, Any, Any]]
+Runner = Callable[[str, Work[Any, Any]], list[Any]]  # an engine: runs a named stage's tasks, and keeps their order
 Answer = TypeVar("Answer")
 
 SETTLING: Stages = (scan.STAGE, survey.STAGE)
@@ -65,7 +52,6 @@ def _outcome(content: Any) -> Outcome:
 
 
 def begin(stage: Stage[S, Any, Any], state: S) -> Work[Any, Any] | None:
-    """The stage's work, or None where it has no tasks."""
     work = stage.work(state) if stage.work and not state.has_ended else None
     return work if work and work.tasks and not state.has_ended else None
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from shardmill.job import Progress, driver
 from shardmill.job.source import Source
-from shardmill.job.stages import Runner, Work
+from shardmill.job.stages import Work
 from shardmill.options.commands import cores
 from shardmill.schema.model import Schema
 
@@ -20,8 +20,8 @@ def settle(source: Source, progress: Progress | None = None) -> Schema:
     return driver.settle(source, in_threads(source.spec.workers, progress))
 
 
-def in_threads(workers: int | None, progress: Progress | None = None) -> Runner:
-    """The first failure in task order is raised, and stops the tasks after it at their next batch."""
+def in_threads(workers: int | None, progress: Progress | None = None) -> driver.Runner:
+    """Return a runner that uses threads. The first failure in task order is raised, and stops the later tasks."""
     shown = progress or Progress()
 
     def run_tasks(stage: str, work: Work[Any, Any]) -> list[Any]:

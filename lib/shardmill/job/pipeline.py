@@ -47,7 +47,7 @@ def load_jobs(path: str, chosen: list[str], settings: Mapping[str, str]) -> dict
 
 
 def _filled_in(value: Any, location: Location, variables: Mapping[str, str | None], document: Document) -> Any:
-    """Variables are put into parsed values, so that a value can never become YAML."""
+    """Replace the variables in a parsed value, so that their values can never become YAML."""
 
     def replace(match: re.Match[str]) -> str:
         if match[1] is None:
@@ -82,7 +82,7 @@ def _resolved(document: Document, name: str) -> JobSpec:
 
 
 def _check_order(specs: dict[str, JobSpec], document: Document) -> None:
-    """A job that came before the one that feeds it would read stale data."""
+    """Refuse a job that runs before the one that feeds it, as it would read stale data."""
     names = list(specs)
     for index, name in enumerate(names):
         for later in names[index + 1 :]:

@@ -9,11 +9,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from shardmill.dataset import commit, modes
-from shardmill.dataset.manifest import Manifest
-from shardmill.dataset.modes import Target
-from shardmill.dataset.packing import ShardPlan
-from shardmill.dataset.pieces import Piece
-from shardmill.dataset.places import Place
+from shardmill.dataset.manifest import Manifest, Place
+from shardmill.dataset.packing import Piece, ShardPlan
 from shardmill.errors import SchemaError, ShardmillError, StorageError, did_you_mean, in_python
 from shardmill.job import resume
 from shardmill.job.converting import Writing
@@ -21,7 +18,7 @@ from shardmill.job.source import SECTION_BYTES, Source, open_source, resolved
 from shardmill.job.spec import JobSpec
 from shardmill.options.writing import Compression
 from shardmill.schema import types
-from shardmill.schema.appending import appended, for_text
+from shardmill.schema.merging import appended, for_text
 from shardmill.schema.model import Feature, Schema
 from shardmill.steps import chain
 from shardmill.storage import files
@@ -50,8 +47,8 @@ class Run:
         return Place(self.spec.output, self.spec.is_single_file, self.spec.manifest)
 
     @property
-    def target(self) -> Target:
-        return Target(self.place, self.spec.mode, self.spec.drop_other_partitions)
+    def target(self) -> modes.Target:
+        return modes.Target(self.place, self.spec.mode, self.spec.drop_other_partitions)
 
     @property
     def home(self) -> str:
@@ -116,16 +113,7 @@ class Destination:
         if base and spec.mode == "append" and spec.run_id in base.run_ids:
             return cls(run, {}, outcome=Outcome(base, [f"The run {spec.run_id!r} is already in the dataset."]))
         if base:
-            asked = {
-                "format": spec.output_format.name,
-                "compression": spec.compression,
-                "partition_by": spec.partition_by or None,
-            }
-            for option, value in asked.items():
-                if value is not None and value != getattr(base, option):
-                    cause = f"the dataset's {option} is {getattr(base, option) or 'not set'}, and this job's is {value}"
-                    raise StorageError(cause, "Make them agree, or write a new dataset.", path=spec.output)
-            _check_lasting(base.options, spec)
+            _check_agreement(base, spec)
         return cls(run, present, base)
 
     @property
@@ -139,15 +127,13 @@ class Destination:
     @property
     def first_shard(self) -> int:
         """New shards are numbered after the old, so that name order stays the order of writing."""
-        numbers = (
-            re.match(r"part-(?:[mr]-)?([0-9]+)", files.name(shard.path))
-            for shard in (self.base.shards if self.base else ())
-        )
+        shards = self.base.shards if self.base else ()
+        numbers = (re.match(r"part-(?:[mr]-)?([0-9]+)", files.name(shard.path)) for shard in shards)
         return max((int(number[1]) + 1 for number in numbers if number), default=0)
 
-    def schemas(self, source: Schema, *, keeps_partitions: bool) -> tuple[Schema, dict[str, Feature | None]]:
+    def schemas(self, rows: Schema, *, keeps_partitions: bool) -> tuple[Schema, dict[str, Feature | None]]:
         """The records' schema, and the partition columns that they leave out."""
-        givers = source.givers()
+        givers = rows.givers()
         for column in self.partition_by:
             if column not in givers:
                 raise SchemaError(
@@ -160,22 +146,27 @@ class Destination:
             column: Feature(type=types.spell(givers[column][0].type)) for column in outside
         }
         names = {givers[column][1] for column in outside}
-        schema = Schema.of(
-            {name: each for name, each in source.features.items() if name not in names}, record=source.record
-        )
+        kept = {name: each for name, each in rows.features.items() if name not in names}
+        schema = Schema.of(kept, record=rows.record)
         return appended(self.base.schema, schema, self.run.spec.output) if self.base else schema, left_out
 
 
-def _check_lasting(stored: dict[str, str], spec: JobSpec) -> None:
-    if "tfds" in stored:
-        raise StorageError(
-            "TFDS's metadata describes one run's shards", "Write the whole dataset again.", path=spec.output
-        )
-    for option in stored.keys() | spec.lasting.keys():
-        if (was := stored.get(option)) != (now := spec.lasting.get(option)):
+def _check_agreement(base: Manifest, spec: JobSpec) -> None:
+    """Refuse to add to a dataset that was written with other options."""
+    remedy = "Make them agree, or write a new dataset."
+    asked = {"format": spec.output_format.name, "compression": spec.compression, "partition_by": spec.partition_by}
+    for option, value in asked.items():
+        if value and value != getattr(base, option):
+            cause = f"the dataset's {option} is {getattr(base, option) or 'not set'}, and this job's is {value}"
+            raise StorageError(cause, remedy, path=spec.output)
+    if "tfds" in base.options:
+        cause = "TFDS's metadata describes one run's shards"
+        raise StorageError(cause, "Write the whole dataset again.", path=spec.output)
+    for option in base.options.keys() | spec.lasting.keys():
+        if (was := base.options.get(option)) != (now := spec.lasting.get(option)):
             flag = option.replace("_", "-")
             cause = f"the dataset's --{flag} is {was or 'not set'}, and this job's is {now or 'not set'}"
-            raise StorageError(cause, "Make them agree, or write a new dataset.", path=spec.output)
+            raise StorageError(cause, remedy, path=spec.output)
 
 
 @dataclass
@@ -225,7 +216,7 @@ def start(destination: Destination, source: Source | None) -> Job:
 
 @contextmanager
 def tidied(run: Run) -> Iterator[Run]:
-    """A run leaves nothing behind but what it commits or, if it was cut short, what the next can resume from."""
+    """Clean up after a run, leaving only what it committed or what the next run can resume from."""
     new_folders = commit.missing_folders(run.place)
     try:
         yield run

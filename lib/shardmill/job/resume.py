@@ -14,13 +14,12 @@ import numpy as np
 
 from shardmill.dataset.inputs import discover
 from shardmill.dataset.manifest import FORMAT_VERSION, checked_inside
-from shardmill.dataset.pieces import Piece
+from shardmill.dataset.packing import Piece
 from shardmill.errors import DataError, SchemaError, ShardmillError, StorageError, StorageFailedError, UsageError
 from shardmill.formats.base import Mark
 from shardmill.job.spec import JobSpec
 from shardmill.schema.model import Schema
 from shardmill.storage import files
-from shardmill.storage.files import File
 
 # These change no byte of the output.
 _INCIDENTAL = {"workers", "engine", "engine_args", "temp_dir", "min_rows", "drop_other_partitions"}
@@ -38,13 +37,9 @@ class Receipt(NamedTuple):
 
 def digest(*parts: Any) -> str:
     def plain(value: Any) -> Any:
-        return (
-            value.to_dict()
-            if isinstance(value, Schema)
-            else value.tolist()
-            if isinstance(value, np.ndarray)
-            else repr(value)
-        )
+        if isinstance(value, Schema):
+            return value.to_dict()
+        return value.tolist() if isinstance(value, np.ndarray) else repr(value)
 
     return hashlib.sha256(json.dumps(parts, default=plain).encode()).hexdigest()[:24]
 
@@ -54,20 +49,19 @@ def job_key(spec: JobSpec) -> str:
     return digest(FORMAT_VERSION, options)
 
 
-def fingerprint(inputs: Iterable[File]) -> str:
+def fingerprint(inputs: Iterable[files.File]) -> str:
     return digest(sorted({file for file in inputs if file.size}))
 
 
 def inputs_now(spec: JobSpec) -> str:
     found = discover(spec.input, spec.output, spec.input_manifest, checks_sizes=False)
-    return fingerprint(source.file for source in found.entries)
+    return fingerprint(entry.file for entry in found.entries)
 
 
 def is_passing(error: BaseException) -> bool:
     """Whether the same command could succeed: the fault is not in the data, the options or the output."""
-    return isinstance(error, StorageFailedError) or not isinstance(
-        error, UsageError | SchemaError | DataError | StorageError
-    )
+    lasting = UsageError, SchemaError, DataError, StorageError
+    return isinstance(error, StorageFailedError) or not isinstance(error, lasting)
 
 
 def may_have_receipts(folder: str) -> bool:
@@ -79,14 +73,14 @@ def may_have_receipts(folder: str) -> bool:
 
 @dataclass(frozen=True)
 class Receipts:
-    """They are JSON, since no stored file is ever unpickled."""
+    """Saves and loads a job's receipts. They are JSON, since no stored file is ever unpickled."""
 
     folder: str
     basis: str  # a digest of what all the tasks share
     are_there: bool
 
     def recalled(self, task: Any, work: Callable[[], Receipt]) -> Receipt:
-        """`task` describes the work, in what JSON can hold."""
+        """Return the saved receipt for `task`, a description that JSON can hold, or do the work and save one."""
         path = files.join(self.folder, digest(self.basis, task) + _SUFFIX)
         if self.are_there and files.size(path) is not None and (receipt := self._loaded(files.read_bytes(path))):
             return receipt
@@ -112,7 +106,7 @@ class Receipts:
         )
 
     def _loaded(self, content: bytes) -> Receipt | None:
-        """None where it was cut short, or its files are gone."""
+        """Parse a saved receipt, or return None if it was cut short or its files are gone."""
         try:
             saved = Receipt(**json.loads(content))
             pieces = [self._loaded_piece(each) for each in saved.pieces]  # type: ignore[arg-type]

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple, TypeVar, cast
 import numpy as np
 import pyarrow as pa
 
-from shardmill.dataset import cutting
+from shardmill.dataset import packing
 from shardmill.dataset.inputs import InputFile, common_format, discover, of_split
 from shardmill.dataset.manifest import Manifest
-from shardmill.errors import DataError, ShardmillError, StorageFailedError, UsageError, listing
+from shardmill.errors import ShardmillError, StorageFailedError, UsageError, listing
 from shardmill.formats import FORMATS, IN_MEMORY, Format, folder_columns
 from shardmill.formats.base import Batches, LineStyle, Reader, ReadSettings, Section
 from shardmill.options.reading import ParseOptions, ReadOptions
-from shardmill.schema.binding import with_float32
+from shardmill.schema.binding import no_columns, with_float32
 from shardmill.schema.merging import merge_schemas
 from shardmill.schema.model import Feature, Schema
 from shardmill.storage import files
@@ -61,7 +61,6 @@ class Source:
 
     @property
     def settled(self) -> Schema:
-        """The schema, once the survey has settled it."""
         return cast(Schema, self.schema)
 
     @property
@@ -118,7 +117,7 @@ def in_groups(items: list[T], sizes: list[int]) -> list[list[T]]:
         return []
     total = sum(sizes)
     count = min(max(total // _TASK_BYTES, _FEWEST_TASKS), len(items), 1 + total // _SMALLEST_TASK_BYTES)
-    return [items[first:stop] for first, stop in pairwise(cutting.even_cuts(np.array(sizes) + 1, count).tolist())]
+    return [items[first:stop] for first, stop in pairwise(packing.even_cuts(np.array(sizes) + 1, count).tolist())]
 
 
 def resolved(spec: R) -> R:
@@ -175,9 +174,7 @@ def open_source(spec: ReadOptions, output: str | None = None, section_bytes: int
         schema = merge_schemas([(path, manifest.schema) for path, manifest in listed])
         schema = schema.as_record(spec.record_type or schema.record)
     if not sections and schema is None:
-        raise DataError(
-            "it is empty, so it has no columns", "Check the path, or give a schema.", path=entries[0].file.path
-        )
+        raise no_columns(entries[0].file.path)
     source = Source(spec, reader, sections, schema, format, [], inputs.entries, [manifest for _, manifest in listed])
     if inputs.skipped:
         source.notes.append(f"Skipped files that hold no rows: {listing(map(files.name, inputs.skipped), 4)}.")
@@ -190,6 +187,10 @@ def open_source(spec: ReadOptions, output: str | None = None, section_bytes: int
 class ReadTask(NamedTuple):
     sections: list[Section]
     first_row: int
+
+    @property
+    def weight(self) -> int:
+        return weight_of(self.sections)
 
 
 class Tables(NamedTuple):

@@ -10,20 +10,21 @@ from itertools import chain, repeat
 from math import inf
 from typing import Any, Protocol
 
+import numpy as np
 import pyarrow as pa
 
+from shardmill.arrays import Ints
 from shardmill.arrays.plain import to_plain
-from shardmill.cells.json_writing import json_objects, to_json
+from shardmill.cells.json_values import json_objects, to_json
+from shardmill.codec import records
 from shardmill.codec.records import Block
-from shardmill.dataset.pieces import Piece, PieceFile, StagedFile, stored_form
+from shardmill.dataset.packing import Piece, PieceFile, Span, StagedFile, read_spans, stored_form
 from shardmill.dataset.shuffling import SpillWriter
-from shardmill.dataset.writers import GroupWriter, PieceWriter
 from shardmill.errors import DataError
-from shardmill.formats.base import BadRow, Chunk
-from shardmill.formats.sifting import too_many
-from shardmill.job.converting import Converter, Outputs, Writing
+from shardmill.formats.base import BadRow, Chunk, too_many
+from shardmill.job.converting import Converter, Mixed, Outputs, Writing
 from shardmill.job.resume import Receipt
-from shardmill.options.writing import SizeRange
+from shardmill.options.writing import Compression, SizeRange
 from shardmill.steps.splitting import refuse_too_many
 
 _ROOMY_PIECES = 8
@@ -36,8 +37,6 @@ class Sink(Protocol):
 
 
 class TaskWriter:
-    """Takes a task's chunks one by one, and stages them."""
-
     def __init__(self, writing: Writing, first_row: int = 0, expected_bytes: int | None = None) -> None:
         self.converter = Converter(writing, first_row)
         self._quarantine = Quarantine(writing.staging, writing.most_bad_rows or 0)
@@ -49,7 +48,7 @@ class TaskWriter:
         elif writing.output.partition_by:
             self._sink = GroupWriter(writing.staging, writing.compression, writing.block_bytes)
         else:
-            self._sink = _BySplit(partial(piece_writer, writing, expected_bytes))
+            self._sink = _BySplit(partial(PieceWriter, writing, expected_bytes))
 
     def add(self, chunk: Chunk) -> None:
         self._stage(self.converter.outputs(chunk))
@@ -68,19 +67,6 @@ class TaskWriter:
         return Receipt(self._sink.close(), share, quarantine.close(), quarantine.first, dict(converter.counts))
 
 
-def piece_writer(writing: Writing, expected_bytes: int | None) -> PieceWriter:
-    limits = _piece_limits(writing.sizes, expected_bytes)
-    return PieceWriter(
-        writing.staging,
-        writing.compression,
-        writing.writer.header,
-        writing.block_bytes,
-        writing.sizes or (0, inf),
-        limits,
-        are_records=writing.format.has_records,
-    )
-
-
 def _piece_limits(sizes: SizeRange | None, expected: int | None) -> Iterator[float]:
     """The size at which to end each piece, chosen so that each is already a shard. The last may run on."""
     if sizes is None:
@@ -93,7 +79,7 @@ def _piece_limits(sizes: SizeRange | None, expected: int | None) -> Iterator[flo
 
 
 class _BySplit:
-    """Each split has files of its own, so that the largest is written only once."""
+    """Sends each split to a sink of its own, so that the largest is written only once."""
 
     def __init__(self, open_sink: Callable[[], Sink]) -> None:
         self._open = open_sink
@@ -164,3 +150,124 @@ def _content(content: bytes | pa.RecordBatch | None) -> str:
     with pa.ipc.new_stream(stream, content.schema) as writer:
         writer.write_batch(content)
     return f', "arrow": "{base64.b64encode(stream.getvalue()).decode()}"'
+
+
+_HELD_BYTES = 128 << 20
+_BLOCK_OVERHEAD = 65_536  # the least that an encoding allocates
+_RECORD_OVERHEAD = 48  # what sorting one takes
+
+
+class _Joiner:
+    """Passes on small neighbours as one block, so that tiny inputs compress well and keep the index short."""
+
+    def __init__(self, size: int, emit: Callable[[Block], None]) -> None:
+        self._size, self._emit = size, emit
+        self._held, self._rows = bytearray(), 0
+
+    def add(self, block: Block) -> None:
+        is_large = 8 * block.data.size > self._size
+        if is_large or len(self._held) + block.data.size > self._size:
+            self.flush()
+        if is_large:
+            self._emit(block)
+        else:
+            self._held += memoryview(block.data)
+            self._rows += block.rows
+
+    def flush(self) -> None:
+        if self._held:
+            self._emit(Block(pa.py_buffer(self._held), self._rows))
+            self._held, self._rows = bytearray(), 0
+
+
+class PieceWriter:
+    """Starts a new piece wherever a block would take the current one past its limit.
+
+    A piece stays open until the next is large enough for a shard, so that a short end can still join it.
+    """
+
+    def __init__(self, writing: Writing, expected_bytes: int | None) -> None:
+        self._most_block_bytes = writing.block_bytes if writing.format.has_records else 2**62  # lines are not cut
+        self._open = partial(PieceFile, writing.staging, writing.compression, writing.writer.header)
+        self._compression, self._limits = writing.compression, _piece_limits(writing.sizes, expected_bytes)
+        self._joiner = _Joiner(writing.block_bytes, self._write)
+        sizes: tuple[float, float] = writing.sizes or (0, inf)
+        self._least, self._most = sizes
+        self._previous: PieceFile | None = None
+        self._current: PieceFile | None = None
+        self._limit = 0.0
+        self._pieces: list[Piece] = []
+
+    def add(self, _: str, block: Block) -> None:
+        for part in records.smaller_blocks(block, self._most_block_bytes):
+            self._joiner.add(part)
+
+    def _write(self, block: Block) -> None:
+        stored, entries = stored_form(block, self._compression)
+        current = self._current
+        if current is None or current.size + len(stored) > (self._limit if current.size >= self._least else self._most):
+            self._close_previous()
+            self._previous, current, self._limit = current, self._open(), next(self._limits)
+            self._current = current
+        current.add(stored, entries)
+        if current.size >= self._least:
+            self._close_previous()
+
+    def _close_previous(self) -> None:
+        if self._previous is not None:
+            self._pieces.append(self._previous.close())
+            self._previous = None
+
+    def close(self) -> list[Piece]:
+        self._joiner.flush()
+        ends = [] if self._current is None else [self._current.close()]
+        if self._previous is not None and self._previous.size + ends[0].size <= self._most:
+            end = ends.pop()
+            for _, stored, entries in read_spans([Span(end.path, end.start, end.blocks)]):
+                self._previous.add(stored, entries)
+        self._close_previous()
+        return self._pieces + ends
+
+
+class GroupWriter:
+    """Writes the records of any number of groups to one file, a long stretch of each at a time.
+
+    It sorts them only then, since each group costs Python time.
+    """
+
+    def __init__(self, staging: str, compression: Compression, block_bytes: int) -> None:
+        self._staging, self._compression, self._block_bytes = staging, compression, block_bytes
+        self._file: StagedFile | None = None
+        self._numbers: dict[str, int] = {}
+        self._held: list[tuple[Block, Ints]] = []
+        self._held_bytes = 0
+        self._pieces: list[Piece] = []
+
+    def add(self, _: str, mixed: Mixed) -> None:
+        numbers = np.array([self._numbers.setdefault(name, len(self._numbers)) for name in mixed.names])
+        self._held.append((mixed.block, numbers[mixed.groups]))
+        self._held_bytes += mixed.block.data.size + _RECORD_OVERHEAD * mixed.block.rows + _BLOCK_OVERHEAD
+        if self._held_bytes >= _HELD_BYTES:
+            self._flush()
+
+    def _flush(self) -> None:
+        if self._held:
+            blocks, groups = zip(*self._held, strict=True)
+            self._file, names = self._file or StagedFile(self._staging), list(self._numbers)
+            for group, block, _ in records.grouped(list(blocks), np.concatenate(groups)):
+                self._pieces.append(self._stretch(self._file, names[group], block))
+        self._numbers, self._held, self._held_bytes = {}, [], 0
+
+    def _stretch(self, file: StagedFile, group: str, block: Block) -> Piece:
+        start, index = file.size, []
+        for part in records.smaller_blocks(block, self._block_bytes):
+            stored, entries = stored_form(part, self._compression)
+            file.write(stored)
+            index += entries
+        return Piece(file.path, file.size - start, 0, block.rows, start, np.array(index), group=group, is_shard=False)
+
+    def close(self) -> list[Piece]:
+        self._flush()
+        if self._file:
+            self._file.close()
+        return self._pieces

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from shardmill.codec import Codec
 from shardmill.dataset.inputs import InputFile, of_split, split_names
 from shardmill.errors import SchemaError, UsageError, listing
+from shardmill.formats.tfrecord.examples import PAYLOADS
 from shardmill.formats.tfrecord.framing import compression_of
-from shardmill.formats.tfrecord.reader import PAYLOADS
 from shardmill.job import local
 from shardmill.job.source import open_source
 from shardmill.options.reading import ReadOptions

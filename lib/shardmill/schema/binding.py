@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from shardmill.errors import SchemaError, did_you_mean, listing
+from shardmill.errors import DataError, SchemaError, did_you_mean, listing
 from shardmill.schema import types
 from shardmill.schema.model import Feature, Member, Schema
 
@@ -16,11 +16,9 @@ class Binding(NamedTuple):
 
 def needs_types(schema: Schema | None) -> bool:
     """Return whether binding depends on the input's types as well as on its column names."""
-    return (
-        schema is None
-        or schema.extra_columns == "include"
-        or any(member.type is None for feature in schema.features.values() for member in feature.members)
-    )
+    if schema is None or schema.extra_columns == "include":
+        return True
+    return any(member.type is None for feature in schema.features.values() for member in feature.members)
 
 
 def missing_column(name: str, known: list[str], path: str | None) -> SchemaError:
@@ -138,3 +136,7 @@ def with_float32(schema: Schema) -> Schema:
         type_ = types.map_scalars(exact, rounded)
         features[name] = feature if type_ == exact else feature.changed(type=types.spell(type_), categories=None)
     return Schema.of(features, record=schema.record)
+
+
+def no_columns(path: str) -> DataError:
+    return DataError("it is empty, so it has no columns", "Check the path, or give a schema.", path=path)

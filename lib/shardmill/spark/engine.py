@@ -17,7 +17,7 @@ from pyspark.errors import PySparkException
 from pyspark.sql import DataFrame, SparkSession
 
 from shardmill.errors import ShardmillError, UsageError, needs_extra
-from shardmill.job.engine import Answer, Program, Progress, Runner, Work, drive, remote
+from shardmill.job import engine as jobs
 from shardmill.options.commands import EngineOptions, cores
 
 with needs_extra("spark"):
@@ -29,14 +29,14 @@ RESULTS = "index long, result binary"
 _MOST_TASKS_JOINED = 8
 
 
-def run(program: Program[Any, Answer], progress: Progress) -> Answer:
+def run(program: jobs.Program[Any, jobs.Answer], progress: jobs.Progress) -> jobs.Answer:
     state = program.start()
     with _session(program.options) as spark:
-        return program.finish(drive(state, program.stages, runner(spark, program.staging, progress)))
+        return program.finish(jobs.drive(state, program.stages, runner(spark, program.staging, progress)))
 
 
-def runner(spark: SparkSession, staging: str | None, progress: Progress) -> Runner:
-    def run_tasks(stage: str, work: Work[Any, Any]) -> list[Any]:
+def runner(spark: SparkSession, staging: str | None, progress: jobs.Progress) -> jobs.Runner:
+    def run_tasks(stage: str, work: jobs.Work[Any, Any]) -> list[Any]:
         progress.begin(stage, None)
         each = partial(_run_tasks, staging, pickle.dumps(work.run), list(map(pickle.dumps, work.tasks)))
         try:
@@ -62,14 +62,14 @@ def indices(spark: SparkSession, count: int) -> DataFrame:
 
 
 def collect(results: DataFrame) -> list[Any]:
-    return remote.unpack_results([(index, bytes(result)) for index, result in results.collect()])
+    return jobs.unpack_results([(index, bytes(result)) for index, result in results.collect()])
 
 
 def _run_tasks(
     staging: str | None, call: bytes, tasks: list[bytes], batches: Iterator[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
     for batch in batches:
-        results = [remote.run_task(staging, call, tasks[index]) for index in batch["id"].to_pylist()]
+        results = [jobs.run_task(staging, call, tasks[index]) for index in batch["id"].to_pylist()]
         yield pa.record_batch([batch["id"], pa.array(results, pa.binary())], ["index", "result"])
 
 

@@ -17,12 +17,13 @@ from pyspark.sql.datasource import (
 )
 from pyspark.sql.types import StructType
 
-from shardmill.dataset import commit, cutting
+from shardmill.dataset import commit, packing
 from shardmill.errors import UsageError, did_you_mean
-from shardmill.job.engine import JobSpec, ReadSpec, Receipt, joined, local, streams, tidied, weight_of
+from shardmill.job import engine as jobs
+from shardmill.job.engine import JobSpec, ReadSpec, Receipt, joined, local, tidied
 from shardmill.options.base import Options
 from shardmill.options.commands import cores
-from shardmill.spark.plans import ReadPlan, WritePlan, write_partition
+from shardmill.spark.frames import ReadPlan, WritePlan, write_partition
 
 _PARTITION_BYTES = 128 << 20  # as in Spark's own file sources
 _RECORD_TYPES = {"Example": "example", "SequenceExample": "sequence_example", "ByteArray": "bytes"}
@@ -81,22 +82,22 @@ class TFRecordSource(DataSource):
         # Spark passes on only these two save modes, so the others come as an option.
         options.setdefault("mode", "overwrite" if overwrite else "append")
         path, vectors = options.pop("path", None), options.pop("vectors", "dense")
-        return _Writer(WritePlan(streams.stream_run(path, options), schema, vectors, keeps_partitions=False))
+        return _Writer(WritePlan(jobs.stream_run(path, options), schema, vectors, keeps_partitions=False))
 
 
 class _Reader(DataSourceReader):
     def __init__(self, plan: ReadPlan) -> None:
-        self._reader, self._tasks = plan.reader, plan.tasks
+        self._read, self._tasks = plan.read, plan.tasks
 
     def partitions(self) -> Sequence[InputPartition]:
         # Spark takes longer over a task than decoding a small one does. A data source is not told its cluster's size.
-        sizes = np.array([weight_of(task.sections) + 1 for task in self._tasks], np.int64)
+        sizes = np.array([task.weight + 1 for task in self._tasks], np.int64)
         count = min(max(cores(), int(sizes.sum()) // _PARTITION_BYTES), len(sizes))
-        cuts = cutting.even_cuts(sizes, count).tolist() if count else []
+        cuts = packing.even_cuts(sizes, count).tolist() if count else []
         return [InputPartition(joined(self._tasks[first:stop])) for first, stop in pairwise(cuts)]
 
     def read(self, partition: InputPartition) -> Iterator[pa.RecordBatch]:
-        return iter(()) if partition is None else self._reader.read(partition.value)
+        return iter(()) if partition is None else self._read(partition.value)
 
 
 @dataclass
@@ -117,7 +118,7 @@ class _Writer(DataSourceArrowWriter):
         job = self._plan.job
         with tidied(job.run):
             receipts = [message.receipt for message in messages if isinstance(message, _Message)]
-            streams.finish_stream(job, receipts, local.in_threads(job.run.spec.workers))
+            jobs.finish_stream(job, receipts, local.in_threads(job.run.spec.workers))
 
     def abort(self, messages: list[WriterCommitMessage | None]) -> None:
         run = self._plan.job.run

@@ -11,7 +11,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill import arrays
-from shardmill.arrays import Ints, Mask
 from shardmill.arrays.plain import to_plain
 from shardmill.cells import spelling
 from shardmill.cells.casting import cast, spell_cells
@@ -32,10 +31,10 @@ class Rows:
     """A batch on its way through the steps."""
 
     batch: pa.RecordBatch  # or a block, where records are copied as they are
-    numbers: Ints  # each row's number in the input, which also seeds any random choice about it
+    numbers: arrays.Ints  # each row's number in the input, which also seeds any random choice about it
     path: str | None = None
     split_names: tuple[str, ...] = ()
-    splits: Ints | None = None  # each row's, as an index into the names
+    splits: arrays.Ints | None = None  # each row's, as an index into the names
     is_traceable: bool = True  # whether the numbers still say where in the input the rows are
     counts: dict[str, int] = field(default_factory=dict)  # of the last step
     encoded: list[Block] | None = None  # their records, where the last step had to make those anyway
@@ -46,7 +45,7 @@ class Rows:
     def counted(self, **counts: Any) -> "Rows":
         return replace(self, counts={name: int(count) for name, count in counts.items()})
 
-    def kept(self, mask: Mask) -> "Rows":
+    def kept(self, mask: arrays.Mask) -> "Rows":
         if mask.all():
             return self
         chosen, splits = arrays.from_numbers(np.flatnonzero(mask)), self.splits
@@ -59,7 +58,7 @@ class Rows:
             return replace(self, batch=self.batch.append_column(name, values))
         return replace(self, batch=self.batch.set_column(index, name, values))
 
-    def in_split(self, names: Container[str | None]) -> Mask:
+    def in_split(self, names: Container[str | None]) -> arrays.Mask:
         """Which rows lie in one of these splits. Where there are no splits, all do."""
         if self.splits is None:
             return np.ones(len(self), bool)
@@ -128,7 +127,7 @@ class Step:
         return False
 
     def apply(self, rows: Rows) -> Rows:
-        """It must keep no state, as a batch with a bad row is halved and tried again."""
+        """Return the changed rows. It must keep no state, as a batch with a bad row is halved and tried again."""
         return rows
 
     def precede(self, codec: Codec) -> None:
@@ -159,7 +158,7 @@ class Column:
         return [cls(schema, name, option, givers) for name in names]
 
     def of(self, rows: Rows) -> pa.Array:
-        """In the schema's type, but with its nulls, whatever `fill` and `required` say."""
+        """Return the column in the schema's type, with its nulls kept whatever `fill` and `required` say."""
         with in_column(self.name):
             return cast(rows.batch.column(self.name), self.type, self._format)
 

@@ -51,11 +51,9 @@ def consulted(options: ConvertOptions) -> set[str]:
 
 def reading_schema(options: ConvertOptions, schema: Schema | None) -> Schema | None:
     """The schema, widened to let in the other columns if a step consults one that it leaves out."""
-    if (
-        schema is None
-        or schema.extra_columns != "ignore"
-        or consulted(options) <= {*schema.features, *schema.sources()}
-    ):
+    if schema is None or schema.extra_columns != "ignore":
+        return schema
+    if consulted(options) <= {*schema.features, *schema.sources()}:
         return schema
     record = "example" if schema.record == "bytes" else schema.record
     return schema.model_copy(update={"extra_columns": "include", "record": record})
@@ -64,11 +62,8 @@ def reading_schema(options: ConvertOptions, schema: Schema | None) -> Schema | N
 def helpers(options: ConvertOptions, read: Schema) -> list[str]:
     """The features that `reading_schema` has let in. They only steer steps, and are not written."""
     given = options.given_schema
-    return (
-        []
-        if reading_schema(options, given) is given
-        else [name for name in read.features if name not in given.features]
-    )
+    is_widened = reading_schema(options, given) is not given
+    return [name for name in read.features if is_widened and name not in given.features]
 
 
 class Chain:
@@ -109,9 +104,7 @@ class Chain:
         self.schema, self.training = written(), context.training
 
     def _first_rows(self, chunks: Iterator[Chunk], columns: list[str]) -> Rows:
-        for chunk in (
-            part for whole in chunks if isinstance(whole.data, pa.RecordBatch) for part in self.slices(whole)
-        ):
+        for chunk in self.slices(whole for whole in chunks if isinstance(whole.data, pa.RecordBatch)):
             try:
                 if len(rows := self.apply(chunk)[0]):
                     return rows
@@ -131,14 +124,16 @@ class Chain:
     def is_slow(self) -> bool:
         return any(step.is_slow for step in self.steps)
 
-    def slices(self, chunk: Chunk) -> Iterator[Chunk]:
-        """Cut a chunk up for slow steps: paths or text take far more memory once they are loaded or tokenised."""
-        if not self.is_slow or not isinstance(chunk.data, pa.RecordBatch):
-            return iter([chunk])
-        rows = chunk.rows
-        size = max(_FEWEST_SLOW_ROWS, rows * _SLOW_BATCH_BYTES // max(chunk.data.get_total_buffer_size(), 1))
-        size = min(size, *(step.most_rows for step in self.steps))
-        return (chunk.part(start, min(start + size, rows)) for start in range(0, rows, size))
+    def slices(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+        """Cut chunks up for slow steps: paths or text take far more memory once they are loaded or tokenised."""
+        for chunk in chunks:
+            if not self.is_slow or not isinstance(chunk.data, pa.RecordBatch):
+                yield chunk
+                continue
+            rows = chunk.rows
+            size = max(_FEWEST_SLOW_ROWS, rows * _SLOW_BATCH_BYTES // max(chunk.data.get_total_buffer_size(), 1))
+            size = min(size, *(step.most_rows for step in self.steps))
+            yield from (chunk.part(start, min(start + size, rows)) for start in range(0, rows, size))
 
     def apply(self, chunk: Chunk, *, to_learn: bool = False) -> tuple[Rows, Counts]:
         """The chunk's rows after the steps. `to_learn` stops where the values to learn from are counted."""

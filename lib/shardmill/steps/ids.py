@@ -10,10 +10,9 @@ import pyarrow.compute as pc
 
 from shardmill import arrays
 from shardmill.arrays import hashing
-from shardmill.arrays.lookup import Lookup
 from shardmill.cells import spelling
 from shardmill.cells.casting import cast
-from shardmill.errors import DataError, SchemaError, excerpt, in_column
+from shardmill.errors import DataError, SchemaError, excerpt
 from shardmill.options.commands import ConvertOptions
 from shardmill.schema import types
 from shardmill.schema.model import Schema
@@ -75,7 +74,7 @@ class Vocabulary(Replacing, Learning):
         if len(set(words)) < len(words):
             twice = pc.value_counts(pa.array(words)).sort("descending", by="counts")[0]["values"].as_py()
             raise SchemaError(f"its vocabulary has {excerpt(twice)} twice", "List each word once.", column=self.name)
-        self._words, self.is_ready = Lookup(pa.array(words, pa.large_binary())), True
+        self._words, self.is_ready = hashing.Lookup(pa.array(words, pa.large_binary())), True
         self.settings |= {"words": len(words), "unknown_id": UNKNOWN}
 
     def seen(self, rows: Rows) -> pa.Array:
@@ -90,10 +89,9 @@ class Vocabulary(Replacing, Learning):
 
     def learn(self, values: pa.Array, counts: list[int]) -> None:
         try:
-            with in_column(self.name):
-                self.use(cast(values[: self._most], spelling.TEXT).to_pylist())
+            self.use(cast(values[: self._most], spelling.TEXT).to_pylist())
         except DataError as error:
-            error.row, error.remedy = None, "A vocabulary holds text: use --hash-buckets."
+            error.column, error.row, error.remedy = self.name, None, "A vocabulary holds text: use --hash-buckets."
             raise
 
     def side_files(self) -> dict[str, bytes]:

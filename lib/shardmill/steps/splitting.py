@@ -11,7 +11,6 @@ import pyarrow.compute as pc
 
 from shardmill import arrays
 from shardmill.arrays import Ints, hashing
-from shardmill.arrays.hashing import Hashes
 from shardmill.codec import Codec, records
 from shardmill.codec.records import Block
 from shardmill.errors import DataError, excerpt, in_column
@@ -52,7 +51,7 @@ class _ByHash(Splitting):
         self.split_names = tuple(shares)
         self._ends = np.round(np.cumsum(list(shares.values()))[:-1] * BUCKETS).astype(np.uint64)
 
-    def _of_hashes(self, hashes: Hashes) -> Ints:
+    def _of_hashes(self, hashes: hashing.Hashes) -> Ints:
         return np.searchsorted(self._ends, hashes % np.uint64(BUCKETS), "right")
 
 
@@ -70,7 +69,7 @@ class ByKey(_ByHash):
 
 
 class ByRecord(_ByHash):
-    """The key is the row as a record, so equal rows share a split wherever they lie."""
+    """Splits by the hash of the row's record, so equal rows share a split wherever they lie."""
 
     def __init__(self, schema: Schema, shares: Mapping[str, float], written: Schema) -> None:
         super().__init__(schema, shares)
@@ -110,7 +109,7 @@ class ByColumn(Splitting):
 
 
 class ByFile(Splitting):
-    """The splits that the input already has."""
+    """Keeps each row in the split that its input file belongs to."""
 
     keeps_records = True
 

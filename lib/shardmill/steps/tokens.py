@@ -112,7 +112,7 @@ class Tokenize(Replacing):
 
 
 class Windows(Step):
-    """How documents are packed. Each ends with the end-of-text token, and runs on into the next window."""
+    """Packs documents into windows. Each ends with the end-of-text token, and runs on into the next window."""
 
     def __init__(self, tokenize: Tokenize, length: int, end: str | None, *, drops_remainder: bool) -> None:
         self.tokenize, self.length, self.drops_remainder = tokenize, length, drops_remainder

@@ -1,13 +1,39 @@
-"""The report as one page that needs no other file."""
+"""Draws the report as one HTML page that needs no other file. Every string is escaped, unless `tag` made it."""
 
 import base64
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from html import escape
 from importlib.resources import files
+from typing import TypeAlias
 
-from shardmill.summaries import charts, wording
-from shardmill.summaries.markup import Content, Markup, tag
-from shardmill.summaries.wording import Report, counted, figure, percent, size_text, value
+from shardmill.summaries import wording
+from shardmill.summaries.wording import Report, counted, figure, percent, printable, short_names, size_text, value
+
+
+class Markup(str):
+    __slots__ = ()
+
+
+Content: TypeAlias = str | Iterable["Content"] | None
+
+
+def _joined(content: Content) -> str:
+    if isinstance(content, str):
+        return content if isinstance(content, Markup) else escape(printable(content))
+    return "".join(map(_joined, content or ()))
+
+
+def tag(name: str, /, *content: Content, **attributes: object) -> Markup:
+    """`name` may carry classes, as in `div.row`. Attributes that are None are left out."""
+    element, *classes = name.split(".")
+    written = "".join(
+        f' {key.replace("_", "-")}="{_joined(str(given))}"'
+        for key, given in {"class": " ".join(classes) or None, **attributes}.items()
+        if given is not None
+    )
+    return Markup(f"<{element}{written}>" + ("" if element in ("meta", "input") else f"{_joined(content)}</{element}>"))
+
 
 _MOST_OPEN = 12  # with more features than this, each starts folded to one line
 _MOST_HEAVY = 6
@@ -47,9 +73,9 @@ def _splits(report: Report) -> Content:
     total = max(report["records"], 1)
     rows = [
         tag(
-            f"div.ranking.{charts.colour(index)}",
+            f"div.ranking.{colour(index)}",
             tag("span.value", name),
-            charts.meter(records / total, percent(records, total)),
+            meter(records / total, percent(records, total)),
             tag("small", counted(records, "record")),
         )
         for index, (name, records) in enumerate(report["splits"].items())
@@ -66,7 +92,7 @@ def _shards(report: Report) -> Markup:
         places = {"in range": len(shards) - below - above, "below": below, "above": above}
         remark = ", ".join(f"{count:,} {place}" for place, count in places.items() if count)
     heading = tag("h2", "Shard sizes" if limits else "File sizes", tag("small", remark))
-    return tag("section.wide", heading, charts.shard_sizes(shards, list(report["splits"]), limits))
+    return tag("section.wide", heading, shard_sizes(shards, list(report["splits"]), limits))
 
 
 def _heaviest(features: list[Report]) -> Markup:
@@ -74,7 +100,7 @@ def _heaviest(features: list[Report]) -> Markup:
     rows = [
         [
             tag("span.value", each["key"], title=each["key"]),
-            charts.meter(each["bytes"] / max(heaviest[0]["bytes"], 1), percent(each["byte_share"])),
+            meter(each["bytes"] / max(heaviest[0]["bytes"], 1), percent(each["byte_share"])),
         ]
         for each in heaviest
     ]
@@ -111,9 +137,9 @@ def _feature(feature: Report, place: int, is_open: bool) -> Markup:
         "summary.line",
         tag("span.name", tag("b", feature["key"]), (tag("em", flag) for flag in flags)),
         tag("code", wording.type_name(feature)),
-        charts.meter(feature["present"] / max(feature["present"] + feature["missing"], 1), wording.presence(feature)),
+        meter(feature["present"] / max(feature["present"] + feature["missing"], 1), wording.presence(feature)),
         tag("span.value", wording.span(feature["values"]) or common or (sizes and f"{sizes} bytes")),
-        tag("span.spark", charts.thumbnail(feature)),
+        tag("span.spark", thumbnail(feature)),
         tag("span", percent(feature["byte_share"]), title=f"{size_text(feature['bytes'])} before compression"),
     )
     return tag(
@@ -134,7 +160,7 @@ def _sides(feature: Report) -> Iterator[Markup]:
     parts: dict[str, Report] = feature["splits"] or {"": feature}
     is_categories = 0 < (feature["distinct"] or 0) <= _MOST_CATEGORIES
     tops = {
-        name: max((max(charts.shares(own[name])) for own in parts.values() if own[name]), default=1)
+        name: max((max(bin_shares(own[name])) for own in parts.values() if own[name]), default=1)
         for name in _CAPTIONS
         if name == "lengths" or not is_categories
     }
@@ -145,10 +171,10 @@ def _sides(feature: Report) -> Iterator[Markup]:
     for index, (split, own) in enumerate(parts.items()):
         blocks = [_spread(name, own[name], feature[name], top) for name, top in tops.items() if own[name]]
         if common := [each for each in own["commonest"][:lists] if each["count"] > 1 or is_categories]:
-            listed = tag("div", tag("h4", "Commonest"), charts.commonest(common, own["count"], max(firsts)))
+            listed = tag("div", tag("h4", "Commonest"), commonest(common, own["count"], max(firsts)))
             blocks.insert(1 if is_binned else 0, listed)
         heading = tag("h3", split, tag("small", " · ".join(_facts(own, is_categories))))
-        yield tag(f"div.side.{charts.colour(index if feature['splits'] else None)}", heading, blocks)
+        yield tag(f"div.side.{colour(index if feature['splits'] else None)}", heading, blocks)
 
 
 def _facts(figures: Report, is_categories: bool) -> Iterator[str]:
@@ -177,4 +203,95 @@ def _spread(name: str, spread: Report, whole: Report, top: float) -> Markup:
     longest = max(len(figure(whole[label])) for label in ("min", "mean", "max"))
     columns = 6 if longest <= 7 else 3 if longest <= 14 else 2
     table = tag("dl", listed, style=f"grid-template-columns:repeat({columns},auto)")
-    return tag("div", tag("h4", _CAPTIONS[name]), charts.histogram(spread, whole, top), table)
+    return tag("div", tag("h4", _CAPTIONS[name]), histogram(spread, whole, top), table)
+
+
+_HEIGHT = 100
+_LEAST_HEIGHT = 1.5  # so that a rare value still shows
+_FEWEST_SLOTS = 12
+_MOST_TITLED_BARS = 200
+_COLOURS = 6
+
+
+def colour(index: int | None) -> str:
+    return "all" if index is None else f"c{index % _COLOURS}"
+
+
+def _bar(place: float, height: float) -> str:
+    return f"M{place + 0.06:.2f} {_HEIGHT}v-{max(height * _HEIGHT, _LEAST_HEIGHT):.1f}h.88V{_HEIGHT}z" if height else ""
+
+
+def _svg(width: int, label: str, *content: Content) -> Markup:
+    return tag(
+        "svg", content, viewBox=f"0 0 {width} {_HEIGHT}", preserveAspectRatio="none", role="img", aria_label=label
+    )
+
+
+def bin_shares(spread: Report) -> list[float]:
+    counts = spread["histogram"]["counts"]
+    total = sum(counts)
+    return [count / total for count in counts]
+
+
+def _bars(heights: Sequence[float], top: float) -> Markup:
+    outline = "".join(_bar(place, height / top) for place, height in enumerate(heights))
+    return _svg(len(heights), "histogram", tag("path", d=outline))
+
+
+def _reaches(edge: object, end: str | float) -> bool:
+    return edge == (float(end) if isinstance(edge, float) else end)  # a decimal's ends are text
+
+
+def histogram(spread: Report, whole: Report, top: float) -> Markup:
+    """`whole` is the same spread over all splits, and `top` the share at the top of the axis that they share."""
+    edges = spread["histogram"]["edges"]
+    low = figure(edges[0]) + ("" if _reaches(edges[0], whole["min"]) else " or less")
+    high = figure(edges[-1]) + ("" if _reaches(edges[-1], whole["max"]) else " or more")
+    scale = "log scale" if spread["histogram"]["scale"] == "log" else None
+    labels = [low, scale, high] if len(edges) > 2 else [None, low, None]
+    return tag(
+        "div.histogram",
+        tag("span.top", percent(top)),
+        _bars(bin_shares(spread), top),
+        tag("div.axis", (tag("span", label) for label in labels)),
+    )
+
+
+def thumbnail(feature: Report) -> Markup | None:
+    common = [each["count"] for each in feature["commonest"]]
+    spread = feature["values"] or (None if common else feature["byte_lengths"])
+    heights = bin_shares(spread) if spread else common
+    return _bars(heights, max(heights)) if len(heights) > 1 else None
+
+
+def meter(share: float, label: str) -> Markup:
+    return tag("span.meter", tag("span", tag("i", style=f"width:{share:.1%}")), tag("b", label))
+
+
+def commonest(values: list[Report], count: int, top: float) -> Markup:
+    rows = [
+        [
+            tag("span.value", value(each["value"], 80), title=each["value"]),
+            meter(each["count"] / count / top, percent(each["count"], count)),
+        ]
+        for each in values
+    ]
+    return tag("div.ranking.relative", rows)
+
+
+def shard_sizes(shards: Sequence[Report], splits: list[str], limits: Sequence[int] | None) -> Markup:
+    places = {name: index for index, name in enumerate(splits)}
+    named = zip(short_names([shard["path"] for shard in shards]), shards, strict=True)
+    top = 1.08 * max([1, *(shard["bytes"] for shard in shards), *(limits or ())])
+    paths: dict[tuple[str, str | None], list[str]] = {}
+    for place, (name, shard) in enumerate(sorted(named, key=lambda pair: places.get(pair[1]["split"], len(places)))):
+        title = f"{name}: {size_text(shard['bytes'])}" if len(shards) <= _MOST_TITLED_BARS else None
+        paths.setdefault((colour(places.get(shard["split"])), title), []).append(_bar(place, shard["bytes"] / top))
+    drawn = [tag(f"path.{own}", title and tag("title", title), d="".join(each)) for (own, title), each in paths.items()]
+    marks = limits or [max((shard["bytes"] for shard in shards), default=0)]
+    return tag(
+        "div.shards",
+        tag("div.band", style=f"bottom:{limits[0] / top:.1%};top:{1 - limits[1] / top:.1%}") if limits else None,
+        _svg(max(len(shards), _FEWEST_SLOTS), "file sizes", drawn),
+        (tag("span.mark", size_text(size), style=f"bottom:{size / top:.1%}") for size in (0, *marks)),
+    )

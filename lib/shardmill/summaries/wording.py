@@ -23,12 +23,12 @@ def value(given: Any, most: int = 40) -> str:
 
 
 def figure(given: Any) -> str:
-    """A point on an axis, which leaves out the parts of a second."""
+    """Spell a point on an axis, without the parts of a second."""
     return value(re.sub(r"(?<=:\d\d)\.\d+", "", given) if isinstance(given, str) else given, 80)
 
 
 def percent(part: float, whole: float = 1) -> str:
-    """Never rounds to none or all."""
+    """Spell a share as a percentage, which is never rounded to 0% or 100%."""
     if part in (0, whole):
         return "100%" if part else "0%"
     share = part / whole
@@ -63,7 +63,7 @@ def oddities(figures: Report) -> list[str]:
 
 
 def flags(feature: Report) -> Iterator[str]:
-    """What deserves a look before training."""
+    """Yield a phrase for each thing about a feature that deserves a look before training."""
     yield from oddities(feature)
     if not feature["present"]:
         yield "never present"

@@ -1,4 +1,4 @@
-"""`shardmill.tensorflow.load`."""
+"""`shardmill.tensorflow.load`, and the `tf.data` pipeline that reads a worker's share of the records."""
 
 from collections.abc import Mapping, Sequence
 from numbers import Integral
@@ -7,9 +7,10 @@ from typing import Any
 from shardmill.errors import UsageError, needs_extra
 from shardmill.job.engine import ReadSpec
 from shardmill.loading import shares
+from shardmill.loading.shares import TO_THE_END, Selection, Share
 from shardmill.options.keywords import Path, SchemaLike
-from shardmill.tensorflow import records
-from shardmill.tensorflow.elements import Names, Padding, Parser
+from shardmill.storage import uris
+from shardmill.tensorflow.parsing import Names, Padding, Parser
 
 with needs_extra("tensorflow"):
     import tensorflow as tf
@@ -71,9 +72,11 @@ def load(
     padding = padded if isinstance(padded, Mapping) else {} if padded else None
     parser = Parser(share.schema, columns, label, decode=decode, padding=padding)
 
-    dataset = records.shuffled(share, _buffer(share, shuffle), seed) if shuffle else records.in_order(share)
+    if shuffle is True:
+        shuffle = min(_SHUFFLE_RECORDS, _SHUFFLE_BYTES // (share.record_bytes or 1) + 1)
+    dataset = shuffled(share, shuffle, seed) if shuffle else in_order(share)
     # Single records are parsed in batches too, which is several times faster.
-    dataset = dataset.batch(batch_size or records.run_length(share), drop_remainder)
+    dataset = dataset.batch(batch_size or group_size(share), drop_remainder)
     dataset = dataset.map(parser.parse, num_parallel_calls=tf.data.AUTOTUNE)
     if batch_size is None:
         dataset = _unbatched(dataset.prefetch(tf.data.AUTOTUNE))
@@ -103,15 +106,86 @@ def _check_worker(index: int | None, count: int | None) -> None:
         raise UsageError(f"worker_index is {index!r}", f"Number the {count} workers from 0 to {count - 1}.")
 
 
-def _buffer(share: shares.Share, shuffle: bool | int) -> int:
-    if shuffle is not True:
-        return shuffle
-    return min(_SHUFFLE_RECORDS, _SHUFFLE_BYTES // (share.record_bytes or 1) + 1)
-
-
 def _unbatched(batches: Any) -> Any:
     rows = batches.unbatch()
     if not any(isinstance(spec, tf.RaggedTensorSpec) for spec in tf.nest.flatten(rows.element_spec)):
         return rows
     # A ragged batch's row is a plain tensor that is still declared ragged, which `padded_batch` refuses.
     return rows.map(lambda *element: element if len(element) > 1 else element[0])
+
+
+with needs_extra("tensorflow"):
+    import tensorflow as tf
+
+_COMPRESSIONS = {"none": "", "gzip": "GZIP", "zlib": "ZLIB"}
+_DTYPES = (tf.string, tf.string, tf.string, tf.int64, tf.int64, tf.int64)  # of a Selection's fields
+_OPEN_FILES = 16  # not the number of cores, so that a seed gives one order on every machine
+_GROUP_BYTES = 1 << 18
+_LARGEST_GROUP = 64
+_UNMEASURED_GROUP = 16
+
+
+def group_size(share: Share) -> int:
+    """How many records to handle at once where the user sets no batch: enough to hide the cost of a hand-over."""
+    if share.record_bytes is None:
+        return _UNMEASURED_GROUP
+    return min(max(_GROUP_BYTES // max(share.record_bytes, 1), 1), _LARGEST_GROUP)
+
+
+def in_order(share: Share) -> Any:
+    selections = share.selections
+    are_whole = all(each == Selection(each.path, each.compression, b"") for each in selections)
+    if are_whole and len({each.compression for each in selections}) == 1:
+        _check_stores(selections)
+        return tf.data.TFRecordDataset(
+            [selection.path for selection in selections], _COMPRESSIONS[selections[0].compression]
+        )
+    return _listed(selections).flat_map(lambda *selection: _records(Selection(*selection), selections))
+
+
+def shuffled(share: Share, buffer: int, seed: int | None) -> Any:
+    """Shards in random order, several read at once, and their records mixed in a buffer."""
+    selections = share.selections
+    count = max(len(selections), 1)
+    # Every open file must reach the buffer many times over, or a small one would not mix them.
+    size = max(min(group_size(share), buffer // (4 * _OPEN_FILES)), 1)
+    groups = (
+        _listed(selections)
+        .shuffle(count, seed)
+        .interleave(
+            lambda *selection: _records(Selection(*selection), selections).batch(size),
+            cycle_length=min(count, _OPEN_FILES),
+            num_parallel_calls=tf.data.AUTOTUNE,
+            deterministic=seed is not None,
+        )
+    )
+    return groups.unbatch().shuffle(buffer, seed)
+
+
+def _check_stores(selections: list[Selection]) -> None:
+    known = tf.io.gfile.get_registered_schemes()
+    for selection in selections:
+        if (uri := uris.parse(selection.path)) and uri.scheme not in known:
+            remedy = "Import a plug-in that adds it, such as tensorflow_io, or mount or copy the dataset."
+            raise UsageError(f"this TensorFlow cannot read {uri.scheme}://", remedy, path=selection.path)
+
+
+def _listed(selections: list[Selection]) -> Any:
+    _check_stores(selections)
+    rows = [(path, _COMPRESSIONS[compression], *rest) for path, compression, *rest in selections]
+    fields = (tf.constant([row[index] for row in rows], dtype) for index, dtype in enumerate(_DTYPES))
+    return tf.data.Dataset.from_tensor_slices(tuple(fields))
+
+
+def _records(selection: Selection, every: list[Selection]) -> Any:
+    """`selection` holds tensors. Each step costs time for every record, so it is added only where needed."""
+    records = tf.data.TFRecordDataset(selection.path, selection.compression)
+    if any(each.skip for each in every):
+        records = records.skip(selection.skip)
+    if any(each.take != TO_THE_END for each in every):
+        records = records.take(selection.take)
+    if any(each.step > 1 for each in every):
+        records = records.shard(selection.step, 0)
+    if any(each.prefix for each in every):
+        records = records.map(lambda record: tf.strings.join([selection.prefix, record]))
+    return records

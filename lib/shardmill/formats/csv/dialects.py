@@ -1,4 +1,4 @@
-"""The delimiter and the header of a CSV file, told from its first rows."""
+"""Detects a CSV file's delimiter and header from its first rows, and writes CSV that is detected rightly."""
 
 import csv
 import io
@@ -9,10 +9,18 @@ from dataclasses import dataclass
 from itertools import islice, pairwise, takewhile
 from typing import NamedTuple
 
-from shardmill.errors import DataError, excerpt
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardmill.cells import spelling
+from shardmill.cells.casting import spell_cells
+from shardmill.codec import Codec
+from shardmill.errors import DataError, SchemaError, excerpt, in_column
 from shardmill.formats import without_codec
-from shardmill.formats.lines import BOM
+from shardmill.formats.base import LineStyle
+from shardmill.formats.lines import BOM, LineWriter
 from shardmill.options.reading import ParseOptions
+from shardmill.schema.types import is_number
 
 DELIMITERS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
 _SPECIAL = {*DELIMITERS, *'"\n\r'}
@@ -44,14 +52,14 @@ class Row(NamedTuple):
 
 
 def rows(data: bytes, delimiter: str, start: int = 0) -> Iterator[Row]:
-    """Slow, so only for the top of a file and for finding an error. Cells are bytes, as Latin-1."""
+    """Parse rows, with bytes as Latin-1. It is slow, so it is only for the top of a file and for finding an error."""
     csv.field_size_limit(2**31 - 1)
-    source = io.StringIO(data.decode("latin-1"), newline="")
-    source.seek(start)
-    reader, line = csv.reader(source, delimiter=delimiter), 0
+    text = io.StringIO(data.decode("latin-1"), newline="")
+    text.seek(start)
+    reader, line = csv.reader(text, delimiter=delimiter), 0
     for cells in reader:
-        yield Row(cells, line, start, source.tell())
-        line, start = reader.line_num, source.tell()
+        yield Row(cells, line, start, text.tell())
+        line, start = reader.line_num, text.tell()
 
 
 class _Reading(NamedTuple):
@@ -73,7 +81,7 @@ def _quoted(cells: list[str], delimiter: str) -> str:
 
 
 def header_line(names: list[str], delimiter: str) -> str:
-    """All names are quoted where one could be misread, which tells a reader to take them as they are."""
+    """Spell a header. If one name could be misread, all are quoted, which tells a reader to take them as they are."""
     special = {*_SPECIAL, delimiter, *"\0\ufeff"}
     is_plain = all(name and name == name.strip() and special.isdisjoint(name) and not _is_value(name) for name in names)
     return (delimiter.join(names) if is_plain else _quoted(names, delimiter)) + "\n"
@@ -166,7 +174,7 @@ def _choose(readings: list[_Reading], usual: str) -> _Reading:
 
 
 def detect(head: bytes, is_whole: bool, path: str, options: ParseOptions) -> Dialect | None:
-    """None where `head` holds no whole row."""
+    """Detect a file's dialect from its first bytes, or return None if they hold no whole row."""
     start = len(BOM) if head.startswith(BOM) else 0
     delimiter = options.delimiter
     if hint := _EXCEL_HINT.match(head[start : start + 12].decode("latin-1")):
@@ -233,3 +241,29 @@ def _names(reading: _Reading, *, check: bool) -> list[str]:
         if count > 1:
             raise DataError(f"the header names {excerpt(name)} {count} times", "Give each column its own name.")
     return cells
+
+
+class CsvWriter(LineWriter):
+    def __init__(self, codec: Codec, path: str, style: LineStyle) -> None:
+        super().__init__(codec, path, style)
+        if not self.formats:
+            raise SchemaError("there are no columns to write", "Check the input.")
+        self._delimiter = "\t" if without_codec(path)[0].endswith((".tsv", ".tab")) else ","
+        self.header = header_line(list(self.formats), self._delimiter).encode()
+
+    def lines(self, columns: dict[str, pa.Array], rows: int) -> pa.Array:
+        cells = []
+        for name, column in columns.items():
+            with in_column(name):
+                text = spell_cells(column, self.formats[name])
+            is_bare = is_number(column.type) and self.formats[name] is None
+            cells.append(text if is_bare else self._quoted(text, is_alone=len(columns) == 1))
+        return pc.binary_join_element_wise(*cells, spelling.literal(self._delimiter), null_handling="replace")
+
+    def _quoted(self, text: pa.Array, *, is_alone: bool) -> pa.Array:
+        cells = spelling.csv_cells(text, self._delimiter)
+        if is_alone and any(spelling.holds_byte(text, other.encode()) for other in DELIMITERS):
+            # With one column, the header shows no delimiter, and a reader could take another for it.
+            others = "".join(DELIMITERS)
+            return pc.replace_substring_regex(cells, f'^[^"]*[{others}][^"]*$', r'"\0"', max_replacements=1)
+        return cells

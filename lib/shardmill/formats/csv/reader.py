@@ -1,11 +1,12 @@
 """CSV. Cells are read as strings and cast by the schema, since Arrow's own guesses change data."""
 
+import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial, reduce
 from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
@@ -15,17 +16,16 @@ from pyarrow import csv
 
 from shardmill.arrays.text import count_line_feeds, follow_quotes
 from shardmill.cells.casting import parse_cells
-from shardmill.cells.inference import ColumnFacts
-from shardmill.errors import DataError, SchemaError
-from shardmill.formats.base import Advance, BadRow, Chunk, Section, batch_bytes, batch_of, counted, located
-from shardmill.formats.buffers import whole_rows
+from shardmill.cells.inference import POINTS_FOR_THOUSANDS, ColumnFacts
+from shardmill.errors import DataError, SchemaError, excerpt, listing
+from shardmill.formats import base
+from shardmill.formats.base import Advance, BadRow, Chunk, Section, Wanted
+from shardmill.formats.compression import whole_rows
 from shardmill.formats.csv import dialects
-from shardmill.formats.csv.dialects import Dialect, Row
-from shardmill.formats.csv.facts import CsvFacts, Guess
 from shardmill.formats.lines import BOM, LineReader, Lines, Readings, RowBounds, line_start, with_readings
-from shardmill.formats.sifting import converted
+from shardmill.schema import types
 from shardmill.schema.binding import Binding, needs_types
-from shardmill.schema.model import Schema
+from shardmill.schema.model import Feature, Schema
 from shardmill.schema.types import spell
 from shardmill.storage.files import File
 
@@ -33,7 +33,7 @@ _PROBE_BYTES = 1 << 16
 
 
 class Scan(NamedTuple):
-    """What a range does if it starts outside quotes, or inside."""
+    """The result of scanning a section, for one guess at whether it starts inside quotes."""
 
     first_row: int | None  # the offset at which its first row starts
     ends_quoted: bool
@@ -47,7 +47,7 @@ class CsvReader(LineReader):
             is_whole = len(head) < size
             # Enough rows to judge by, unless they are very long.
             if is_whole or head.count(b"\n") > 4 + (self.options.skip_rows or 0) or size >= 1 << 24:
-                with located(file.path):
+                with base.located(file.path):
                     dialect = dialects.detect(head, is_whole, file.path, self.options)
                     Schema.refuse_width(len(dialect.names) if dialect else 0)
                 if dialect is not None:
@@ -95,7 +95,7 @@ class CsvReader(LineReader):
 
     def _cells(self, section: Section, names: list[str], size: int | None = None) -> Generator[Chunk, None, None]:
         """Some of a section's columns, as strings. An empty cell is null, and `""` is empty."""
-        dialect: Dialect = section.detail
+        dialect: dialects.Dialect = section.detail
         width = len(dialect.names)
         parsing = csv.ParseOptions(
             delimiter=dialect.delimiter,
@@ -122,11 +122,11 @@ class CsvReader(LineReader):
             except pa.ArrowInvalid as error:
                 raise _misshapen(dialect, lines, error) from error
             if not table:
-                return batch_of({}, converting.include_columns, 0)
+                return base.batch_of({}, converting.include_columns, 0)
             (batch,) = table.combine_chunks().to_batches()
             return _unspaced(batch, dialect) if dialect.is_spaced else batch
 
-        chunks = self.parsed(section, parse, size or batch_bytes(width), partial(_whole_records, dialect))
+        chunks = self.parsed(section, parse, size or base.batch_bytes(width), partial(_whole_records, dialect))
         yield from (chunk for chunk in chunks if chunk.rows)
 
     def row_bounds(self, section: Section, lines: Lines) -> list[RowBounds]:
@@ -158,9 +158,9 @@ class CsvReader(LineReader):
         return rows, facts
 
     def count(self, section: Section, advance: Advance) -> tuple[int, None]:
-        return counted(self._cells(section, []), advance)
+        return base.counted(self._cells(section, []), advance)
 
-    def found(self, sections: list[Section], facts: Any, wanted: Callable[[str], bool]) -> Schema:
+    def found(self, sections: list[Section], facts: Any, wanted: Wanted) -> Schema:
         found_dialects = dict.fromkeys(section.detail for section in sections)
         found = {name: Guess(pa.string()) for dialect in found_dialects for name in dialect.names}
         if facts is not None:
@@ -180,7 +180,7 @@ class CsvReader(LineReader):
         declared = schema.features if schema else {}
         facts.inferred = [header for name in bound.features if name not in declared for header in headers[name]]
         has_semicolons = _has_semicolons(sections)
-        with located(sections[0].file.path):
+        with base.located(sections[0].file.path):
             formatted = {
                 name: facts.with_format(
                     bound.features[name],
@@ -224,12 +224,12 @@ class CsvReader(LineReader):
                 except DataError as error:
                     error.column = name
                     raise
-            return batch_of(columns, wanted, chunk.rows)
+            return base.batch_of(columns, wanted, chunk.rows)
 
         for section, readings in with_readings(sections, schema):
             names = _matched(section, readings.keys(), spellings)
             chunks = self._cells(section, list(names.values()))
-            yield from converted(chunks, partial(typed, names, readings), sifts=self.sifts)
+            yield from base.converted(chunks, partial(typed, names, readings), sifts=self.sifts)
 
 
 def _has_semicolons(sections: list[Section]) -> bool:
@@ -278,7 +278,7 @@ def _matched(section: Section, wanted: Any, spellings: dict[str, str]) -> dict[s
     return exact | loose
 
 
-def _whole_records(dialect: Dialect, buffer: pa.Buffer, is_last: bool) -> int:
+def _whole_records(dialect: dialects.Dialect, buffer: pa.Buffer, is_last: bool) -> int:
     _, last, opened, misclosed = follow_quotes(buffer, dialect.delimiter)
     if misclosed >= 0 or (is_last and opened >= 0):
         raise DataError(
@@ -289,7 +289,7 @@ def _whole_records(dialect: Dialect, buffer: pa.Buffer, is_last: bool) -> int:
     return int(buffer.size if is_last else last)
 
 
-def _unspaced(batch: pa.RecordBatch, dialect: Dialect) -> pa.RecordBatch:
+def _unspaced(batch: pa.RecordBatch, dialect: dialects.Dialect) -> pa.RecordBatch:
     def unspaced(cells: pa.Array) -> pa.Array:
         return pc.if_else(pc.equal(cells, " "), None, pc.replace_substring_regex(cells, "^ ", "", max_replacements=1))
 
@@ -298,12 +298,12 @@ def _unspaced(batch: pa.RecordBatch, dialect: Dialect) -> pa.RecordBatch:
     return pa.record_batch([cells if name == dialect.names[0] else unspaced(cells) for name, cells in columns], names)
 
 
-def _rows(dialect: Dialect, lines: Lines) -> Iterator[Row]:
+def _rows(dialect: dialects.Dialect, lines: Lines) -> Iterator[dialects.Row]:
     every = dialects.rows(lines.data.to_pybytes(), dialect.delimiter)
     return every if len(dialect.names) == 1 else (row for row in every if len(row.cells) > 1 or row.filled)
 
 
-def _misshapen(dialect: Dialect, lines: Lines, error: Exception) -> DataError:
+def _misshapen(dialect: dialects.Dialect, lines: Lines, error: Exception) -> DataError:
     width = len(dialect.names)
     row = next((row for row in _rows(dialect, lines) if max(len(row.cells), 1) != width), None)
     return DataError(
@@ -311,3 +311,90 @@ def _misshapen(dialect: Dialect, lines: Lines, error: Exception) -> DataError:
         "Mend the row or its quotes, or remove a footer. If the header was misjudged, pass --delimiter or --skip-rows.",
         row=row.line if row else None,
     )
+
+
+_TOTAL = re.compile(r"\s*(?:(?:grand |sub)?totals?|sum|summe|gesamt)\s*:?\s*", re.IGNORECASE)
+_PLAIN = "1234.5"
+_MOST_NOTES = 5
+
+
+class Guess(NamedTuple):
+    type: pa.DataType
+    format: str | None = None
+    note: str | None = None
+
+
+@dataclass
+class CsvFacts:
+    columns: dict[str, ColumnFacts] = field(default_factory=dict)
+    empty_rows: int = 0  # of delimiters only
+    totals: dict[str, bool] = field(default_factory=dict)  # whether each file's last row looks like a total
+    inferred: list[str] = field(default_factory=list)  # the columns that no schema declares
+
+    def add(self, batch: pa.RecordBatch, path: str) -> None:
+        columns = batch.columns
+        for name, cells in zip(batch.schema.names, columns, strict=True):
+            known = self.columns[name]
+            if not known.is_settled:
+                self.columns[name] = known.merged(ColumnFacts.of(cells))
+        if len(columns) > 1 and all(cells.null_count for cells in columns):
+            self.empty_rows += reduce(pc.and_, (cells.is_null() for cells in columns)).true_count
+        if len(columns) > 1 and batch.num_rows:
+            self.totals[path] = bool(_TOTAL.fullmatch(columns[0][-1].as_py() or ""))
+
+    def merged(self, other: "CsvFacts") -> "CsvFacts":
+        both = {
+            name: self.columns[name].merged(facts) if name in self.columns else facts
+            for name, facts in other.columns.items()
+        }
+        return CsvFacts(self.columns | both, self.empty_rows + other.empty_rows, self.totals | other.totals)
+
+    @cached_property
+    def _has_decimal_commas(self) -> bool:
+        return any(facts.has_decimal_commas for facts in self.columns.values())
+
+    def guess(self, name: str) -> Guess:
+        facts = self.columns[name]
+        formats = facts.formats()
+        if facts.may_have_points_for_thousands and self._has_decimal_commas:
+            return Guess(pa.string(), note=_undecided(name, "1.234", [_PLAIN, POINTS_FOR_THOUSANDS]))
+        if len(formats) == 1 and (type_ := facts.type(formats[0])) != pa.string():
+            return Guess(type_, formats[0], f"Column {name!r} is read with the format {formats[0]!r}.")
+        if formats:
+            return Guess(pa.string(), note=_undecided(name, facts.example, formats))
+        if facts.is_numeric and facts.example is not None:
+            return Guess(pa.string(), note=f"Column {name!r} stays text, since it holds {excerpt(facts.example)}.")
+        return Guess(facts.plain.type())
+
+    def with_format(self, feature: Feature, names: list[str], *, has_semicolons: bool) -> Feature:
+        """A declared feature with the one format that reads all of these columns, if they need one."""
+        facts = reduce(ColumnFacts.merged, (self.columns[name] for name in names), ColumnFacts())
+        element, _ = types.axes(types.plain(feature.value_type))
+        # As an integer, 1.000 would pass for 1.
+        if (self._has_decimal_commas or (has_semicolons and pa.types.is_integer(element))) and types.is_number(element):
+            for name in names:
+                if self.columns[name].may_have_points_for_thousands and not facts.formatted:
+                    raise DataError(
+                        "its points could be decimal, or stand between thousands",
+                        f"Give its feature the `format` {_PLAIN!r} or {POINTS_FOR_THOUSANDS!r}.",
+                        column=name,
+                    )
+        formats = [format for format in facts.formats() if ("%" not in format) == types.is_number(element)]
+        return feature.changed(format=formats[0]) if len(formats) == 1 else feature
+
+    def notes(self) -> list[str]:
+        guesses = sorted(map(self.guess, self.inferred), key=lambda guess: guess.format is not None)
+        notes = [guess.note for guess in guesses if guess.note]
+        if len(notes) > _MOST_NOTES:
+            notes[_MOST_NOTES:] = [f"There are such notes on {len(notes) - _MOST_NOTES} more column(s)."]
+        if self.empty_rows:
+            notes.append(f"{self.empty_rows} row(s) hold only delimiters. They are kept, as rows of nulls.")
+        if totalled := [path for path, is_total in self.totals.items() if is_total]:
+            notes.append(f"The last row of {listing(totalled, 3)} looks like a total. It is kept, as data.")
+        return notes
+
+
+def _undecided(name: str, example: str | None, formats: list[str]) -> str:
+    kind = "float64" if "%" not in formats[0] else "timestamp" if "%H" in formats[0] else "date"
+    choices = " or ".join(f'{{type: {kind}, format: "{format}"}}' for format in formats)
+    return f"Column {name!r} stays text, since {excerpt(example)} is ambiguous. A schema can declare it as {choices}."

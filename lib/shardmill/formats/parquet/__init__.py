@@ -1,1 +1,285 @@
-"""Parquet."""
+"""Reads and writes Parquet files. A section is a range of row groups."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from copy import copy
+from dataclasses import dataclass, field
+from functools import cache, cached_property, lru_cache, partial
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import parquet
+
+from shardmill import arrays
+from shardmill.arrays.plain import to_plain
+from shardmill.arrays.text import first_not_utf8
+from shardmill.errors import DataError, in_column
+from shardmill.formats import base
+from shardmill.formats.base import Advance, Batches, Chunk, Reader, Section, TableFile, Wanted, Writer
+from shardmill.formats.typed import Categories, merged_columns, opened
+from shardmill.schema import types
+from shardmill.schema.binding import needs_types
+from shardmill.schema.model import Schema
+from shardmill.storage.files import File
+
+_MOST_NANOSECOND_MS = 2**63 // 10**6
+_STRINGS = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
+_MOST_BYTES_FOR_A_VALUE = 3  # a string that is written out takes at least four
+_MOST_BYTES = 4 << 20  # of a dictionary that is kept, since each batch copies it
+
+
+@dataclass(frozen=True, eq=False)
+class Footer:
+    schema: pa.Schema
+    int96: tuple[str, ...]  # the columns that hold Spark's and Impala's old timestamps
+
+    @cached_property
+    def texts(self) -> set[str]:
+        return {name for name in self.schema.names if _holds_text(self.schema, name)}
+
+
+def _holds_text(schema: pa.Schema, column: str) -> bool:
+    return (index := schema.get_field_index(column)) >= 0 and "string" in str(schema.field(index).type)
+
+
+@dataclass
+class ParquetFacts:
+    categories: Categories = field(default_factory=Categories)
+    far_timestamps: bool = False  # some INT96 value is beyond what nanoseconds can count
+
+    def merged(self, other: "ParquetFacts") -> "ParquetFacts":
+        return ParquetFacts(self.categories.merged(other.categories), self.far_timestamps or other.far_timestamps)
+
+
+@contextmanager
+def _opened(
+    file: File, dictionaries: Callable[[Any], list[int]] | None = None, **options: Any
+) -> Iterator[parquet.ParquetFile]:
+    with opened(file, "Parquet") as stream:
+        try:
+            open_ = partial(parquet.ParquetFile, stream, pre_buffer=False, page_checksum_verification=True, **options)
+            plain = open_()
+            chosen = dictionaries and dictionaries(plain.metadata)
+            yield open_(metadata=plain.metadata, read_dictionary=chosen) if chosen else plain
+        except (pa.ArrowException, OSError) as error:
+            if "too deeply nested" in str(error):
+                raise DataError("it nests deeper than Arrow's limit for Parquet", "Flatten it.") from error
+            raise
+
+
+@lru_cache(maxsize=16)
+def _footer(schema: bytes, int96: tuple[str, ...]) -> Footer:
+    """Return one Footer for all files with the same columns, so that it is pickled and merged once."""
+    return Footer(pa.ipc.read_schema(pa.py_buffer(schema)), int96)
+
+
+def _batches(handle: parquet.ParquetFile, section: Section, columns: list[str]) -> Iterator[pa.RecordBatch]:
+    """Read a section's batches. A footer does not say how large rows are in memory, so each batch sizes the next."""
+    target, size, chosen = base.batch_bytes(len(columns)), 64, set(columns)
+    leaves = [index for index, path in enumerate(handle.reader.column_paths) if path[0] in chosen]
+    encoded = None
+    for group in range(section.start, section.stop):  # one at a time, as Arrow cannot join nested dictionaries
+        for batch in handle.reader.iter_batches(size, [group], leaves, use_threads=False):
+            if encoded is None:
+                encoded = [index for index, column in enumerate(batch.columns) if list(_arrays(column))]
+            shared, expanded = checked_sizes(map(batch.column, encoded))
+            yield batch
+            if batch.num_rows == size:
+                fitting = max(target, shared) * size // max(batch.get_total_buffer_size() - shared + expanded, 1)
+                handle.reader.set_batch_size(size := max(1, min(fitting, 16 * size, 1 << 18)))
+
+
+def _is_far(milliseconds: pa.Array) -> bool:
+    if pa.types.is_timestamp(milliseconds.type):
+        counts = pc.abs(milliseconds.view(pa.int64()))
+        return milliseconds.type.unit == "ms" and (pc.max(counts).as_py() or 0) >= _MOST_NANOSECOND_MS
+    if isinstance(milliseconds.type, pa.StructType):
+        return any(map(_is_far, milliseconds.flatten()))
+    return hasattr(milliseconds, "values") and _is_far(milliseconds.values)
+
+
+def _has_far_timestamps(section: Section) -> bool:
+    """Arrow reads INT96 as nanoseconds, and lets a year such as 9999 wrap around."""
+    if not section.detail.int96:
+        return False
+    with _opened(section.file, coerce_int96_timestamp_unit="ms", buffer_size=1 << 20) as handle:
+        batches = _batches(handle, section, list(section.detail.int96))
+        return any(_is_far(column) for batch in batches for column in batch.columns)
+
+
+def _with_checked_text(columns: list[str], chunk: Chunk) -> pa.RecordBatch:
+    """Check that string columns hold UTF-8, since we could not read other bytes back as strings."""
+    for name in columns:
+        array = chunk.data.column(name)
+        text = array.dictionary if isinstance(array, pa.DictionaryArray) else array
+        is_usual = text.type == pa.string() and len(text) and not text.offset
+        if not is_usual or first_not_utf8(text) >= 0:
+            with in_column(name):
+                arrays.checked(_validated, to_plain(array), pa.string(), "It is not UTF-8: declare it as binary.")
+    return chunk.data
+
+
+def _validated(array: pa.Array) -> pa.Array:
+    pa.concat_arrays([array]).validate(full=True)  # a slice would be judged with all of its parent's values
+    return array
+
+
+def _in_microseconds(type_: pa.DataType) -> pa.DataType:
+    return pa.timestamp("us", type_.tz) if pa.types.is_timestamp(type_) else type_
+
+
+class ParquetReader(Reader):
+    _dictionaries: frozenset[str] = frozenset()
+
+    def with_dictionaries(self, columns: frozenset[str]) -> Batches:
+        reader = copy(self)
+        reader._dictionaries = columns
+        return reader
+
+    def sections(self, file: File) -> list[Section]:
+        with _opened(file) as handle:
+            metadata, paths = handle.metadata, handle.reader.column_paths
+            schema = handle.schema_arrow.remove_metadata()
+            Schema.refuse_repeats(schema.names)
+            int96 = {
+                path[0]: None
+                for index, path in enumerate(paths)
+                if handle.schema.column(index).physical_type == "INT96"
+            }
+        footer = _footer(schema.serialize().to_pybytes(), tuple(int96))
+        groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
+        sections = [
+            Section(file, index, index + 1, max(group.total_byte_size, group.num_rows), group.num_rows, footer)
+            for index, group in enumerate(groups)
+        ]
+        return sections or [Section(file, 0, 0, 0, 0, footer)]
+
+    def needs_survey(self, sections: list[Section], schema: Schema | None) -> bool:
+        footers = {section.detail for section in sections}
+        return needs_types(schema) and any(footer.int96 or Categories.columns(footer.schema) for footer in footers)
+
+    def survey(self, section: Section, advance: Advance) -> tuple[int, Any]:
+        facts = ParquetFacts(far_timestamps=_has_far_timestamps(section))
+        if columns := Categories.columns(section.detail.schema):
+            with _opened(section.file, buffer_size=1 << 20) as handle:
+                for batch in _batches(handle, section, columns):
+                    facts.categories.add(batch)
+        advance(section.weight)
+        return section.rows or 0, facts
+
+    def found(self, sections: list[Section], facts: Any, wanted: Wanted) -> Schema:
+        def typed(footer: Footer, field: pa.Field) -> pa.Field:
+            is_far = facts and facts.far_timestamps and field.name in footer.int96
+            return field.with_type(types.map_scalars(field.type, _in_microseconds)) if is_far else field
+
+        schema = merged_columns(sections, lambda footer: [typed(footer, field) for field in footer.schema], wanted)
+        return facts.categories.applied(schema) if facts else schema
+
+    def read(self, sections: list[Section], schema: Schema) -> Iterator[Chunk]:
+        wanted = list(schema.sources())
+        declared = cache(schema.to_arrow)  # slow where it is wide, and needed only for text
+        for section in base.coalesced(sections):
+            present = set(section.detail.schema.names)
+            columns = [name for name in wanted if name in present]
+            texts = [name for name in columns if name in section.detail.texts and _holds_text(declared(), name)]
+            unit = "us" if _has_far_timestamps(section) else "ns"
+            buffering = max(1 << 12, min(1 << 20, (32 << 20) // max(len(columns), 1)))
+            groups = range(section.start, section.stop)
+            choose = partial(worth_keeping, section.detail.schema, self._dictionaries & present, groups)
+            with _opened(section.file, choose, coerce_int96_timestamp_unit=unit, buffer_size=buffering) as handle:
+                first = sum(handle.metadata.row_group(index).num_rows for index in range(section.start))
+                for batch in _batches(handle, section, columns or section.detail.schema.names[:1]):
+                    rows, batch = batch.num_rows, base.with_columns(batch, wanted)
+                    chunk = Chunk(
+                        batch, section.weight * rows // (section.rows or 1), section.file.path, base.rows_from(first)
+                    )
+                    yield from base.converted([chunk], partial(_with_checked_text, texts), sifts=self.sifts)
+                    first += rows
+
+
+def worth_keeping(
+    schema: pa.Schema, columns: Iterable[str], groups: range, metadata: parquet.FileMetaData
+) -> list[int]:
+    """The strings that are mostly indices into a short dictionary, which Arrow reads twice as quickly as such."""
+    names = {name for name in columns if schema.field(name).type in _STRINGS}
+    leaves = map(metadata.schema.column, range(metadata.num_columns if names else 0))
+    chosen = [index for index, leaf in enumerate(leaves) if leaf.name == leaf.path and leaf.name in names]
+    for group in map(metadata.row_group, groups):
+        most = min(_MOST_BYTES_FOR_A_VALUE * group.num_rows, _MOST_BYTES)
+        chunks = zip(chosen, map(group.column, chosen), strict=True)
+        chosen = [index for index, own in chunks if own.has_dictionary_page and own.total_uncompressed_size <= most]
+    return chosen
+
+
+def checked_sizes(columns: Iterable[pa.Array]) -> tuple[int, int]:
+    """Check the indices of dictionary columns, and return their dictionaries' bytes and their rows' expanded bytes."""
+    shared = expanded = 0
+    for array in (each for column in columns for each in _arrays(column)):
+        values, indices = array.dictionary, array.indices
+        # Arrow takes a damaged file's word for them. The quick test also sees what nulls have in their place.
+        if len(indices) and arrays.numbers(indices, f"u{indices.type.byte_width}").max() >= len(values):
+            pa.DictionaryArray.from_arrays(indices, values, safe=True)
+        size = values.get_total_buffer_size()
+        shared, expanded = shared + size, expanded + size * len(array) // max(len(values), 1)
+    return shared, expanded
+
+
+def _arrays(array: pa.Array) -> Iterator[pa.Array]:
+    if isinstance(array, pa.DictionaryArray):
+        yield array
+    elif isinstance(array, pa.ExtensionArray):
+        yield from _arrays(array.storage)
+    elif isinstance(array, pa.StructArray):
+        for index in range(array.type.num_fields):
+            yield from _arrays(array.field(index))
+    elif array.type.num_fields:
+        yield from _arrays(array.values)
+
+
+_ROW_GROUP_BYTES = 64 << 20
+
+
+class ParquetWriter(Writer):
+    def open(self, sink: Any) -> TableFile:
+        return _RowGroups(sink, self.codec.arrow_schema)
+
+
+class _RowGroups:
+    """One Parquet file, which gathers batches into row groups."""
+
+    def __init__(self, sink: Any, schema: pa.Schema) -> None:
+        with _refusals():
+            self._writer = parquet.ParquetWriter(sink, schema, write_page_checksum=True)
+        self._held: list[pa.RecordBatch] = []
+        self._held_bytes = 0
+
+    def write(self, batch: pa.RecordBatch) -> None:
+        self._held.append(batch)
+        self._held_bytes += batch.get_total_buffer_size()
+        if self._held_bytes >= _ROW_GROUP_BYTES:
+            self._flush()
+
+    def _flush(self) -> None:
+        if self._held:
+            with _refusals():
+                self._writer.write_table(pa.Table.from_batches(self._held))
+        self._held, self._held_bytes = [], 0
+
+    def close(self) -> None:
+        self._flush()
+        self._writer.close()
+
+    def __del__(self) -> None:
+        with suppress(Exception):  # after a failure, pyarrow's own try at a footer would print its error
+            self._writer.is_open = False
+            self._writer.writer.close()
+
+
+@contextmanager
+def _refusals() -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowNotImplementedError, pa.ArrowInvalid) as error:
+        remedy = "Leave that column out, or write JSON Lines."
+        raise DataError(f"Parquet cannot hold this table: {error}", remedy) from error

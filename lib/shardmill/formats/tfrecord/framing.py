@@ -7,20 +7,17 @@ import crc32c
 import pyarrow as pa
 
 from shardmill.codec import records
-from shardmill.codec.records import Block
 from shardmill.errors import DataError
 from shardmill.formats import compression
 from shardmill.formats.base import BadRow, Chunk, Section, located
-from shardmill.formats.buffers import Stream, whole_rows
 from shardmill.options.writing import Compression
 from shardmill.storage import files
-from shardmill.storage.files import File
 
 _RESTORE = "Restore the file from its source, or write the dataset again."
 
 
 def _detect(raw: pa.NativeFile) -> Compression | None:
-    """Told from the content, as names often lie. None where it cannot be a TFRecord file."""
+    """Detect the compression from the content, as names often lie. Return None if it cannot be a TFRecord file."""
     head = raw.read(records.HEADER_BYTES)
     raw.seek(0)
     if not head or records.starts_with_record(head):  # first, since a length may look like gzip's magic
@@ -29,12 +26,12 @@ def _detect(raw: pa.NativeFile) -> Compression | None:
     return None if found == "none" else found
 
 
-def compression_of(file: File) -> Compression:
+def compression_of(file: files.File) -> Compression:
     with files.open_read(file.path) as raw:
         return _detect(raw) or "none"
 
 
-def is_tfrecord(file: File) -> bool:
+def is_tfrecord(file: files.File) -> bool:
     with files.open_read(file.path) as raw:
         found = _detect(raw)
         if found in (None, "none"):
@@ -50,12 +47,12 @@ def is_tfrecord(file: File) -> bool:
 class _Measured:
     """Passes a file's bytes on, and keeps their count and checksum."""
 
-    def __init__(self, source: Stream, checksum: int | None) -> None:
-        self._source, self._sums = source, checksum is not None
+    def __init__(self, inner: compression.Stream, checksum: int | None) -> None:
+        self._inner, self._sums = inner, checksum is not None
         self.size, self.crc32c = 0, checksum or 0
 
     def readinto(self, buffer: memoryview, /) -> int:
-        count = self._source.readinto(buffer)
+        count = self._inner.readinto(buffer)
         self.size += count
         if self._sums:
             self.crc32c = crc32c.crc32c(buffer[:count], self.crc32c)
@@ -65,13 +62,13 @@ class _Measured:
 class _UpToDamage:
     """Ends a compressed stream where it breaks."""
 
-    def __init__(self, source: Stream) -> None:
-        self._source = source
+    def __init__(self, inner: compression.Stream) -> None:
+        self._inner = inner
         self.error: DataError | None = None
 
     def readinto(self, buffer: memoryview, /) -> int:
         try:
-            return 0 if self.error else self._source.readinto(buffer)
+            return 0 if self.error else self._inner.readinto(buffer)
         except DataError as error:
             self.error = error
             return 0
@@ -88,10 +85,7 @@ def _not_tfrecord(path: str) -> DataError:
 
 
 def blocks(section: Section, size: int, most_rows: int = 1 << 24, *, salvages: bool = False) -> Iterator[Chunk]:
-    """A file's records, and then the file checked against its manifest.
-
-    If it `salvages`, each damaged stretch is a BadRow, and payloads' checksums are checked here.
-    """
+    """Yield a section's records, then check its manifest. If it `salvages`, check payloads too, and yield BadRows."""
     path, stored = section.file.path, section.stored
     offset, first, checksum = stored.start if stored else (0, 0, None)
     cutter, reported, damage, intact = (records.Salvager if salvages else records.Cutter)(most_rows), 0, None, 0
@@ -100,7 +94,7 @@ def blocks(section: Section, size: int, most_rows: int = 1 << 24, *, salvages: b
         if found is None and not salvages:
             raise _not_tfrecord(path)
         measured, is_compressed = _Measured(raw, checksum), found not in (None, "none")
-        stream: Stream = compression.Inflater(measured, found) if found and is_compressed else measured
+        stream: compression.Stream = compression.Inflater(measured, found) if found and is_compressed else measured
         stream = _UpToDamage(stream) if salvages else stream
         limit = None if is_compressed else (raw.size() if section.stop < 0 else section.stop) - offset
 
@@ -112,8 +106,8 @@ def blocks(section: Section, size: int, most_rows: int = 1 << 24, *, salvages: b
             return Chunk(BadRow(error, content, rows), 0, path, place)
 
         with located(path, place):
-            for data in whole_rows(stream, limit, size, cutter, records.MOST_FRAMED_BYTES):
-                if isinstance(taken := cutter.taken, Block):
+            for data in compression.whole_rows(stream, limit, size, cutter, records.MOST_FRAMED_BYTES):
+                if isinstance(taken := cutter.taken, records.Block):
                     weight = measured.size - reported if is_compressed else data.size
                     where = partial(_place, first, offset, data, is_compressed)
                     yield Chunk(taken, weight, path, where, partial(records.payload_at, data))

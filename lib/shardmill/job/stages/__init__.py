@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 from shardmill.formats.base import Advance
 from shardmill.job.source import Source
@@ -37,7 +37,3 @@ class Stage(Generic[S, Task, Result]):
     name: str
     work: Callable[[S], Work[Task, Result]] | None  # None for a stage that has no tasks
     merge: Callable[[S, list[Result]], None]  # takes the results in the order of their tasks
-
-
-# What an engine provides: given a stage's name and its work, the results in order.
-Runner = Callable[[str, Work[Any, Any]], list[Any]]

@@ -2,8 +2,13 @@
 
 from functools import partial
 
-from shardmill.dataset import indexes
-from shardmill.dataset.pieces import Piece
+import numpy as np
+
+from shardmill import arrays
+from shardmill.cells import spelling
+from shardmill.codec import records
+from shardmill.dataset import packing
+from shardmill.dataset.packing import ROWS, Piece, StagedFile
 from shardmill.formats.base import Advance
 from shardmill.job.converting import Writing
 from shardmill.job.plan import Job
@@ -19,13 +24,28 @@ def _work(job: Job) -> Work[list[Piece], list[Piece]]:
 
 def _run(writing: Writing, shards: list[Piece], advance: Advance) -> list[Piece]:
     task = ["index", [shard.path for shard in shards]]
-    return writing.recalled(
-        task, lambda: Receipt([indexes.write(each, writing.staging, advance) for each in shards])
-    ).pieces
+    return writing.recalled(task, lambda: Receipt([_index(each, writing.staging, advance) for each in shards])).pieces
 
 
 def _merge(job: Job, results: list[list[Piece]]) -> None:
     job.indexes = [piece for pieces in results for piece in pieces]
+
+
+def _index(shard: Piece, staging: str, advance: Advance) -> Piece:
+    """Stage the file that DALI and the `tfrecord` package read: a line for each record, with its offset and size."""
+    index, start = StagedFile(staging), 0
+    for _, data, entries in packing.read_spans([packing.Span(shard.path, 0, shard.blocks)] if shard.rows else []):
+        block = records.whole_records(data)
+        if block.rows != sum(entry[ROWS] for entry in entries):
+            raise packing.missing_piece(shard.path)
+        offsets = records.offsets(block)
+        places, sizes = (
+            spelling.to_text(arrays.from_numbers(each)) for each in (start + offsets[:-1], np.diff(offsets))
+        )
+        index.write(arrays.content(spelling.joined(places, " ", sizes, "\n")))
+        start += data.size
+        advance(data.size)
+    return index.close()
 
 
 STAGE = Stage("index", _work, _merge)

@@ -1,18 +1,21 @@
-"""Reads JSON documents into Arrow arrays, and infers the type that holds them."""
+"""Parses JSON text into plain arrays, and spells them as JSON again, without loss."""
 
+import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from shardmill import arrays
 from shardmill.arrays import Ints, Mask
 from shardmill.cells import spelling
 from shardmill.cells.inference import CellFacts
+from shardmill.cells.spelling import TEXT, holds_byte, joined, literal, respelt, to_text
 from shardmill.errors import BatchTooLongError, DataError, in_column
-from shardmill.kernels import json_tape
+from shardmill.kernels import escapes, json_tape
 from shardmill.kernels.json_tape import ARRAY, BOOL, NULL, NUMBER, OBJECT, STRING
 from shardmill.schema import types
 from shardmill.schema.model import MOST_COLUMNS
@@ -203,3 +206,31 @@ def from_json(strings: pa.Array, type_: pa.DataType) -> pa.Array:
         strings = strings.fill_null("")
     documents = Documents(strings)
     return documents.array(documents.roots, type_)
+
+
+def to_json(array: pa.Array, format: str | None = None) -> pa.Array:
+    """Return a JSON document for each value, and null for a null."""
+    type_ = array.type
+    if isinstance(type_, pa.StructType):
+        members = [to_json(child) for child in array.flatten()]
+        return arrays.with_valid(json_objects(type_.names, members, len(array)), arrays.valid_mask(array))
+    if types.is_list(type_):
+        offsets, values = arrays.list_parts(array)
+        with arrays.inside_lists(offsets):
+            items = to_json(values).fill_null(literal("null"))
+        lists = arrays.make_list(pa.large_list(TEXT), offsets, items, arrays.valid_mask(array))
+        return joined("[", pc.binary_join(lists, literal(",")), "]")
+    text = to_text(array, None if types.is_number(type_) else format)
+    if pa.types.is_floating(type_) and holds_byte(text, b"n"):  # JSON has no word for these; Python's are usual
+        return pc.replace_substring(pc.replace_substring(text, "nan", "NaN"), "inf", "Infinity")
+    is_quoted = types.is_text(type_) or types.is_bytes(type_) or types.is_moment(type_)
+    return respelt(escapes.quote_json, text, 6) if is_quoted else text
+
+
+def json_objects(keys: list[str], members: list[pa.Array], count: int) -> pa.Array:
+    if not keys:
+        return arrays.make_strings(TEXT, np.arange(count + 1) * 2, b"{}" * count)
+    parts: list[pa.Array | str] = []
+    for key, member in zip(keys, members, strict=True):
+        parts += [f"{',' if parts else '{'}{json.dumps(key, ensure_ascii=False)}:", member.fill_null(literal("null"))]
+    return joined(*parts, "}")

@@ -1,10 +1,10 @@
-"""`WriteTFRecords`."""
+"""`WriteTFRecords` and `ReadTFRecords`."""
 
 import pickle
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
-from typing import Any, NamedTuple, Unpack
+from typing import Any, Literal, NamedTuple, Unpack
 
 import apache_beam as beam
 import pyarrow as pa
@@ -12,12 +12,14 @@ from apache_beam.metrics import Metrics
 from apache_beam.transforms.window import GlobalWindows
 
 from shardmill.beam import rows
-from shardmill.beam.stages import Element, after
+from shardmill.beam.engine import Element, after
+from shardmill.codec import Codec
 from shardmill.errors import SchemaError, UsageError
-from shardmill.formats import memory, objects
-from shardmill.job.engine import Destination, Job, JobSpec, Receipt, Run, after_write, commit, streams, tidied
+from shardmill.formats import RECORDS, memory
+from shardmill.job import engine as jobs
+from shardmill.job.engine import Destination, Job, JobSpec, ReadSpec, Receipt, Tables
 from shardmill.options.base import documented
-from shardmill.options.keywords import JobKeywords, Path
+from shardmill.options.keywords import JobKeywords, Path, ReadKeywords, SchemaLike
 from shardmill.schema.binding import needs_types
 from shardmill.schema.model import Schema
 
@@ -54,7 +56,7 @@ class WriteTFRecords(beam.PTransform):  # type: ignore[misc]
     def expand(self, elements: Any) -> Any:
         if not elements.is_bounded:
             raise UsageError("an unbounded input never ends, so its dataset would never be whole", "Bound it first.")
-        spec = streams.stream_run(self._path, self._options).spec
+        spec = jobs.stream_run(self._path, self._options).spec
         if spec.sample:
             raise UsageError("a sample is drawn by the rows' order, and a PCollection has none", "Filter it in Beam.")
         declared = None
@@ -69,7 +71,7 @@ class WriteTFRecords(beam.PTransform):  # type: ignore[misc]
         receipts = elements | "Write" >> beam.ParDo(_WriteBundles(declared), beam.pvalue.AsSingleton(opened))
         job = opened | "Gather" >> beam.Map(_gather, declared, beam.pvalue.AsList(receipts))
         committing = beam.Map(_commit, beam.pvalue.AsSingleton(opened)).with_output_types(Written)
-        return reduce(after, after_write(spec), job) | "Commit" >> committing
+        return reduce(after, jobs.after_write(spec), job) | "Commit" >> committing
 
 
 def _needs_schema() -> UsageError:
@@ -78,14 +80,7 @@ def _needs_schema() -> UsageError:
 
 def _open(_: bytes, spec: bytes) -> bytes:
     """The options come pickled, as Beam's own pickler is slow on a wide schema."""
-    return pickle.dumps(Destination.open(Run(pickle.loads(spec))))
-
-
-def _job(destination: Destination, columns: pa.Schema | None) -> Job:
-    """`columns` is None where the schema option says all that is needed."""
-    given: Schema | None = destination.run.spec.given_schema
-    found = memory.named_columns(given or Schema.of({})) if columns is None else columns
-    return streams.stream_job(destination, found)
+    return pickle.dumps(Destination.open(jobs.Run(pickle.loads(spec))))
 
 
 class _Bundle(NamedTuple):
@@ -102,7 +97,7 @@ class _WriteBundles(beam.DoFn):  # type: ignore[misc]
 
     def start_bundle(self) -> None:
         self._destination: Destination | None = None
-        self._writers: dict[pa.Schema | None, streams.StreamWriter] = {}
+        self._writers: dict[pa.Schema | None, jobs.StreamWriter] = {}
         self._held: list[Any] = []
         self._limit = 16
         self._seen: dict[str, None] = {}
@@ -126,7 +121,7 @@ class _WriteBundles(beam.DoFn):  # type: ignore[misc]
             schema = Schema.from_arrow(self._declared)
         elif needs_types(schema):
             raise _needs_schema()
-        for table in objects.tables_of(rows.as_dicts(held), schema, len(held)):
+        for table in memory.tables_of(rows.as_dicts(held), schema, len(held)):
             self._write(table, self._declared)
             size += table.get_total_buffer_size()
         self._limit = max(1, min(_MOST_HELD_ROWS, 8 * len(held), _HELD_BYTES * len(held) // size))
@@ -137,8 +132,8 @@ class _WriteBundles(beam.DoFn):  # type: ignore[misc]
             return
         columns = columns if needs_types(destination.run.spec.given_schema) else None
         if columns not in self._writers:
-            self._writers[columns] = streams.StreamWriter(
-                _job(destination, columns).writing, secrets.randbelow(streams.MOST_TASKS)
+            self._writers[columns] = jobs.StreamWriter(
+                jobs.stream_job(destination, columns).writing, secrets.randbelow(jobs.MOST_TASKS)
             )
         self._writers[columns].add(table)
         self._seen |= dict.fromkeys(table.schema.names)
@@ -158,10 +153,10 @@ def _gather(opened: bytes, declared: pa.Schema | None, receipts: list[bytes]) ->
         kinds = list({bundle.columns: None for bundle in bundles}) or [declared]
         if len(kinds) > 1:
             raise SchemaError("the batches differ in their columns or types", "Give a `schema` that names them all.")
-        job = _job(destination, kinds[0])
+        job = jobs.stream_job(destination, kinds[0])
         if (given := destination.run.spec.given_schema) is not None and kinds[0] is None:
             memory.check_columns(given, list({name: None for bundle in bundles for name in bundle.seen}))
-        return streams.received(job, [bundle.receipt for bundle in bundles])
+        return jobs.received(job, [bundle.receipt for bundle in bundles])
 
     return Element.of(destination.run.staging, gathered)
 
@@ -169,11 +164,74 @@ def _gather(opened: bytes, declared: pa.Schema | None, receipts: list[bytes]) ->
 def _commit(element: Element, opened: bytes) -> Written:
     job = pickle.loads(element.state)
     if not isinstance(job, Job):
-        with tidied(pickle.loads(opened).run):
+        with jobs.tidied(pickle.loads(opened).run):
             raise job
-    manifest = commit(job).manifest
+    manifest = jobs.commit(job).manifest
     Metrics.counter("shardmill", "shards_written").inc(len(job.shards))
     Metrics.counter("shardmill", "bytes_written").inc(
         sum(shard.bytes for shard in manifest.shards if job.run.id in shard.path)
     )
     return Written(job.run.spec.output, manifest.records, len(manifest.shards), manifest.bytes)
+
+
+Output = Literal["rows", "dicts", "batches"]
+
+
+class ReadTFRecords(beam.PTransform):  # type: ignore[misc]
+    """Reads TFRecord files, ours or anyone's, as schema rows, dicts or Arrow batches.
+
+    Rows need their schema when the pipeline is built, so the input is then looked at.
+    """
+
+    @documented(ReadSpec, "input")
+    def __init__(
+        self,
+        path: Path | Sequence[Path],
+        columns: Sequence[str] | None = None,
+        output: Output = "rows",
+        *,
+        schema: SchemaLike | None = None,
+        **options: Unpack[ReadKeywords],
+    ) -> None:
+        """Check the options. No storage is touched yet.
+
+        Args:
+            path: A file, a folder or a glob, or several.
+            columns: The columns to read. Default: all.
+            output: What each element is.
+            schema: A Schema, an Arrow schema or a schema file. Default: the manifest's, else inferred.
+        """
+        super().__init__()
+        if output not in ("rows", "dicts", "batches"):
+            raise UsageError(f"output: {output!r} is not allowed", "Choose rows, dicts or batches.")
+        self._spec = ReadSpec.of(**{"input": path, "from": RECORDS.name, "schema": schema, **options})
+        self._columns, self._output = None if columns is None else list(columns), output
+
+    def expand(self, begin: Any) -> Any:
+        spec = jobs.resolved(self._spec)
+        hint: Any = pa.RecordBatch if self._output == "batches" else dict[str, Any]
+        columns = None
+        if self._output == "rows":
+            columns = Codec(jobs.local.settle(jobs.open_source(spec)), self._columns).arrow_schema
+            hint = rows.RowMaker(columns).row_type
+        plan = begin.pipeline | "Start" >> beam.Impulse() | "Plan" >> beam.Map(_plan, spec, self._columns)
+        shared = beam.pvalue.AsSingleton(plan | "Share" >> beam.MapTuple(lambda tables, _: tables))
+        tasks = plan | "List" >> beam.FlatMapTuple(lambda _, tasks: enumerate(tasks)) | "Spread" >> beam.GroupByKey()
+        return tasks | "Read" >> beam.FlatMap(_read, shared, self._output, columns).with_output_types(hint)
+
+
+def _plan(_: bytes, spec: ReadSpec, columns: list[str] | None) -> tuple[bytes, list[bytes]]:
+    source = jobs.open_source(spec)
+    schema = jobs.local.settle(source)
+    return pickle.dumps(Tables(source.batches, schema, columns)), list(map(pickle.dumps, jobs.read_tasks(source)))
+
+
+def _read(indexed: tuple[int, Iterable[bytes]], shared: bytes, output: Output, columns: Any) -> Iterator[Any]:
+    tables: Tables = jobs.unpickled_once(shared)
+    maker = rows.RowMaker(columns) if output == "rows" else None
+    for batch in tables.read(pickle.loads(next(iter(indexed[1])))):
+        Metrics.counter("shardmill", "rows_read").inc(batch.num_rows)
+        if maker is not None:
+            yield from maker.rows(batch.select(columns.names))
+        else:
+            yield from [batch] if output == "batches" else batch.to_pylist()
