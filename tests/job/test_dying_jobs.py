@@ -248,11 +248,7 @@ def test_two_jobs_on_one_output_never_mix(saved, tmp_path, monkeypatch, mode, ha
         number, ended = None, (has_succeeded, rivals[0].result())
         endings.add(ended)
         if not has_lock and mode == "append" and stalls == [True] and has_stale_manifest():
-<<<<<<< HEAD
             # The documented limit of stores: a commit that stalls throughout another can leave a stale manifest.
-=======
-            # The documented limit of stores: a commit that stalls throughout another can leave its stale manifest.
->>>>>>> low
             with pytest.raises(DataError, match="manifest does not list it"):
                 shardmill.read(out)
             continue

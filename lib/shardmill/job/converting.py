@@ -169,36 +169,36 @@ class Converter:
         partitioned = partitions.folders_of(keys.conform(batch)) if (keys := writing.partition_codec) else None
         is_regrouped = len(rows.split_names) > 1 or writing.shuffle_seed is not None
         size = _BLOCK_BYTES if is_regrouped else writing.block_bytes
-        if writing.copies_records:
-            blocks: Iterable[Block] = records.smaller_blocks(batch, size)
-        else:
-            if rows.encoded:
-                blocks = rows.encoded
-            elif partitioned:  # in a block with memory of its own, as it is held
-                blocks = [Block(writing.codec.encode(batch), len(rows))]
-            else:
-                blocks = writing.writer.blocks(batch, size)
-            if self.companion_share is None:
-                self.companion_share = self._writing.codec.companion_share(batch.slice(0, _COMPANION_SAMPLE_ROWS))
-        return self._routed(blocks, rows, partitioned)
+        if self.companion_share is None and not writing.copies_records:
+            self.companion_share = writing.codec.companion_share(batch.slice(0, _COMPANION_SAMPLE_ROWS))
+        if rows.encoded:
+            return self._routed(rows.encoded, rows, partitioned)
+        if partitioned:  # in a block with memory of its own, as it is held
+            return self._routed([(Block(writing.codec.encode(batch), len(rows)), slice(None))], rows, partitioned)
+        blocks = (records.smaller_blocks if writing.copies_records else writing.writer.blocks)(batch, size)
+        return self._routed(_placed(blocks), rows, None)
 
-    def _routed(self, blocks: Iterable[Block], rows: Rows, partitioned: tuple[list[str], Ints] | None) -> Outputs:
-        seed, splits, stop = self._writing.shuffle_seed, rows.splits, 0
+    def _routed(
+        self, blocks: Iterable[tuple[Block, Any]], rows: Rows, partitioned: tuple[list[str], Ints] | None
+    ) -> Outputs:
+        seed = self._writing.shuffle_seed
         keys = None if seed is None else hashing.of_numbers(rows.numbers, f"shuffle {seed}")
-        names, which = partitioned or ([""], None)
+        names, which = partitioned or ([""], 0)
         folders = [split + name for split in _folders(rows.split_names) for name in names]
-        for block in blocks:
-            start, stop = stop, stop + block.rows
-            groups = None if splits is None else splits[start:stop]
-            if which is not None:
-                groups = which[start:stop] + (0 if groups is None else groups * len(names))
-                if keys is None:
-                    yield "", Mixed(block, folders, groups)
-                    continue
-            whole = [(0, block, slice(None))]
-            parts = whole if groups is None or len(folders) == 1 else records.grouped([block], groups)
+        groups = (np.zeros(len(rows), np.int64) if rows.splits is None else rows.splits * len(names)) + which
+        for block, places in blocks:
+            own = groups[places]
+            if partitioned and keys is None:
+                yield "", Mixed(block, folders, own)
+                continue
+            parts = [(own[0], block, slice(None))] if (own == own[0]).all() else records.grouped([block], own)
             for group, part, chosen in parts:
-                yield folders[group], part if keys is None else Keyed(part, keys[start:stop][chosen])
+                yield folders[group], part if keys is None else Keyed(part, keys[places][chosen])
+
+
+def _placed(blocks: Iterable[Block], stop: int = 0) -> Iterator[tuple[Block, slice]]:
+    for block in blocks:
+        yield block, slice(stop, stop := stop + block.rows)
 
 
 def _folders(splits: Iterable[str]) -> list[str]:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -37,7 +37,7 @@ class Rows:
     splits: arrays.Ints | None = None  # each row's, as an index into the names
     is_traceable: bool = True  # whether the numbers still say where in the input the rows are
     counts: dict[str, int] = field(default_factory=dict)  # of the last step
-    encoded: list[Block] | None = None  # their records, where the last step had to make those anyway
+    encoded: Sequence[tuple[Block, arrays.Ints]] = ()  # their records, with row indices, if the last step made them
 
     def __len__(self) -> int:
         return len(self.numbers)

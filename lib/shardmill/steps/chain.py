@@ -146,7 +146,7 @@ class Chain:
             if step.regrouper or (to_learn and step.follows_tally):
                 break
             with traced(rows, chunk):
-                after = step.apply(replace(rows, counts={}, encoded=None))
+                after = step.apply(replace(rows, counts={}, encoded=()))
             counts.update(numbered(index, {"rows_in": len(rows), "rows_out": len(after), **after.counts}))
             rows = after
         return rows, counts

@@ -12,7 +12,6 @@ import pyarrow.compute as pc
 from shardmill import arrays
 from shardmill.arrays import Ints, hashing
 from shardmill.codec import Codec, records
-from shardmill.codec.records import Block
 from shardmill.errors import DataError, excerpt, in_column
 from shardmill.options.commands import ConvertOptions
 from shardmill.options.steps import MOST_SPLITS, SPLIT_NAME
@@ -79,12 +78,13 @@ class ByRecord(_ByHash):
         self._codec = codec  # so the records that are hashed are the very ones to write, and are encoded only once
 
     def apply(self, rows: Rows) -> Rows:
-        blocks, hashes = [], [np.zeros(0, np.uint64)]
+        encoded, splits, first = [], np.zeros(len(rows), np.int64), 0
         for block in self._codec.encode_blocks(rows.batch, _BLOCK_BYTES):
-            hashes.append(records.fingerprints(block))
-            blocks.append(Block(pa.py_buffer(block.data.to_pybytes()), block.rows))  # the next block reuses its memory
-        splits = self._of_hashes(np.concatenate(hashes))
-        return replace(rows, split_names=self.split_names, splits=splits, encoded=blocks)
+            own = splits[first : first + block.rows] = self._of_hashes(records.fingerprints(block))
+            # The next block reuses this one's memory, so each split's records are copied out now.
+            encoded += [(part, first + places) for _, part, places in records.grouped([block], own)]
+            first += block.rows
+        return replace(rows, split_names=self.split_names, splits=splits, encoded=encoded)
 
 
 class ByColumn(Splitting):
