@@ -12,13 +12,15 @@ import numpy as np
 
 from measuring import Settings, at_most, heading, row
 from shardmill.dataset import packing
-from shardmill.dataset.packing import MARK_BYTES, Piece
+from shardmill.dataset.pieces import MARK_BYTES, Piece
 from shardmill.formats.base import Mark
+from shardmill.job import sizing
 from shardmill.job.driver import conversion, drive
 from shardmill.job.plan import Run
 from shardmill.job.resume import Receipt
+from shardmill.job.sizing import Estimate
 from shardmill.job.spec import JobSpec
-from shardmill.job.stages import Work, write
+from shardmill.job.stages import Work
 from shardmill.storage import files
 from shardmill.storage.files import File
 
@@ -80,7 +82,7 @@ def run(settings: Settings) -> None:
     ]
     driver.seconds = time.perf_counter() - start
     storage = {name: driver.counted(name) for name in ("children", "size", "move")}
-    with patch.multiple(files, **storage), patch.object(write, "_estimate", lambda *_: write.Estimate()):
+    with patch.multiple(files, **storage), patch.object(sizing, "_estimate", lambda *_: Estimate()):
         manifest = program.finish(drive(job, program.stages, driver.map_tasks)).manifest
     elapsed, memory = time.perf_counter() - start - driver.seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     heading(

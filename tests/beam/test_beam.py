@@ -14,8 +14,7 @@ from apache_beam.yaml.yaml_transform import expand_pipeline
 import shardmill
 from shardmill import Schema, UsageError
 from shardmill.beam import ReadTFRecords, WriteTFRecords
-from shardmill.dataset import packing
-from shardmill.job.engine import StreamWriter
+from shardmill.job.streams import StreamWriter
 
 SCHEMA = Schema.of({"id": "int64", "tags": "list<string>"})
 ROWS = [{"id": index, "tags": ["a"] * (index % 3)} for index in range(500)]
@@ -77,7 +76,7 @@ def test_rows_spell_the_types_that_beam_lacks(pipeline, tmp_path):
 
 @pytest.mark.parametrize("output", ["dicts", "batches"])
 def test_a_large_shard_is_split(pipeline, tmp_path, monkeypatch, output):
-    monkeypatch.setattr(packing, "MARK_BYTES", 900_000)
+    monkeypatch.setattr("shardmill.dataset.pieces.MARK_BYTES", 900_000)
     shardmill.write({"id": range(40), "blob": [bytes(100_000)] * 40}, tmp_path / "a.tfrecord")
     with pipeline:
         read = pipeline | ReadTFRecords(tmp_path / "a.tfrecord", ["id"], output)

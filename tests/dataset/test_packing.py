@@ -6,7 +6,8 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardmill.dataset.packing import Piece, by_count, by_size
+from shardmill.dataset.packing import by_count, by_size
+from shardmill.dataset.pieces import Piece
 
 LEAST, MOST = 100, 200
 

@@ -11,7 +11,6 @@ import pytest
 import shardmill
 from oracles import example, features_of, framed, payloads_in, shards
 from shardmill import DataError, Schema, SchemaError, StorageError
-from shardmill.dataset import packing
 from shardmill.job import staging
 from shardmill.job.source import open_source
 from shardmill.job.spec import ReadSpec
@@ -196,7 +195,7 @@ def test_a_dry_run_checks_and_estimates_but_writes_nothing(cli, saved, tmp_path,
 
 
 def test_a_large_shard_is_read_in_parts_and_each_is_checked(tmp_path, monkeypatch):
-    monkeypatch.setattr(packing, "MARK_BYTES", 900_000)
+    monkeypatch.setattr("shardmill.dataset.pieces.MARK_BYTES", 900_000)
     shardmill.write({"id": np.arange(2**20, 2**20 + 150_000)}, path := tmp_path / "a.tfrecord")
     assert len(open_source(ReadSpec.of(input=path)).sections) > 3
     assert columns_of(path)["id"] == list(range(2**20, 2**20 + 150_000))

@@ -18,7 +18,8 @@ import pytest
 
 import shardmill
 from shardmill import DataError, ShardmillError, StorageError
-from shardmill.dataset import commit, packing
+from shardmill.dataset import commit
+from shardmill.dataset.pieces import StagedFile
 from shardmill.job.driver import conversion, drive
 from shardmill.job.plan import Run
 from shardmill.job.spec import JobSpec
@@ -67,13 +68,13 @@ def failing(number, how):
 
         return call
 
-    def write(file, data, real=packing.StagedFile.write):
+    def write(file, data, real=StagedFile.write):
         with files.reporting(file.path, "write"):
             guarded(real)(file, data)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(stores, "locate", guarded(stores.locate))
-        patch.setattr(packing.StagedFile, "write", write)
+        patch.setattr(StagedFile, "write", write)
         yield calls
 
 

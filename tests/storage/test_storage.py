@@ -22,7 +22,7 @@ import shardmill
 from oracles import ROOT, assert_same, unframed
 from shardmill import StorageError, UsageError
 from shardmill.storage import files, stores
-from shardmill.storage.files import expand
+from shardmill.storage.globs import expand
 from stores import CUT, HOST, KEY_ID, SECRET, Bucket
 
 TABLE = pa.table({"id": np.arange(5000), "note": [f"row {row}" for row in range(5000)]})

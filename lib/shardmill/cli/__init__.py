@@ -1,5 +1,5 @@
 """The `shardmill` command."""
 
-from shardmill.cli.commands import launch, main
+from shardmill.cli.entry import launch, main
 
 __all__ = ["launch", "main"]

@@ -1,65 +1,18 @@
-"""The commands and their entry points. Each command imports its work when it runs, so that `--help` is quick."""
+"""The commands. Each imports its work when it runs, so that `--help` is quick."""
 
-import argparse
 import json
-import logging
-import signal
 import sys
 import time
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from inspect import Parameter, signature
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 import typer
-from typer.core import TyperCommand
 
 from shardmill.cli import rendering
-from shardmill.errors import ShardmillError, UsageError
+from shardmill.cli.options import Grouped, with_options
+from shardmill.errors import UsageError
 from shardmill.job.spec import JobSpec, ReadSpec, StatsSpec
-from shardmill.options.base import F, Option, Options
+from shardmill.options.base import Options
 from shardmill.summaries.wording import printable
-
-
-class Grouped(TyperCommand):
-    def format_options(self, context: Any, formatter: Any) -> None:
-        groups: dict[str, list[tuple[str, str]]] = {}
-        for parameter in self.get_params(context):
-            if record := parameter.get_help_record(context):
-                heading = getattr(parameter, "rich_help_panel", None) or f"{parameter.param_type_name.title()}s"
-                groups.setdefault(heading, []).append(record)
-        for heading, records in groups.items():
-            with formatter.section(heading):
-                formatter.write_dl(records)
-
-
-def _parameter(option: Option) -> Parameter:
-    """The spec checks every value, so the command line takes each as text."""
-    kind: Any = bool if bool in option.kinds else str
-    flag = f"{option.flag}/--no-{option.flag[2:]}" if kind is bool and type(None) in option.kinds else option.flag
-    metavar = "|".join(option.choices) or option.metavar or ("N" if int in option.kinds else "NAME")
-    shown = typer.Option(
-        flag, help=option.text, metavar=None if kind is bool else metavar, rich_help_panel=option.group
-    )
-    annotation = Annotated[kind | None, shown]
-    return Parameter(f"{option.name}_", Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
-
-
-def with_options(spec: type[Options]) -> Callable[[F], F]:
-    """Give a command that takes `**options` a flag for each of a spec's options."""
-
-    def decorate(command: F) -> F:
-        declared = signature(command)
-        own = [each for each in declared.parameters.values() if each.kind != each.VAR_KEYWORD]
-        options = sorted(spec.described(), key=lambda option: option.group == "Running")
-        every = own + [_parameter(option) for option in options if option.is_flag]
-        command.__signature__ = declared.replace(parameters=every)  # type: ignore[attr-defined]
-        command.__annotations__ = {each.name: each.annotation for each in every}
-        return command
-
-    return decorate
-
 
 Spec = TypeVar("Spec", bound=Options)
 
@@ -114,7 +67,7 @@ def _common(
 
 
 def run_and_report(spec: JobSpec, *, as_json: bool, name: str | None = None) -> None:
-    from shardmill.dataset.manifest import Place
+    from shardmill.dataset.places import Place
     from shardmill.job.engine import run_job
     from shardmill.storage import files
 
@@ -257,62 +210,3 @@ def verify(
             rendering.say(f"error: {printable(fault.message())}")
         print(rendering.verdict_text(verdict))
     raise typer.Exit(1 if verdict.faults else 0)
-
-
-def main(arguments: list[str] | None = None, engine: str | None = None) -> None:
-    """Run the command. `engine` is the default for jobs that name none."""
-    arguments = sys.argv[1:] if arguments is None else arguments
-    cut = arguments.index("--") if "--" in arguments else len(arguments)
-    overrides = Overrides(engine, arguments[cut + 1 :])
-    with _reporting("--verbose" in arguments[:cut]):
-        app([each for each in arguments[:cut] if each != "--verbose"], "shardmill", obj=overrides)
-
-
-def launch(engine: str) -> None:
-    """Run a launcher script's arguments.
-
-    They are those of `shardmill convert` or `shardmill run`, or else only `--key=value` pairs, as
-    Dataflow and Airflow pass them, of which the engine gets those that are not a job's options.
-    """
-    arguments = sys.argv[1:]
-    if not any(argument.partition("=")[0] == "--output" for argument in arguments):
-        return main(arguments if arguments[:1] in (["convert"], ["run"]) else ["convert", *arguments], engine)
-    parser = argparse.ArgumentParser(allow_abbrev=False, argument_default=argparse.SUPPRESS)
-    for name in (option.name for option in JobSpec.described()):
-        spellings = dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"])
-        parser.add_argument(
-            *spellings, dest=name, nargs="?", const="true", action="append" if name == "input" else "store"
-        )
-    options, engine_args = parser.parse_known_args(arguments)
-    with _reporting(is_verbose=False):
-        spec = JobSpec.of(**{"engine": engine, **vars(options), "engine_args": engine_args})
-        run_and_report(spec, as_json=False)
-    return None
-
-
-@contextmanager
-def _reporting(is_verbose: bool) -> Iterator[None]:
-    log, handler = logging.getLogger("shardmill"), _Handler()
-    log.setLevel(logging.INFO)
-    log.addHandler(handler)
-    log.propagate = False
-    # A scheduler's SIGTERM then cleans up as Ctrl-C does.
-    usual = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: rendering.say(f"warning: {message}")
-            yield
-    except ShardmillError as error:
-        if is_verbose:
-            raise
-        rendering.say("error: " + "\n".join(map(printable, error.message().split("\n"))))
-        sys.exit(2 if isinstance(error, UsageError) else 1)
-    finally:
-        signal.signal(signal.SIGTERM, usual)
-        log.removeHandler(handler)
-        log.propagate = True
-
-
-class _Handler(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        rendering.say(printable(record.getMessage()))

@@ -13,7 +13,7 @@ from shardmill.summaries import wording
 from shardmill.summaries.wording import Report, counted, figure, percent, printable, size_text, value
 
 if TYPE_CHECKING:
-    from shardmill.dataset.manifest import Place
+    from shardmill.dataset.places import Place
     from shardmill.job.plan import Outcome
     from shardmill.summaries.inspection import Verdict
 

@@ -7,12 +7,14 @@ from functools import cache
 
 from shardmill import formats
 from shardmill.dataset import partitions
-from shardmill.dataset.manifest import INTENT, MANIFEST, WORK, Manifest, Place
+from shardmill.dataset.manifest import Manifest
+from shardmill.dataset.places import INTENT, MANIFEST, WORK, Place
 from shardmill.errors import DataError, ShardmillError, StorageError, UsageError, did_you_mean
 from shardmill.formats.base import Mark, SharedSchema, Stored
 from shardmill.formats.tfrecord.framing import is_tfrecord
 from shardmill.storage import files
-from shardmill.storage.files import File, expand, is_hidden, natural_order
+from shardmill.storage.files import File
+from shardmill.storage.globs import expand, is_hidden, natural_order
 
 # What people and tools keep beside data, and which holds no rows.
 _NOT_DATA = re.compile(

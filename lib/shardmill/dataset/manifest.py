@@ -1,10 +1,9 @@
-"""The manifest, which says what a dataset holds, and the place where the dataset keeps each of its files."""
+"""The manifest, which says what a dataset holds."""
 
 import json
 import re
 from dataclasses import asdict, dataclass, field
 from functools import cache
-from itertools import groupby
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
@@ -60,6 +59,8 @@ class Manifest:
     options: dict[str, str] = field(default_factory=dict)  # those that an append must repeat
     before_steps: dict[str, Feature | None] = field(default_factory=dict)  # what steps changed; None if they made it
 
+    undecided: dict[str, Any] = field(default_factory=dict)
+
     @property
     def has_records(self) -> bool:
         """Whether its files hold Examples, and not a table in another format."""
@@ -91,6 +92,7 @@ class Manifest:
             "quarantined": self.quarantined,
             "filtered": self.filtered,
             "options": self.options,
+            "undecided": self.undecided,
             "steps": list(self.steps),
             "before_steps": {
                 name: feature and feature.model_dump(mode="json", by_alias=True, exclude_defaults=True)
@@ -146,72 +148,3 @@ class Manifest:
 @cache
 def _adapter() -> TypeAdapter[Manifest]:
     return TypeAdapter(Manifest)
-
-
-MANIFEST = "_manifest.json"
-SUCCESS = "_SUCCESS"
-WORK = "_shardmill"
-INTENT = "intent.json"
-INDEX_SUFFIX = ".tfindex"
-QUARANTINE = "quarantine.jsonl"
-
-
-@dataclass(frozen=True)
-class Place:
-    """A dataset's folder, or its single file."""
-
-    path: str
-    is_file: bool = False
-    outside_manifest: str | None = None
-
-    @property
-    def folder(self) -> str:
-        return files.parent(self.path) if self.is_file else self.path
-
-    @property
-    def _tag(self) -> str:
-        """A single file's name without its dots, so that no glob for shards matches what lies beside it."""
-        return files.name(self.path).replace("-", "--").replace(".", "-")
-
-    @property
-    def manifest(self) -> str:
-        name = f"_{self._tag}.manifest.json" if self.is_file else MANIFEST
-        return self.outside_manifest or files.join(self.folder, name)
-
-    @property
-    def work(self) -> str:
-        return files.join(self.folder, f"{WORK}-{self._tag}" if self.is_file else WORK)
-
-    @property
-    def intent(self) -> str:
-        return files.join(self.work, INTENT)
-
-    def staging(self, run: str) -> str:
-        return files.join(self.work, run)
-
-    def side_name(self, name: str) -> str:
-        """Return the name of a side file. It lies beside the manifest, where readers pass it over."""
-        is_alone = not (self.is_file or self.outside_manifest)
-        return f"_{name}" if is_alone else f"{files.name(self.manifest).removesuffix('.json')}.{name}"
-
-    def side_path(self, side_name: str) -> str:
-        return files.join(files.parent(self.manifest), side_name)
-
-    def shard_names(self, folders: list[str], first: int, run: str, manifest: Manifest) -> list[str]:
-        """Name a shard for each folder given. Each split's shards are numbered by themselves, as TFDS needs."""
-        if self.is_file:
-            return [files.name(self.path)]
-        names, suffix = [], manifest.suffix
-        for _, group in groupby(folders, lambda folder: manifest.splits and folder.partition("/")[0]):
-            own = list(group)
-            digits = max(5, len(str(first + len(own) - 1)))
-            names += [f"{folder}part-{index:0{digits}}-{run}{suffix}" for index, folder in enumerate(own, first)]
-        return names
-
-    def glob(self, manifest: Manifest, split: str = "*") -> str:
-        folders = [split] * bool(manifest.splits) + ["*=*"] * len(manifest.partition_by)
-        return self.path if self.is_file else files.join(self.path, *folders, f"part-*{manifest.suffix}")
-
-
-def index_name(shard: str) -> str:
-    return shard.removesuffix(".tfrecord").removesuffix(".tfrecords") + INDEX_SUFFIX

@@ -9,7 +9,8 @@ import crc32c
 
 from shardmill.codec.inference import RecordFacts
 from shardmill.dataset import partitions
-from shardmill.dataset.manifest import INDEX_SUFFIX, MANIFEST, SUCCESS, WORK, Manifest, Place, Shard, index_name
+from shardmill.dataset.manifest import Manifest, Shard
+from shardmill.dataset.places import INDEX_SUFFIX, MANIFEST, SUCCESS, WORK, Place, index_name
 from shardmill.errors import DataError, StorageError, listing
 from shardmill.formats import RECORDS
 from shardmill.formats.base import ReadSettings, Section, batch_bytes
@@ -18,7 +19,8 @@ from shardmill.formats.tfrecord.framing import compression_of
 from shardmill.options.reading import ParseOptions
 from shardmill.options.writing import ADDING_MODES, Mode
 from shardmill.storage import files
-from shardmill.storage.files import File, is_hidden, natural_order
+from shardmill.storage.files import File
+from shardmill.storage.globs import is_hidden, natural_order
 
 # Shards and markers as Shardmill, Spark, Hadoop, Beam and TFDS name them, and Hadoop's checksums of those.
 _SHARD = r"part-(?:[mr]-)?[0-9]{5,}(?:[-.][^/]*)?|[^/]*-[0-9]{5,}-of-[0-9]{5,}(?:\.[^/]*)?"

@@ -14,7 +14,9 @@ from shardmill.arrays import Ints, offsets_from
 from shardmill.arrays.hashing import Hashes
 from shardmill.codec.records import Block, KeyedRecords, with_keys
 from shardmill.dataset import packing
-from shardmill.dataset.packing import CHECKSUM, ROWS, SIZE, Piece, Span, StagedFile
+from shardmill.dataset.cutting import even_cuts
+from shardmill.dataset.packing import Span
+from shardmill.dataset.pieces import CHECKSUM, ROWS, SIZE, Piece, StagedFile
 
 BUCKET_BITS = 9
 SPILL_BYTES = 96 << 20
@@ -96,7 +98,7 @@ class Buckets:
     def loads(self, cuts: Ints) -> list[list[Load]]:
         """For the buckets between each two cuts, the loads that hold them."""
         parts = [
-            first + packing.even_cuts(self._memory[first:stop], -(-int(self._memory[first:stop].sum()) // LOAD_BYTES))
+            first + even_cuts(self._memory[first:stop], -(-int(self._memory[first:stop].sum()) // LOAD_BYTES))
             for first, stop in pairwise(cuts.tolist())
         ]
         every = iter(self.spans(np.unique(np.concatenate(parts))))

@@ -34,7 +34,7 @@ RECORDS = Format(
 )
 _TABLE = (
     RECORDS,
-    Format("csv", (".csv", ".tsv", ".tab", ".psv"), "csv.reader:CsvReader", "csv.dialects:CsvWriter", is_text=True),
+    Format("csv", (".csv", ".tsv", ".tab", ".psv"), "csv.reader:CsvReader", "csv.writer:CsvWriter", is_text=True),
     Format("parquet", (".parquet", ".parq", ".pq"), "parquet:ParquetReader", "parquet:ParquetWriter", b"PAR1"),
     Format("jsonl", (".jsonl", ".ndjson", ".json"), "json:JsonReader", "json:JsonWriter", is_text=True),
     Format("text", (".txt", ".text"), "text:reader_for_unit", "text:TextWriter", is_text=True),

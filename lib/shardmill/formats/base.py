@@ -3,7 +3,7 @@
 import pickle
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
@@ -42,6 +42,13 @@ def _unpacked(packed: bytes) -> SharedSchema:
 
 Wanted = Callable[[str], bool]  # whether a column needs its true type
 Advance = Callable[[int], None]  # reports progress, in the weight of sections
+
+
+class Known(NamedTuple):
+    """What a dataset says about the columns of an input that is to join it, or to be like it."""
+
+    schema: Schema  # its features as they were read, less those that a user declared
+    undecided: Mapping[str, Any]  # what `Reader.undecided` gave when it was last written
 
 
 class ReadSettings(NamedTuple):
@@ -191,8 +198,9 @@ class Batches(ABC):
 class Reader(Batches):
     """A format's way in. It also cuts files into sections, and finds their schema."""
 
-    takes_text_unit = False
     reads_as_written = True  # whether its rows are those that the format's writer wrote, so that a manifest fits them
+
+    known: Known | None = None  # a job sets it before the survey
 
     def __init__(self, settings: ReadSettings) -> None:
         self.options, self.section_bytes, self.most_bad_rows = settings
@@ -261,6 +269,10 @@ class Reader(Batches):
     def renamed(self, found: Schema, schema: Schema) -> Schema:
         """Return `found` with its columns spelt as the schema spells them."""
         return found
+
+    def undecided(self, sections: list[Section], facts: Any) -> dict[str, Any]:
+        """What a later append must know about inferred columns beyond their types, as JSON by column."""
+        return {}
 
     def notes(self, sections: list[Section], facts: Any) -> list[str]:
         """Return notes on what was detected, for the summary."""

@@ -36,8 +36,6 @@ def reader_for_unit(settings: ReadSettings) -> "TextReader":
 
 
 class TextReader(LineReader):
-    takes_text_unit = True
-
     def line_style(self, section: Section) -> LineStyle | None:
         style: LineStyle = section.detail
         return style

@@ -9,16 +9,19 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from shardmill.dataset import commit, modes
-from shardmill.dataset.manifest import Manifest, Place
-from shardmill.dataset.packing import Piece, ShardPlan
+from shardmill.dataset.manifest import Manifest
+from shardmill.dataset.packing import ShardPlan
+from shardmill.dataset.pieces import Piece
+from shardmill.dataset.places import Place
 from shardmill.errors import SchemaError, ShardmillError, StorageError, did_you_mean, in_python
+from shardmill.formats.base import Known
 from shardmill.job import resume
 from shardmill.job.converting import Writing
 from shardmill.job.source import SECTION_BYTES, Source, open_source, resolved
 from shardmill.job.spec import JobSpec
 from shardmill.options.writing import Compression
 from shardmill.schema import types
-from shardmill.schema.merging import appended, for_text
+from shardmill.schema.appending import appended
 from shardmill.schema.model import Feature, Schema
 from shardmill.steps import chain
 from shardmill.storage import files
@@ -207,8 +210,9 @@ def start(destination: Destination, source: Source | None) -> Job:
         source = job.source = source or open_source(run.spec, run.spec.output, run.section_bytes)
         if source.paths:
             run.target.check(destination.present, source.paths)
-        if base and source.schema is None and source.format.is_text:
-            source.schema = for_text(base.schema, base.before_steps)
+        if base:
+            read = {name: each for name, each in (base.schema.features | base.before_steps).items() if each}
+            source.reader.known = Known(Schema.of(read, record=base.schema.record), base.undecided)
         source.schema = chain.reading_schema(run.spec, source.schema)
         source.numbers_rows = chain.needs_row_numbers(run.spec)
     return job

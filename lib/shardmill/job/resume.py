@@ -14,7 +14,7 @@ import numpy as np
 
 from shardmill.dataset.inputs import discover
 from shardmill.dataset.manifest import FORMAT_VERSION, checked_inside
-from shardmill.dataset.packing import Piece
+from shardmill.dataset.pieces import Piece
 from shardmill.errors import DataError, SchemaError, ShardmillError, StorageError, StorageFailedError, UsageError
 from shardmill.formats.base import Mark
 from shardmill.job.spec import JobSpec

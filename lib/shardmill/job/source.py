@@ -9,12 +9,13 @@ from typing import Any, NamedTuple, TypeVar, cast
 import numpy as np
 import pyarrow as pa
 
-from shardmill.dataset import packing
+from shardmill.dataset.cutting import even_cuts
 from shardmill.dataset.inputs import InputFile, common_format, discover, of_split
 from shardmill.dataset.manifest import Manifest
 from shardmill.errors import ShardmillError, StorageFailedError, UsageError, listing
 from shardmill.formats import FORMATS, IN_MEMORY, Format, folder_columns
 from shardmill.formats.base import Batches, LineStyle, Reader, ReadSettings, Section
+from shardmill.job.spec import refuse_unused
 from shardmill.options.reading import ParseOptions, ReadOptions
 from shardmill.schema.binding import no_columns, with_float32
 from shardmill.schema.merging import merge_schemas
@@ -45,9 +46,11 @@ class Source:
     manifests: list[Manifest] = field(default_factory=list)
     line_style: LineStyle | None = None
     numbers_rows: bool = False  # whether each section's first row must be known
+    undecided: dict[str, Any] = field(default_factory=dict)  # what the survey left open, for the recipe
     batches: Batches = field(init=False)  # what reads the sections, once settled
 
     def __post_init__(self) -> None:
+        refuse_unused(self.spec, self.format)
         self.batches = self.reader
 
     @property
@@ -79,6 +82,7 @@ class Source:
             typed[named] = Feature(type="string")
         self.batches, (schema, left_out) = folder_columns.extend(self.reader, self.sections, self.schema, own, typed)
         self.schema = with_float32(schema) if self.spec.floats == "float32" else schema
+        self.undecided = self.reader.undecided(self.sections, facts)
         self.notes += self.reader.notes(self.sections, facts)
         if left_out:
             self.notes.append(f"The schema leaves out {len(left_out)} column(s): {listing(left_out)}.")
@@ -117,7 +121,7 @@ def in_groups(items: list[T], sizes: list[int]) -> list[list[T]]:
         return []
     total = sum(sizes)
     count = min(max(total // _TASK_BYTES, _FEWEST_TASKS), len(items), 1 + total // _SMALLEST_TASK_BYTES)
-    return [items[first:stop] for first, stop in pairwise(packing.even_cuts(np.array(sizes) + 1, count).tolist())]
+    return [items[first:stop] for first, stop in pairwise(even_cuts(np.array(sizes) + 1, count).tolist())]
 
 
 def resolved(spec: R) -> R:
@@ -156,9 +160,6 @@ def open_source(spec: ReadOptions, output: str | None = None, section_bytes: int
     format = FORMATS[spec.input_format] if spec.input_format else common_format(entries)
     section_bytes = max(section_bytes, sum(entry.file.size for entry in entries) // _MOST_SECTIONS)
     reader: Reader = format.load(format.reader)(settings_of(spec, section_bytes))
-    if spec.text_unit != "line" and not reader.takes_text_unit:
-        cause = f"--text-unit is for text, and the input is {format.name}"
-        raise UsageError(cause, "Add `--from text`, or leave it out.")
 
     def sections_of(entry: InputFile) -> list[Section]:
         own = reader.sections(entry.file)

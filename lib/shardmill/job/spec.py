@@ -5,9 +5,10 @@ from typing import Self
 from pydantic import model_validator
 
 from shardmill import formats
+from shardmill.errors import UsageError
 from shardmill.formats import FORMATS, Format
 from shardmill.job import ENGINES
-from shardmill.options.commands import ConvertOptions, StatsOptions
+from shardmill.options.commands import CompactOptions, ConvertOptions, StatsOptions
 from shardmill.options.reading import ReadOptions
 from shardmill.options.writing import ADDING_MODES, DEFAULT_SIZES, Compression
 from shardmill.schema.yaml_file import mistake
@@ -20,6 +21,10 @@ class ReadSpec(ReadOptions):
 
 
 class StatsSpec(StatsOptions):
+    choices = _CHOICES
+
+
+class CompactSpec(CompactOptions):
     choices = _CHOICES
 
 
@@ -91,4 +96,12 @@ class JobSpec(ConvertOptions):
     def output_compression(self) -> Compression:
         return self.compression or next(
             (each for each in formats.COMPRESSED_SUFFIXES if each == self._named_codec), "none"
+        )
+
+
+def refuse_unused(spec: ReadOptions, format: Format) -> None:
+    """Refuse the options that the user gave, but that nothing would obey for an input in this format."""
+    if "text_unit" in spec.model_fields_set and spec.text_unit != "line" and format is not FORMATS["text"]:
+        raise UsageError(
+            f"--text-unit is for text, and the input is {format.name}", "Add `--from text`, or leave it out."
         )

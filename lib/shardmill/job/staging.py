@@ -18,7 +18,8 @@ from shardmill.arrays.plain import to_plain
 from shardmill.cells.json_values import json_objects, to_json
 from shardmill.codec import records
 from shardmill.codec.records import Block
-from shardmill.dataset.packing import Piece, PieceFile, Span, StagedFile, read_spans, stored_form
+from shardmill.dataset.packing import Span, read_spans
+from shardmill.dataset.pieces import Piece, PieceFile, StagedFile, stored_form
 from shardmill.dataset.shuffling import SpillWriter
 from shardmill.errors import DataError
 from shardmill.formats.base import BadRow, Chunk, too_many

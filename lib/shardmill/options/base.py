@@ -24,7 +24,9 @@ class Option:
     metavar: str = ""
     needs: str = ""  # another option, without which this one means nothing
     is_path: bool | Callable[[str], bool] = False  # whether its text, or which of its texts, are paths
-    is_lasting: bool = False  # whether it gives the records their meaning, so that an append must repeat it
+    # Its part in a dataset's recipe. A meaning is inherited by appends and by --like, and a layout by appends alone.
+    # A filter is never assumed.
+    role: Literal["meaning", "layout", "filter"] | None = None
     is_flag: bool = True  # whether the command line has a flag for it
     python_type: str = ""  # what Python may pass, where the field's own type does not tell
     # `Options.described` fills in the rest.
@@ -110,7 +112,10 @@ class Options(Model):
 
     def only(self, group: type[G]) -> G:
         """One group of these options, without the others."""
-        return group.model_construct(**{name: getattr(self, name) for name in group.model_fields})
+        return group.model_construct(
+            self.model_fields_set & group.model_fields.keys(),
+            **{name: getattr(self, name) for name in group.model_fields},
+        )
 
     def with_paths(self, resolve: Callable[[str], str]) -> Self:
         """A copy in which `resolve` has been applied to every path."""
@@ -161,7 +166,7 @@ def _unwrapped(value: Any) -> Any:
 
 
 def _names(given: Any) -> Any:
-    return [name.strip() for name in given.split(",")] if isinstance(given, str) else given
+    return [name.strip() for name in given.split(",") if given] if isinstance(given, str) else given
 
 
 def pairs_in(given: Any) -> Any:

@@ -3,12 +3,12 @@
 import os
 from typing import Annotated, ClassVar, Self
 
-from pydantic import field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from shardmill.options.base import Option
 from shardmill.options.reading import ReadOptions, WorkerOptions
 from shardmill.options.steps import StepOptions
-from shardmill.options.writing import WriteOptions
+from shardmill.options.writing import SizeText, WriteOptions
 from shardmill.schema.yaml_file import mistake
 
 
@@ -54,3 +54,15 @@ class StatsOptions(EngineOptions, ReadOptions):
         if path is not None and not path.lower().endswith((".html", ".htm")):
             raise ValueError(f"{path!r} is not a page's name. End it with .html")
         return path
+
+
+class CompactOptions(EngineOptions):
+    heading: ClassVar[str] = "Writing"
+
+    dataset: Annotated[str, Field(min_length=1), Option("The dataset's folder.", is_path=True, is_flag=False)]
+    manifest: Annotated[str | None, Option("Its manifest, if that is kept elsewhere.", "FILE", is_path=True)] = None
+    shard_size: Annotated[
+        SizeText | None,
+        Option("Each shard's size on disk. Default: the dataset's own range.", "MIN-MAX", python_type="Size"),
+    ] = None
+    dry_run: Annotated[bool, Option("Say what would be rewritten, but change nothing.")] = False

@@ -51,11 +51,14 @@ class JobKeywords(ReadKeywords, total=False):
     partition_by: Names | None
     drop_other_partitions: bool | None
     run_id: str | None
+    new_files: bool | None
     min_rows: int | None
     on_bad_rows: Literal["fail", "quarantine"] | None
     max_bad_rows: int | None
     manifest: Path | None
     dry_run: bool | None
+    like: Path | None
+    no_filters: bool | None
     where: str | None
     load_files: Names | None
     files_root: Path | None

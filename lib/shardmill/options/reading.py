@@ -14,9 +14,13 @@ class ParseOptions(Options):
 
     heading: ClassVar[str] = "Reading"
 
-    record_type: Annotated[RecordType | None, Option("The kind of record, for an inferred schema.")] = None
-    text_field: Annotated[str, Option("The column that holds the text.")] = "text"
-    text_unit: Annotated[Literal["line", "paragraph", "file"], Option("What one row of text holds.")] = "line"
+    record_type: Annotated[RecordType | None, Option("The kind of record, for an inferred schema.", role="meaning")] = (
+        None
+    )
+    text_field: Annotated[str, Option("The column that holds the text.", role="meaning")] = "text"
+    text_unit: Annotated[
+        Literal["line", "paragraph", "file"], Option("What one row of text holds.", role="meaning")
+    ] = "line"
     encoding: Annotated[str, Option("The encoding of CSV, JSON Lines and text input.")] = "utf-8"
     delimiter: Annotated[str | None, Option("What separates a CSV input's cells. Default: detected.", "CHAR")] = None
     header: Annotated[bool | None, Option("Whether a CSV input has a header. Default: it must.")] = None
@@ -62,8 +66,12 @@ class SourceOptions(Options):
         str | None, Option("The input's manifest, if it is kept elsewhere.", "FILE", is_path=True)
     ] = None
     input_split: Annotated[str | None, Option("Read only this split of a dataset. Default: all.")] = None
-    floats: Annotated[Literal["exact", "float32"], Option("float32 rounds doubles and decimals.")] = "exact"
-    source_field: Annotated[str | None, Field(min_length=1), Option("Add a column of each row's file name.")] = None
+    floats: Annotated[Literal["exact", "float32"], Option("float32 rounds doubles and decimals.", role="meaning")] = (
+        "exact"
+    )
+    source_field: Annotated[
+        str | None, Field(min_length=1), Option("Add a column of each row's file name.", role="meaning")
+    ] = None
 
     @field_validator("input", mode="before")
     @classmethod

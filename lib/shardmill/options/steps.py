@@ -44,32 +44,50 @@ def is_json(path: str) -> bool:
 class StepOptions(Options):
     heading: ClassVar[str] = "Preparing"
 
-    where: Annotated[str | None, Option("Keep the rows that meet a condition, as in SQL.", "CONDITION")] = None
-    load_files: Annotated[Names, Option("Replace these columns' paths by the files' bytes.", "COL,...")] = ()
+    like: Annotated[
+        str | None, Option("Prepare the rows as that dataset's were, learning nothing anew.", "DATASET", is_path=True)
+    ] = None
+    no_filters: Annotated[bool, Option("Do without the dataset's --where, --sample, --rebalance and transform.")] = (
+        False
+    )
+    where: Annotated[
+        str | None, Option("Keep the rows that meet a condition, as in SQL.", "CONDITION", role="filter")
+    ] = None
+    load_files: Annotated[
+        Names, Option("Replace these columns' paths by the files' bytes.", "COL,...", role="meaning")
+    ] = ()
     files_root: Annotated[
         str | None, Option("The folder those files lie in. Default: the input's.", "DIR", "load_files", is_path=True)
     ] = None
-    transform: Annotated[Any, Option("A function from batch to batch.", is_flag=False, python_type="Transform")] = None
+    transform: Annotated[
+        Any, Option("A function from batch to batch.", is_flag=False, python_type="Transform", role="filter")
+    ] = None
     non_finite: Annotated[
         dict[str, str],
         Option(
-            "For NaN and infinity: keep, fail, or a number to fill in.", "[NAME=]RULE,...", python_type="Pairs | float"
+            "For NaN and infinity: keep, fail, or a number to fill in.",
+            "[NAME=]RULE,...",
+            python_type="Pairs | float",
+            role="meaning",
         ),
     ] = {}
     split: Annotated[
-        Shares, Option("Split the rows by a stable hash: train=0.8,test=0.2.", "NAME=SHARE,...", is_lasting=True)
+        Shares, Option("Split the rows by a stable hash: train=0.8,test=0.2.", "NAME=SHARE,...", role="layout")
     ] = {}
     split_by: Annotated[
-        Names, Option("Keep rows that share these columns in one split.", "COL,...", "split", is_lasting=True)
+        Names, Option("Keep rows that share these columns in one split.", "COL,...", "split", role="layout")
     ] = ()
-    split_column: Annotated[str | None, Option("The column that names each row's split.", "COL", is_lasting=True)] = (
+    split_column: Annotated[str | None, Option("The column that names each row's split.", "COL", role="layout")] = None
+    train_split: Annotated[str | None, Option("The training split. Default: train, else the first.", role="layout")] = (
         None
     )
-    train_split: Annotated[str | None, Option("The training split. Default: train, else the first.")] = None
-    sample: Annotated[Share | None, Option("Keep this share of the training rows.", "SHARE")] = None
-    rebalance: Annotated[str | None, Option("Thin out the training rows of this column's classes.", "COL")] = None
+    sample: Annotated[Share | None, Option("Keep this share of the training rows.", "SHARE", role="filter")] = None
+    rebalance: Annotated[
+        str | None, Option("Thin out the training rows of this column's classes.", "COL", role="filter")
+    ] = None
     class_shares: Annotated[
-        Shares, Option("Each class's share, as 0=0.7,1=0.3. Default: equal.", "CLASS=SHARE,...", "rebalance")
+        Shares,
+        Option("Each class's share, as 0=0.7,1=0.3. Default: equal.", "CLASS=SHARE,...", "rebalance", role="filter"),
     ] = {}
     vocabulary: Annotated[
         dict[str, PositiveInt | str | tuple[str, ...] | None],
@@ -77,31 +95,32 @@ class StepOptions(Options):
             "Replace values by ids: NAME learns all, NAME=N the commonest, NAME=FILE lists them.",
             "NAME[=N|FILE],...",
             is_path=True,
+            role="meaning",
         ),
     ] = {}
     hash_buckets: Annotated[
         dict[str, Annotated[int, Field(gt=0, lt=2**63)]],
         PAIRS,
-        Option("Replace values by tf.strings.to_hash_bucket_fast's buckets.", "NAME=N,..."),
+        Option("Replace values by tf.strings.to_hash_bucket_fast's buckets.", "NAME=N,...", role="meaning"),
     ] = {}
     tokenizer: Annotated[
-        str | None, Option("Tokenise the text: a Hugging Face name or a .json file.", is_path=is_json)
+        str | None, Option("Tokenise the text: a Hugging Face name or a .json file.", is_path=is_json, role="meaning")
     ] = None
     sequence_length: Annotated[
         Annotated[int, Field(gt=0, le=2**24)] | None,
-        Option("Pack the documents' tokens into windows of this length.", needs="tokenizer", is_lasting=True),
+        Option("Pack the documents' tokens into windows of this length.", needs="tokenizer", role="meaning"),
     ] = None
     end_of_text: Annotated[
         str | None,
-        Option("The token after each document. Default: detected.", "TOKEN", "sequence_length", is_lasting=True),
+        Option("The token after each document. Default: detected.", "TOKEN", "sequence_length", role="meaning"),
     ] = None
-    drop_remainder: Annotated[bool, Option("Drop the windows that would need padding.", needs="sequence_length")] = (
-        False
-    )
+    drop_remainder: Annotated[
+        bool, Option("Drop the windows that would need padding.", needs="sequence_length", role="meaning")
+    ] = False
     shuffle: Annotated[bool, Option("Shuffle all the records, within each split and partition.")] = False
     seed: Annotated[NonNegativeInt, Option("For shuffling, sampling and rebalancing. Default: 0.")] = 0
-    index: Annotated[bool, Option("Write a .tfindex file of offsets beside each shard.", is_lasting=True)] = False
-    tfds: Annotated[bool, Option("Write the metadata that tfds.builder_from_directory needs.", is_lasting=True)] = False
+    index: Annotated[bool, Option("Write a .tfindex file of offsets beside each shard.", role="layout")] = False
+    tfds: Annotated[bool, Option("Write the metadata that tfds.builder_from_directory needs.", role="layout")] = False
 
     @field_validator("where")
     @classmethod
@@ -174,7 +193,7 @@ class StepOptions(Options):
                 return ",".join(f"{name}={each}" for name, each in value.items())
             return ",".join(value) if isinstance(value, tuple) else spelt(value)
 
-        options = {each.name: getattr(self, each.field) for each in self.described() if each.is_lasting}
+        options = {each.name: getattr(self, each.field) for each in self.described() if each.role == "layout"}
         options |= {"vocabulary": tuple(sorted(self.vocabulary)), "tokenizer": self.tokenizer is not None}
         options |= {"hash_buckets": dict(sorted(self.hash_buckets.items()))}
         return {name: text(value) for name, value in options.items() if value}

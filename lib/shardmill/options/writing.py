@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
 from shardmill.options.base import Names, Option, Options
 from shardmill.schema.yaml_file import mistake
@@ -44,6 +44,15 @@ class SizeRange(NamedTuple):
         return sizes
 
 
+def _checked_size(size: Any) -> str:
+    text = "-".join(map(str, size)) if isinstance(size, list) else str(size)
+    SizeRange.parse(text)
+    return text
+
+
+SizeText = Annotated[str, BeforeValidator(_checked_size)]
+
+
 class WriteOptions(Options):
     heading: ClassVar[str] = "Writing"
 
@@ -54,7 +63,7 @@ class WriteOptions(Options):
     ]
     to: Annotated[str | None, Option("The output's format. Default: from its name, else tfrecord.")] = None
     shard_size: Annotated[
-        str, Option("Each shard's size on disk. MB is 10^6 bytes.", "MIN-MAX", python_type="Size")
+        SizeText, Option("Each shard's size on disk. MB is 10^6 bytes.", "MIN-MAX", python_type="Size")
     ] = DEFAULT_SIZES
     num_shards: Annotated[PositiveInt | None, Option("Write this many shards, with equal record counts.")] = None
     single_file: Annotated[bool, Option("Write one file, whatever its name.")] = False
@@ -65,25 +74,25 @@ class WriteOptions(Options):
     run_id: Annotated[
         str | None, Field(min_length=1), Option("An append repeated under one id adds nothing.", "ID")
     ] = None
+    new_files: Annotated[bool, Option("Append only the input files that the dataset has not yet taken.")] = False
     min_rows: Annotated[NonNegativeInt, Option("Fail, keeping the old dataset, with fewer rows than this.")] = 0
     on_bad_rows: Annotated[Literal["fail", "quarantine"], Option("quarantine sets bad rows aside in a file.")] = "fail"
     max_bad_rows: Annotated[NonNegativeInt, Option("Fail with more quarantined rows than this.")] = 1000
     manifest: Annotated[str | None, Option("Keep the manifest here, outside the output.", "FILE", is_path=True)] = None
     dry_run: Annotated[bool, Option("Plan and check the job, but write nothing.")] = False
 
-    @field_validator("shard_size", mode="before")
     @classmethod
-    def _check_shard_size(cls, size: Any) -> str:
-        text = "-".join(map(str, size)) if isinstance(size, list) else str(size)
-        SizeRange.parse(text)
-        return text
+    def from_short_form(cls, given: Any) -> Any:
+        options = super().from_short_form(given)
+        is_append = isinstance(options, dict) and str(options.get("new_files")).lower() in ("true", "1", "yes")
+        return {"mode": "append"} | options if is_append else options
 
     @model_validator(mode="after")
     def _check_writing(self) -> Self:
         if len(set(self.partition_by)) < len(self.partition_by):
             raise mistake("it names a column twice. Name each once", "partition_by")
-        if self.mode == "overwrite-partitions" and not self.partition_by:
-            raise mistake("it replaces the partitions that a job writes. Add --partition-by", "mode")
+        if self.new_files and self.mode != "append":
+            raise mistake("it chooses what an append adds. Leave out --mode, or make it append", "new_files")
         if self.manifest and f"{self.manifest}/".startswith(f"{self.output.rstrip('/')}/"):
             raise mistake("it lies inside the output. Leave it out, or name a file elsewhere", "manifest")
         if self.num_shards and self.shard_size != DEFAULT_SIZES:

@@ -16,7 +16,7 @@ from pyspark.sql.types import StructField, StructType
 from shardmill import arrays
 from shardmill.arrays.plain import from_plain
 from shardmill.cells.casting import cast
-from shardmill.dataset import packing
+from shardmill.dataset.cutting import even_cuts
 from shardmill.errors import SchemaError, in_column
 from shardmill.job.engine import ReadTask, Tables
 from shardmill.schema import types
@@ -77,7 +77,7 @@ class Outgoing:
                 yield batch
                 continue
             sizes = sum((dense_sizes(batch[name]) for name in self._vectors), np.ones(len(batch), np.int64))
-            for start, stop in pairwise(packing.even_cuts(sizes, 1 + int(sizes.sum()) // _MOST_DENSE_VALUES).tolist()):
+            for start, stop in pairwise(even_cuts(sizes, 1 + int(sizes.sum()) // _MOST_DENSE_VALUES).tolist()):
                 part = batch.slice(start, stop - start)
                 columns = dict(zip(part.schema.names, part.columns, strict=True))
                 for name in self._vectors:

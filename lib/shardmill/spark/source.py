@@ -17,7 +17,8 @@ from pyspark.sql.datasource import (
 )
 from pyspark.sql.types import StructType
 
-from shardmill.dataset import commit, packing
+from shardmill.dataset import commit
+from shardmill.dataset.cutting import even_cuts
 from shardmill.errors import UsageError, did_you_mean
 from shardmill.job import engine as jobs
 from shardmill.job.engine import JobSpec, ReadSpec, Receipt, joined, local, tidied
@@ -93,7 +94,7 @@ class _Reader(DataSourceReader):
         # Spark takes longer over a task than decoding a small one does. A data source is not told its cluster's size.
         sizes = np.array([task.weight + 1 for task in self._tasks], np.int64)
         count = min(max(cores(), int(sizes.sum()) // _PARTITION_BYTES), len(sizes))
-        cuts = packing.even_cuts(sizes, count).tolist() if count else []
+        cuts = even_cuts(sizes, count).tolist() if count else []
         return [InputPartition(joined(self._tasks[first:stop])) for first, stop in pairwise(cuts)]
 
     def read(self, partition: InputPartition) -> Iterator[pa.RecordBatch]:

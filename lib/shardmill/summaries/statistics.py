@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from shardmill import arrays
 from shardmill.cells.spelling import to_text
-from shardmill.dataset.manifest import Place
+from shardmill.dataset.places import Place
 from shardmill.errors import DataError, UsageError
 from shardmill.formats.base import Advance
 from shardmill.job import Progress, driver
@@ -23,6 +23,7 @@ from shardmill.job.spec import StatsSpec
 from shardmill.job.stages import Stage, Work
 from shardmill.schema import types
 from shardmill.storage import files
+from shardmill.storage.globs import is_hidden
 from shardmill.summaries import page
 from shardmill.summaries.inspection import listed_files, split_name, splits_read
 from shardmill.summaries.sketches import Commonest, Key, KeySummary, Spread, Summariser, Summary, merge_all
@@ -137,7 +138,7 @@ def _refuse_among_data(target: str, inputs: Sequence[str]) -> None:
     folders = [folder for folder in inputs if target.startswith(f"{folder}/")]
     if files.size(Place(files.parent(target)).manifest) is not None:
         folders.append(files.parent(target))
-    if any(not files.is_hidden(files.relative(target, folder)) for folder in folders):
+    if any(not is_hidden(files.relative(target, folder)) for folder in folders):
         cause = "the page would lie among the data, where readers would take it for more"
         raise UsageError(cause, "Write it elsewhere, or start its name with _.", path=target)
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from shardmill.dataset import commit as publishing
 from shardmill.dataset import tfds
 from shardmill.dataset.manifest import Shard
-from shardmill.dataset.packing import staged_bytes
+from shardmill.dataset.pieces import staged_bytes
 from shardmill.job import resume
 from shardmill.job.plan import Job, Outcome
 from shardmill.storage import files

@@ -8,7 +8,7 @@ from shardmill import arrays
 from shardmill.cells import spelling
 from shardmill.codec import records
 from shardmill.dataset import packing
-from shardmill.dataset.packing import ROWS, Piece, StagedFile
+from shardmill.dataset.pieces import ROWS, Piece, StagedFile
 from shardmill.formats.base import Advance
 from shardmill.job.converting import Writing
 from shardmill.job.plan import Job

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from functools import partial
 
 from shardmill.dataset import packing
-from shardmill.dataset.packing import Piece, ShardPlan, Span, by_group
+from shardmill.dataset.packing import ShardPlan, Span
+from shardmill.dataset.pieces import Piece, by_group
 from shardmill.formats.base import Advance
 from shardmill.job.converting import Writing
 from shardmill.job.plan import Job

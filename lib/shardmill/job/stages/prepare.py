@@ -38,6 +38,7 @@ def _prepare(job: Job, _: list[None]) -> None:
         splits=splits,
         shard_size=sizes,
         options=spec.lasting,
+        undecided=source.undecided,
         before_steps=_before_steps(source_schema, chain.schema, helpers(spec, source_schema)),
     )
     job.writing = Writing(

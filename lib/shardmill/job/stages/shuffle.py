@@ -8,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from shardmill.dataset import packing, shuffling
+from shardmill.dataset.cutting import cut, even_cuts
+from shardmill.dataset.pieces import by_group
 from shardmill.formats.base import Advance
 from shardmill.job.converting import Writing
 from shardmill.job.plan import Job
@@ -38,7 +40,7 @@ def _described(stage: str, stretches: list[Stretch]) -> object:
 
 def _spread_work(job: Job) -> Work[list[Stretch], Receipt]:
     """Spills whose buckets fit in memory stay in the job as they are. The others become tasks."""
-    groups, job.pieces, tasks = packing.by_group(job.pieces), [], []
+    groups, job.pieces, tasks = by_group(job.pieces), [], []
     for group, spills in groups.items():
         buckets = shuffling.Buckets(spills)
         if buckets.fit_memory:
@@ -46,7 +48,7 @@ def _spread_work(job: Job) -> Work[list[Stretch], Receipt]:
             continue
         for spans in buckets.spans(np.arange(len(buckets.sizes) + 1)):
             sizes = np.array([packing.size_of([span]) for span in spans])
-            cuts = packing.even_cuts(sizes, 1 + int(sizes.sum()) // (4 * shuffling.SPILL_BYTES))
+            cuts = even_cuts(sizes, 1 + int(sizes.sum()) // (4 * shuffling.SPILL_BYTES))
             tasks += [[Stretch(group, [spans[first:stop]])] for first, stop in pairwise(cuts.tolist())]
     return Work(partial(_spread, job.writing), tasks, sum(stretch.size for (stretch,) in tasks))
 
@@ -65,11 +67,11 @@ def _spread(writing: Writing, stretches: list[Stretch], advance: Advance) -> Rec
 
 def _sort_work(job: Job) -> Work[list[Stretch], Receipt]:
     """List the sorting tasks. Real sizes are known by now, so an uncompressed stretch is cut to be one shard."""
-    writing, groups, job.pieces, stretches = job.writing, packing.by_group(job.pieces), [], []
+    writing, groups, job.pieces, stretches = job.writing, by_group(job.pieces), [], []
     sizes = max(writing.sizes, _SMALLEST_TASK) if writing.sizes and writing.compression == "none" else _USUAL_TASK
     for group, spills in groups.items():
         buckets = shuffling.Buckets(spills)
-        stretches += [Stretch(group, loads) for loads in buckets.loads(packing.cut(buckets.sizes, *sizes))]
+        stretches += [Stretch(group, loads) for loads in buckets.loads(cut(buckets.sizes, *sizes))]
     weights = [stretch.size for stretch in stretches]
     return Work(partial(_sort, writing), in_groups(stretches, weights), sum(weights))
 

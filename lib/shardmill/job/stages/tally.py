@@ -5,13 +5,13 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from shardmill.dataset import packing
+from shardmill.dataset.cutting import even_cuts
 from shardmill.formats.base import Advance
 from shardmill.job.converting import Converter, Writing
 from shardmill.job.plan import Job
+from shardmill.job.sizing import WriteTask, tasks_between
 from shardmill.job.source import grouped, unchanged
 from shardmill.job.stages import Stage, Work
-from shardmill.job.stages.write import WriteTask, tasks_between
 from shardmill.steps.base import Tally
 
 _MOST_TASKS = 256  # each may return millions of values
@@ -21,7 +21,7 @@ def _work(job: Job) -> Work[WriteTask, list[pa.Table]]:
     sections, tasks = job.source.sections, []
     if sections and job.writing.chain.learners:
         weights = np.array([section.weight + 1 for section in sections])
-        tasks = tasks_between(sections, packing.even_cuts(weights, min(len(grouped(sections)), _MOST_TASKS)))
+        tasks = tasks_between(sections, even_cuts(weights, min(len(grouped(sections)), _MOST_TASKS)))
     return Work(partial(_run, job.writing), tasks, job.source.weight)
 
 

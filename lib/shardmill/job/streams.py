@@ -1,0 +1,75 @@
+"""Data that an engine already holds, such as a DataFrame or a PCollection. It joins a job at the write stage."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import pyarrow as pa
+
+from shardmill.errors import UsageError
+from shardmill.formats import memory
+from shardmill.job import driver, local
+from shardmill.job.converting import Writing
+from shardmill.job.driver import Runner, after_write, drive, end
+from shardmill.job.plan import Destination, Job, Outcome, Run, start
+from shardmill.job.resume import Receipt
+from shardmill.job.source import Source, settings_of
+from shardmill.job.spec import JobSpec
+from shardmill.job.stages import write
+from shardmill.job.stages.commit import commit
+from shardmill.job.staging import TaskWriter
+from shardmill.schema.model import Schema
+from shardmill.steps import chain
+
+_ROW_BITS = 33
+MOST_TASKS = 1 << 62 - _ROW_BITS
+
+
+def stream_run(path: Any, options: Mapping[str, Any]) -> Run:
+    spec = JobSpec.of(input=path, output=path, **options)
+    if not spec.output_format.has_records or spec.engine != "local":
+        raise UsageError("this writes TFRecords, on the engine that holds the data", "Leave out `to` and `engine`.")
+    run = Run.of(spec, reads_files=False)
+    schema = run.spec.given_schema
+    if schema is not None and any(feature.derive == "row_number" for feature in schema.features.values()):
+        raise UsageError("row_number needs every task's count of rows in advance", "Add the numbers as a column.")
+    if chain.may_learn(spec):
+        cause = "rebalancing, or learning a vocabulary, reads the rows twice, and these are computed once"
+        raise UsageError(cause, "List the vocabulary, or write the rows first and convert that dataset.")
+    return run
+
+
+def stream_job(destination: Destination, columns: pa.Schema | None, *, keeps_partitions: bool = True) -> Job:
+    """Take a job up to its write stage, touching no storage. `columns` is None where the schema option gives them."""
+    spec = destination.run.spec
+    found = memory.named_columns(spec.given_schema or Schema.of({})) if columns is None else Schema.from_arrow(columns)
+    reader = memory.StreamReader(settings_of(spec, 0), found, ())
+    job = start(destination, Source(spec, reader, reader.sections(memory.NOWHERE), spec.given_schema))
+    job.keeps_partitions = keeps_partitions
+    return drive(job, driver.before_write(spec), local.in_threads(1))
+
+
+def received(job: Job, receipts: list[Receipt]) -> Job:
+    """End the write stage, whose tasks the engine has run by itself. `after_write` comes next."""
+    return end(write.STAGE, job, receipts)
+
+
+def finish_stream(job: Job, receipts: list[Receipt], runner: Runner) -> Outcome:
+    return commit(drive(received(job, receipts), after_write(job.run.spec), runner))
+
+
+class StreamWriter:
+    """Stages one task's share of the rows that an engine holds."""
+
+    def __init__(self, writing: Writing, task: int) -> None:
+        """`task` keeps its rows' numbers apart from those of other tasks, since a sample or a shuffle uses them."""
+        self._writing, self._writer = writing, TaskWriter(writing, task << _ROW_BITS)
+        self._columns = list(writing.source_schema.sources())
+        self.rows = 0
+
+    def add(self, table: pa.Table | pa.RecordBatch) -> None:
+        for chunk in self._writing.chain.slices(memory.chunks([table], self._columns, self.rows)):
+            self._writer.add(chunk)
+        self.rows += table.num_rows
+
+    def close(self) -> Receipt:
+        return self._writer.close()
