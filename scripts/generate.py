@@ -10,7 +10,7 @@ from typing import Any
 
 from shardmill.errors import in_python
 from shardmill.job.pipeline import Pipeline
-from shardmill.job.spec import JobSpec, ReadSpec, StatsSpec
+from shardmill.job.spec import CompactSpec, JobSpec, ReadSpec, StatsSpec
 from shardmill.options.base import Option, Options
 from shardmill.schema.model import Schema
 
@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[1]
 
 _NOT_FOR_DATAFLOW = ("engine", "engine_args", "workers", "temp_dir", "transform")
 _PUBLIC = {
-    "shardmill": ("convert", "write", "read", "stats", "Schema", "Manifest", "ShardmillError"),
+    "shardmill": ("convert", "write", "read", "stats", "compact", "Schema", "Manifest", "ShardmillError"),
     "shardmill.codec": ("Codec",),
     "shardmill.tensorflow": ("load", "parse_spec"),
     "shardmill.spark": ("write_tfrecords", "read_tfrecords", "register"),
@@ -65,7 +65,9 @@ def _keywords() -> str:
     for name, spec in specs.items():
         own = (option for option in spec.described() if option.name not in (*shared, "input", "output"))
         text += typed(name, "ReadKeywords", own)
-    return text
+    return text + typed(
+        "CompactKeywords", "TypedDict", (each for each in CompactSpec.described() if each.name != "dataset")
+    )
 
 
 def _entry(name: str, value: Any, level: str) -> Iterator[str]:
@@ -99,12 +101,17 @@ def _reference() -> str:
             parts += _entry(name, value, "###")
             for method in _METHODS.get(name, ()):
                 parts += _entry(f"{name}.{method}", getattr(value, method), "####")
-    specs: dict[str, type[Options]] = {"reads": ReadSpec, "`stats`": StatsSpec, "writes": JobSpec}
+    specs: dict[str, type[Options]] = {
+        "reads": ReadSpec,
+        "`stats`": StatsSpec,
+        "writes": JobSpec,
+        "`compact`": CompactSpec,
+    }
     rows = ["| Option | Type | Taken by | Meaning |", "|---|---|---|---|"]
-    for option in {each.name: each for spec in specs.values() for each in spec.described()}.values():
+    for option in {each.name: each for spec in list(specs.values())[:3] for each in spec.described()}.values():
         takers = [name for name, spec in specs.items() if option.field in spec.model_fields]
         cells = f"`{option.keyword}`", f"`{_python_type(option)}`", ", ".join(takers), in_python(option.text)
-        if option.name not in ("input", "output"):
+        if option.name not in ("input", "output", "dataset"):
             rows.append("| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |")
     aliases = _KEYWORDS[_KEYWORDS.index("Path =") :].replace(": TypeAlias", "")
     parts += ["## Options", "The Airflow operator takes the same options as `convert`.", "\n".join(rows)]

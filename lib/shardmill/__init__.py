@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from shardmill.errors import DataError, SchemaError, ShardmillError, StorageError, UsageError
 
 if TYPE_CHECKING:
-    from shardmill.api import convert, read, stats, write
+    from shardmill.api import compact, convert, read, stats, write
     from shardmill.dataset.manifest import Manifest
     from shardmill.schema.model import Schema
 
@@ -18,6 +18,7 @@ __all__ = [
     "ShardmillError",
     "StorageError",
     "UsageError",
+    "compact",
     "convert",
     "read",
     "stats",

@@ -1,4 +1,4 @@
-"""`shardmill.convert`, `write`, `read` and `stats`."""
+"""`shardmill.convert`, `write`, `read`, `stats` and `compact`."""
 
 import tempfile
 from collections.abc import Sequence
@@ -11,11 +11,11 @@ from shardmill.dataset.manifest import Manifest
 from shardmill.errors import UsageError, in_python
 from shardmill.formats.memory import open_data
 from shardmill.job import Progress, driver, engine, local
-from shardmill.job.plan import Run, tidied
+from shardmill.job.plan import Outcome, Run, tidied
 from shardmill.job.source import Source, open_source, settings_of
-from shardmill.job.spec import JobSpec, ReadSpec, StatsSpec
+from shardmill.job.spec import CompactSpec, JobSpec, ReadSpec, StatsSpec
 from shardmill.options.base import documented
-from shardmill.options.keywords import JobKeywords, Path, ReadKeywords, SchemaLike, StatsKeywords
+from shardmill.options.keywords import CompactKeywords, JobKeywords, Path, ReadKeywords, SchemaLike, StatsKeywords
 from shardmill.steps import chain
 
 
@@ -27,10 +27,7 @@ def convert(input: Path | Sequence[Path], output: Path, **options: Unpack[JobKey
         input: A file, a folder or a glob, or several.
         output: A folder, or one file if its name ends as a format's does.
     """
-    outcome = engine.run_job(JobSpec.of(input=input, output=output, **options), Progress())
-    if outcome is None:
-        raise UsageError("the job was only staged as a template, so it has no manifest yet", "Use the Beam launcher.")
-    return outcome.logged()
+    return _manifest_of(engine.run_job(JobSpec.of(input=input, output=output, **options), Progress()))
 
 
 @documented(JobSpec, "input", "output")
@@ -45,10 +42,30 @@ def write(data: Any, path: Path, **options: Unpack[JobKeywords]) -> Manifest:
     if spec.engine != "local":
         raise UsageError("data in memory is written by the local engine", "Leave out --engine.")
     with tidied(Run.of(spec, reads_files=False)) as run, tempfile.TemporaryFile(dir=spec.temp_dir) as spool:
-        schema = chain.reading_schema(run.spec, run.spec.given_schema)
-        rereads = chain.may_learn(spec) or spec.transform is not None
-        reader, sections = open_data(data, schema, settings_of(spec, run.section_bytes), spool, rereads=rereads)
-        return local.run(driver.conversion(run, Source(spec, reader, sections, schema)), Progress()).logged()
+
+        def open_rows(run: Run) -> Source:
+            spec, schema = run.spec, chain.reading_schema(run.spec, run.spec.given_schema)
+            rereads = chain.may_learn(spec) or spec.transform is not None
+            reader, sections = open_data(data, schema, settings_of(spec, run.section_bytes), spool, rereads=rereads)
+            return Source(spec, reader, sections, schema)
+
+        return local.run(driver.conversion(run, open_rows), Progress()).logged()
+
+
+@documented(CompactSpec)
+def compact(dataset: Path, **options: Unpack[CompactKeywords]) -> Manifest:
+    """Bring a dataset's shards back into their size range, in place, and return its manifest.
+
+    Args:
+        dataset: The dataset's folder.
+    """
+    return _manifest_of(engine.run_compaction(CompactSpec.of(dataset=dataset, **options), Progress()))
+
+
+def _manifest_of(outcome: Outcome | None) -> Manifest:
+    if outcome is None:
+        raise UsageError("the job was only staged as a template, so it has no manifest yet", "Use the Beam launcher.")
+    return outcome.logged()
 
 
 @documented(ReadSpec, "input")
@@ -65,9 +82,9 @@ def read(
         columns: The columns to read. Default: all.
         schema: A Schema, an Arrow schema or a schema file. Default: the manifest's, else inferred.
     """
-    source = open_source(ReadSpec.of(input=path, schema=schema, **options))
-    settled = local.settle(source)
     chosen = None if columns is None else [columns] if isinstance(columns, str) else list(columns)
+    source = open_source(ReadSpec.of(input=path, schema=schema, **options), columns=chosen)
+    settled = local.settle(source)
     tables = source.batches.tables(source.sections, settled, chosen)
     return pa.RecordBatchReader.from_batches(Codec(settled, chosen).arrow_schema, tables)
 

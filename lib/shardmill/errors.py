@@ -84,6 +84,10 @@ class BatchTooLongError(DataError):
     """The rows are fine, but a type's narrow indices cannot count so many in one batch."""
 
 
+class NewerFormatError(DataError):
+    """A later release wrote the dataset, so it is not damaged although it cannot be read."""
+
+
 class StorageError(ShardmillError):
     """A file or folder is missing, is in the way, or cannot be reached."""
 

@@ -57,15 +57,16 @@ class WriteTFRecords(beam.PTransform):  # type: ignore[misc]
         if not elements.is_bounded:
             raise UsageError("an unbounded input never ends, so its dataset would never be whole", "Bound it first.")
         spec = jobs.stream_run(self._path, self._options).spec
-        if spec.sample:
-            raise UsageError("a sample is drawn by the rows' order, and a PCollection has none", "Filter it in Beam.")
-        declared = None
+        _refuse_sample(spec)
+        declared, are_dicts = None, getattr(elements.element_type, "key_type", None) is not None
         if needs_types(spec.given_schema):
             declared = rows.declared_columns(elements.element_type)
-            if declared is None and getattr(elements.element_type, "key_type", None) is not None:
+            if declared is None and are_dicts and not jobs.may_inherit(spec):
                 raise _needs_schema()
         # The run begins inside the pipeline, so that each launch of a template is its own.
-        opened = elements.pipeline | "Start" >> beam.Impulse() | "Open" >> beam.Map(_open, pickle.dumps(spec))
+        opened = (
+            elements.pipeline | "Start" >> beam.Impulse() | "Open" >> beam.Map(_open, pickle.dumps(spec), are_dicts)
+        )
         if not elements.windowing.is_default():  # else it would only cost time for each element
             elements = elements | "Unwindow" >> beam.WindowInto(GlobalWindows())
         receipts = elements | "Write" >> beam.ParDo(_WriteBundles(declared), beam.pvalue.AsSingleton(opened))
@@ -78,9 +79,16 @@ def _needs_schema() -> UsageError:
     return UsageError("dicts do not declare their types", "Give a `schema` that names every column and its type.")
 
 
-def _open(_: bytes, spec: bytes) -> bytes:
+def _refuse_sample(spec: JobSpec) -> None:
+    if spec.sample:
+        raise UsageError("a sample is drawn by the rows' order, and a PCollection has none", "Filter it in Beam.")
+
+
+def _open(_: bytes, spec: bytes, are_dicts: bool) -> bytes:
     """The options come pickled, as Beam's own pickler is slow on a wide schema."""
-    return pickle.dumps(Destination.open(jobs.Run(pickle.loads(spec))))
+    destination = Destination.open(jobs.Run(pickle.loads(spec)))
+    _refuse_sample(destination.run.spec)
+    return pickle.dumps(jobs.with_models_schema(destination) if are_dicts else destination)
 
 
 class _Bundle(NamedTuple):
@@ -212,7 +220,9 @@ class ReadTFRecords(beam.PTransform):  # type: ignore[misc]
         hint: Any = pa.RecordBatch if self._output == "batches" else dict[str, Any]
         columns = None
         if self._output == "rows":
-            columns = Codec(jobs.local.settle(jobs.open_source(spec)), self._columns).arrow_schema
+            columns = Codec(
+                jobs.local.settle(jobs.open_source(spec, columns=self._columns)), self._columns
+            ).arrow_schema
             hint = rows.RowMaker(columns).row_type
         plan = begin.pipeline | "Start" >> beam.Impulse() | "Plan" >> beam.Map(_plan, spec, self._columns)
         shared = beam.pvalue.AsSingleton(plan | "Share" >> beam.MapTuple(lambda tables, _: tables))
@@ -221,7 +231,7 @@ class ReadTFRecords(beam.PTransform):  # type: ignore[misc]
 
 
 def _plan(_: bytes, spec: ReadSpec, columns: list[str] | None) -> tuple[bytes, list[bytes]]:
-    source = jobs.open_source(spec)
+    source = jobs.open_source(spec, columns=columns)
     schema = jobs.local.settle(source)
     return pickle.dumps(Tables(source.batches, schema, columns)), list(map(pickle.dumps, jobs.read_tasks(source)))
 

@@ -10,7 +10,7 @@ import typer
 from shardmill.cli import rendering
 from shardmill.cli.options import Grouped, with_options
 from shardmill.errors import UsageError
-from shardmill.job.spec import JobSpec, ReadSpec, StatsSpec
+from shardmill.job.spec import CompactSpec, JobSpec, ReadSpec, StatsSpec
 from shardmill.options.base import Options
 from shardmill.summaries.wording import printable
 
@@ -66,18 +66,20 @@ def _common(
     """Both are dealt with before any command runs."""
 
 
-def run_and_report(spec: JobSpec, *, as_json: bool, name: str | None = None) -> None:
+def run_and_report(spec: JobSpec | CompactSpec, *, as_json: bool, name: str | None = None) -> None:
     from shardmill.dataset.places import Place
-    from shardmill.job.engine import run_job
+    from shardmill.job.engine import run_compaction, run_job
     from shardmill.storage import files
 
     start = time.perf_counter()
     with rendering.shown_progress() as progress:
-        outcome = run_job(spec, progress)
+        outcome = run_job(spec, progress) if isinstance(spec, JobSpec) else run_compaction(spec, progress)
     if outcome is None:
         rendering.say("The job is staged as a template.")
         return
-    place = Place(files.absolute(spec.output), spec.is_single_file)
+    place = Place(files.absolute(spec.output if isinstance(spec, JobSpec) else spec.dataset))
+    if isinstance(spec, JobSpec) and (spec.is_single_file or files.is_special(place.path)):
+        place = Place(place.path, is_file=True)
     summary = rendering.summarise(outcome, place, time.perf_counter() - start)
     print(json.dumps(summary | ({"job": name} if name else {})) if as_json else rendering.job_text(summary))
 
@@ -100,6 +102,18 @@ def convert(
         raise UsageError("convert takes an input and an output", "Run: shardmill convert INPUT... OUTPUT")
     spec = context.obj.applied(JobSpec, {**options, "input": paths[:-1], "output": paths[-1]})
     run_and_report(spec, as_json=as_json)
+
+
+@app.command(cls=Grouped)
+@with_options(CompactSpec)
+def compact(
+    context: typer.Context,
+    dataset: Annotated[str, typer.Argument(metavar="DATASET", help="The dataset's folder.")],
+    as_json: AsJson = False,
+    **options: Any,
+) -> None:
+    """Bring a dataset's shards back into their size range, in place. Arguments after -- go to the engine."""
+    run_and_report(context.obj.applied(CompactSpec, {**options, "dataset": dataset}), as_json=as_json)
 
 
 @app.command()

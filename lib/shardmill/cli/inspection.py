@@ -13,7 +13,9 @@ from rich.text import Text
 
 from shardmill.arrays.plain import to_plain
 from shardmill.cells.json_values import json_objects, to_json
+from shardmill.dataset.manifest import Recipe
 from shardmill.errors import DataError
+from shardmill.job.inheriting import option_text
 from shardmill.schema import types
 from shardmill.summaries.inspection import FileSummary, Inspection
 from shardmill.summaries.wording import counted, printable, short_names, size_text
@@ -55,6 +57,7 @@ def print_json(found: Inspection) -> None:
         "bytes": sum(file.bytes for file in found.files),
         "schema": found.schema.to_dict(),
         "schema_is_sampled": found.is_sampled,
+        "recipe": found.recipe and found.recipe.to_dict(),
         "splits": _splits(found),
         "shards": [file._asdict() for file in found.files],
     }
@@ -72,11 +75,18 @@ def _cell(text: str) -> Text:
     return Text(printable(text[:_MOST_CHARACTERS]), no_wrap=True, overflow="ellipsis")
 
 
+def _recipe_parts(recipe: Recipe) -> list[str]:
+    declared = [f"--schema ({counted(len(recipe.schema.features), 'declared feature')})"] if recipe.schema else []
+    return declared + [option_text(name, value) for name, value in recipe.options.items()]
+
+
 def print_tables(found: Inspection) -> None:
     console, records = Console(highlight=False, markup=False, emoji=False), _records(found.files)
     size = size_text(sum(file.bytes for file in found.files))
     amount = "" if records is None else f"{counted(records, 'record')} in "
     console.print(f"{amount}{counted(len(found.files), 'file')}, {size}; record type: {found.schema.record}\n")
+    if found.recipe and (parts := _recipe_parts(found.recipe)):
+        console.print(f"Recipe: {printable(' '.join(parts))}\n")
     if found.splits:
         splits = _table("split", "records", "share", "shards", "size")
         for name, own in _splits(found).items():

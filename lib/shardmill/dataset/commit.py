@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 from shardmill.dataset.intents import Intent, carry_out, done_path, finish_interrupted, load_intent
 from shardmill.dataset.manifest import Manifest
-from shardmill.dataset.modes import Target, present_files, stored_manifest
+from shardmill.dataset.modes import Target, present_files
+from shardmill.dataset.ownership import stored_manifest
 from shardmill.dataset.packing import missing_piece
 from shardmill.dataset.pieces import Piece
 from shardmill.dataset.places import MANIFEST, QUARANTINE, SUCCESS, Place, index_name
@@ -31,6 +32,8 @@ class Staged(NamedTuple):
     side_files: list[Piece]
     inputs: list[str]
     fingerprint: str | None  # of the inputs, where the job can be run again
+    # Asked under the lock, of the dataset as it then is: whether another job has added these very rows meanwhile.
+    is_repeat: Callable[[Manifest], bool] = lambda _: False
 
 
 @contextmanager
@@ -60,8 +63,7 @@ def commit(target: Target, base: Manifest | None, staged: Staged) -> Manifest:
         old = None
         with suppress(DataError):
             old = stored_manifest(place)
-        # An engine may run this step again, and a scheduler may run a whole append again.
-        if old and (new.runs[0] in old.runs or (target.mode == "append" and set(new.run_ids) & set(old.run_ids))):
+        if old and (new.runs[0] in old.runs or staged.is_repeat(old)):  # an engine may run this step again
             _clear(place, staged.home)
             return old
         if has_helped:  # that job may be alive, and still at its last steps
@@ -74,15 +76,21 @@ def commit(target: Target, base: Manifest | None, staged: Staged) -> Manifest:
                 raise missing_piece(piece.path)
         current = target.base(present, base)
         if current and not (_agree(current, new) or (base and _agree(current, base))):
-            raise StorageError("another job changed its schema meanwhile", "Run this job again.", path=place.path)
+            raise StorageError(
+                "another job changed its schema or its recipe meanwhile", "Run this job again.", path=place.path
+            )
         if current and not base and new.side_files and set(new.side_files) & set(current.side_files):
             raise StorageError("another job has begun this dataset meanwhile", "Run this job again.", path=place.path)
         manifest, doomed = target.change(present, current, new)
         intent = _intent(place, staged, manifest, doomed, old)
+        # A power cut must not cost what was there, so the new files reach the disk before any old one is touched.
+        if syncs := bool(present):
+            paths = [piece.path for piece in (*staged.shards, *staged.indexes, *staged.side_files)]
+            files.sync([*paths, *(folder for path in paths for folder in files.folders_between(path, place.folder))])
         _declare(place, intent, new.runs[0], present)
         if target.mode not in ADDING_MODES:
             _clear_others(place, staged.home)
-        carry_out(place, intent)
+        carry_out(place, intent, syncs=syncs)
         _clear(place, staged.home)
     return manifest
 
@@ -97,7 +105,7 @@ def _intent(place: Place, staged: Staged, manifest: Manifest, doomed: list[str],
     if staged.indexes:
         offsets = paths(shards, staged.indexes)
         published |= {index_name(name): offsets[name] for name in published}
-    if place.is_file and old and "index" in old.options:
+    if place.is_file and old and old.has_indexes:
         doomed = [*doomed, index_name(files.name(place.path))]
     # What a step replaces is not removed, or repeating the commit would remove the new file.
     replaced = {*published, *new.side_files, SUCCESS, *([] if place.outside_manifest else [MANIFEST])}
@@ -122,6 +130,7 @@ def _declare(place: Place, intent: Intent, run: str, present: dict[str, int]) ->
     """Write the intent. Of two jobs without a lock, at least one sees the other's claim or its result, and stops."""
     claim = files.join(place.work, f"{run}.claim")
     files.put(claim, json.dumps(intent._asdict()).encode())
+    files.sync([claim] if present else [])
     for other in files.children(place.work)[0]:
         if other.path.endswith(".claim") and other.path != claim:
             files.remove(other.path)
@@ -129,6 +138,7 @@ def _declare(place: Place, intent: Intent, run: str, present: dict[str, int]) ->
         files.remove(claim)
         raise _contested(place)
     files.move(claim, place.intent)
+    files.sync([place.work] if present else [])
 
 
 def _contested(place: Place) -> StorageFailedError:
@@ -136,8 +146,9 @@ def _contested(place: Place) -> StorageFailedError:
 
 
 def _agree(first: Manifest, second: Manifest) -> bool:
-    layout = attrgetter("schema", "format", "compression", "partition_by", "options")
-    return layout(first) == layout(second) and bool(first.splits) == bool(second.splits)
+    layout = attrgetter("schema", "format", "compression", "partition_by")
+    recipes = [each.recipe and (each.recipe.options, each.recipe.encodings) for each in (first, second)]
+    return layout(first) == layout(second) and bool(first.splits) == bool(second.splits) and recipes[0] == recipes[1]
 
 
 def _clear_others(place: Place, home: str) -> None:

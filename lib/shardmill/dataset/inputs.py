@@ -8,7 +8,8 @@ from functools import cache
 from shardmill import formats
 from shardmill.dataset import partitions
 from shardmill.dataset.manifest import Manifest
-from shardmill.dataset.places import INTENT, MANIFEST, WORK, Place
+from shardmill.dataset.places import INTENT, MANIFEST, OUR_SHARD, WORK, Place
+from shardmill.dataset.recipe import Dataset
 from shardmill.errors import DataError, ShardmillError, StorageError, UsageError, did_you_mean
 from shardmill.formats.base import Mark, SharedSchema, Stored
 from shardmill.formats.tfrecord.framing import is_tfrecord
@@ -22,7 +23,6 @@ _NOT_DATA = re.compile(
     r"|dataset_info\.json|features\.json|.*_\$folder\$)",
     re.IGNORECASE,
 )
-_OUR_SHARD = re.compile(r"/part-[0-9]+-[0-9a-f]{12}\.[^/]+$")
 OnFault = Callable[[ShardmillError], None]
 _REWRITE = "Restore the dataset, or write it again."
 
@@ -32,10 +32,14 @@ class InputFile:
     """A file to read, with what its manifest and its folders say about it."""
 
     file: File
-    manifest: Manifest | None = None
+    dataset: Dataset | None = None
     stored: Stored | None = None
     folders: tuple[tuple[str, str | None], ...] = ()
     name: str = ""  # its path below what was named
+
+    @property
+    def manifest(self) -> Manifest | None:
+        return self.dataset.manifest if self.dataset else None
 
     @property
     def split(self) -> str | None:
@@ -46,6 +50,7 @@ class InputFile:
 class Inputs:
     entries: list[InputFile] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)  # files in folders that hold no rows, such as a README
+    in_output: list[File] = field(default_factory=list)  # files that were passed over only for being the output
 
 
 def _fail(error: ShardmillError) -> None:
@@ -71,7 +76,11 @@ def discover(
         named, folders = expand(path)
         is_literal = folders == [path] or [file.path for file in named] == [path]
         if not is_literal:
-            named = [file for file in named if not finder.is_output(file.path)]
+            inside = [folder for folder in folders if finder.is_output(folder)]
+            named = finder.without_output(
+                [*named, *(each for own in inside for each in files.children(own, recursive=True)[0])]
+            )
+            folders = [folder for folder in folders if folder not in inside]
         entries = [
             *map(finder.file if is_literal else finder.matched, named),
             *(entry for folder in folders for entry in finder.folder(folder)),
@@ -85,7 +94,7 @@ def discover(
         root = path if is_literal else files.parent(re.split(r"[*?\[]", path)[0])
         for entry in sorted(entries, key=lambda entry: natural_order(entry.file.path)):
             found.setdefault(entry.file.path, _with_folders(entry, root))
-    return Inputs(list(found.values()), finder.skipped)
+    return Inputs(list(found.values()), finder.skipped, finder.in_output)
 
 
 def split_names(entries: list[InputFile]) -> list[str]:
@@ -126,6 +135,7 @@ class _Finder:
         self._checks_sizes = checks_sizes
         self._output, self._on_fault, self._outside = output, on_fault, outside
         self.skipped: list[str] = []
+        self.in_output: list[File] = []
         self.faults = 0
         self._listed = cache(self._read_manifest)
         self._around = cache(self._dataset_around)
@@ -138,6 +148,15 @@ class _Finder:
     def is_output(self, path: str) -> bool:
         return self._output is not None and f"{path}/".startswith(f"{self._output}/")
 
+    def without_output(self, found: list[File]) -> list[File]:
+        inside = {file: files.relative(file.path, self._output or "") for file in found if self.is_output(file.path)}
+        self.in_output += [
+            file
+            for file, name in inside.items()
+            if file.path == self._output or not (is_hidden(name) or _NOT_DATA.fullmatch(files.name(name)))
+        ]
+        return [file for file in found if file not in inside]
+
     def _read_manifest(self, path: str, is_file: bool) -> dict[str, InputFile] | None:
         place = Place(path, is_file, self._outside.get(path))
         if files.size(place.intent) is not None:
@@ -145,12 +164,12 @@ class _Finder:
         if not place.outside_manifest and files.size(place.manifest) is None:
             return None
         manifest, listed = Manifest.load(place.manifest), {}
-        schema = SharedSchema(manifest.schema)
+        dataset, schema = Dataset(place, manifest), SharedSchema(manifest.schema)
         for shard in manifest.shards:
             file = File(files.join(place.folder, shard.path), shard.bytes)
             end = Mark(shard.bytes, shard.records, shard.crc32c)
             listed[file.path] = InputFile(
-                file, manifest, Stored(schema, end, marks=shard.marks, split=manifest.split_of(shard))
+                file, dataset, Stored(schema, end, marks=shard.marks, split=manifest.split_of(shard))
             )
         return listed
 
@@ -179,7 +198,7 @@ class _Finder:
         place, listed = Place(file.path, is_file=True), None
         if neighbours is None or place.manifest in neighbours or place.intent in neighbours or place.work in neighbours:
             listed = self._listed(file.path, True)
-        listed = listed or self._dataset(files.parent(file.path), bool(_OUR_SHARD.search(file.path)))
+        listed = listed or self._dataset(files.parent(file.path), bool(OUR_SHARD.search(file.path)))
         if listed is None or file.path not in listed:
             return InputFile(file)
         entry = listed[file.path]
@@ -195,14 +214,14 @@ class _Finder:
 
     def folder(self, folder: str) -> list[InputFile]:
         # An output inside the input folder is no input, unless it is that very folder.
-        excludes = not self.is_output(folder)
         every = files.children(folder, recursive=True)[0]
-        every = [file for file in every if not (excludes and self.is_output(file.path))]
+        if self._output and not self.is_output(folder) and not is_hidden(files.relative(self._output, folder)):
+            every = self.without_output(every)
         paths = {file.path for file in every}
         ends = f"/{MANIFEST}", f"/{WORK}/{INTENT}"
         homes = {path.removesuffix(end) for path in paths for end in ends if path.endswith(end)} | {folder}
         homes = {home for home in homes if not is_hidden(files.relative(f"{home}/", folder))}
-        has_ours = any(map(_OUR_SHARD.search, paths))
+        has_ours = any(map(OUR_SHARD.search, paths))
         for shard in sorted({shard for home in homes for shard in self._dataset(home, has_ours) or ()} - paths):
             if shard.startswith(f"{folder}/"):
                 self._fault(DataError("its manifest lists this shard, but it is missing", _REWRITE, path=shard))
@@ -249,3 +268,28 @@ def common_format(entries: list[InputFile]) -> formats.Format:
             "Choose the files with a glob, or read them all one way with --from.",
         )
     return next(iter(first), formats.RECORDS)
+
+
+def refuse_passed_over(inputs: Inputs, format: formats.Format) -> None:
+    """Refuse a job that would have read a file, were that not also its output. Output in another format is no input."""
+    read = {format, *(formats.by_name(entry.file.path) for entry in inputs.entries)} if inputs.in_output else set()
+    for file in inputs.in_output:
+        own = formats.by_name(file.path) or (formats.RECORDS if is_tfrecord(file) else format)
+        if own in read:
+            remedy = "Write the output where the input's folder or glob does not reach."
+            raise StorageError("it is both among the input's files and in the output", remedy, path=file.path)
+
+
+def datasets_of(entries: list[InputFile]) -> list[Dataset]:
+    return list({entry.dataset: None for entry in entries if entry.dataset})
+
+
+def dataset_at(path: str) -> Dataset:
+    """The one dataset that a folder, a single file or a manifest's own path names."""
+    if path.endswith(".json"):
+        is_usual = files.name(path) == MANIFEST
+        return Dataset(Place(files.parent(path), outside_manifest=None if is_usual else path), Manifest.load(path))
+    if len(found := datasets_of(discover([path]).entries)) != 1:
+        cause = f"it holds {len(found)} datasets" if found else "it has no manifest, so it is not a dataset"
+        raise StorageError(cause, "Name one folder that Shardmill wrote, or its manifest.", path=path)
+    return found[0]

@@ -52,7 +52,9 @@ def finish_interrupted(place: Place) -> bool:
     return True
 
 
-def carry_out(place: Place, intent: Intent) -> None:
+def carry_out(place: Place, intent: Intent, *, syncs: bool = True) -> None:
+    """Take each step. If it `syncs`, all are on the disk before the intent goes."""
+
     def publish(move: tuple[str, str]) -> None:
         final, staged = move[0], files.join(place.work, move[1])
         if files.size(staged) is not None:
@@ -72,14 +74,20 @@ def carry_out(place: Place, intent: Intent) -> None:
     beside = [(place.side_path(name), staged) for name, staged in intent.publish_beside.items()]
     files.in_parallel(publish, moves if place.outside_manifest else moves + beside)
     for final, staged in beside if place.outside_manifest else ():  # which may be in another store
-        files.put(final, files.read_bytes(files.join(place.work, staged)))
+        content = files.read_bytes(files.join(place.work, staged))
+        files.write_bytes(final, content, staging=files.parent(final), syncs=syncs)
     if intent.keeps_manifest:
         scratch = files.parent(place.manifest) if place.outside_manifest else place.staging(intent.home)
-        files.write_bytes(place.manifest, _manifest_text(intent.manifest).encode(), staging=scratch)
+        files.write_bytes(place.manifest, _manifest_text(intent.manifest).encode(), staging=scratch, syncs=syncs)
     else:
         files.remove(place.manifest)
     if not place.is_file:
         files.put(success, b"")
+    if syncs:
+        changed = [files.join(place.folder, name) for name in (*intent.remove, *intent.publish, SUCCESS)]
+        folders = {folder for path in changed for folder in files.folders_between(path, place.folder)}
+        files.sync(filter(files.is_folder, [folder for folder in folders if "://" not in folder]))
+        files.sync([files.parent(place.manifest)])
     if intent.fingerprint is None:
         files.remove(place.intent)
     else:
@@ -87,7 +95,10 @@ def carry_out(place: Place, intent: Intent) -> None:
 
 
 def _manifest_text(content: dict[str, Any]) -> str:
-    """Spell a manifest as indented JSON, with each shard on one line."""
-    head = json.dumps({key: value for key, value in content.items() if key != "shards"}, indent=1, ensure_ascii=False)
-    shards = ",\n".join(f"  {json.dumps(shard, ensure_ascii=False)}" for shard in content["shards"])
-    return f'{head[:-2]},\n "shards": [\n{shards}\n ]\n}}\n'
+    """Spell a manifest as indented JSON, with each intake and each shard on one line."""
+    lists = [key for key in ("intakes", "shards") if key in content]
+    text = json.dumps({key: value for key, value in content.items() if key not in lists}, indent=1, ensure_ascii=False)
+    for key in lists:
+        lines = ",".join(f"\n  {json.dumps(each, ensure_ascii=False)}" for each in content[key])
+        text = f'{text[:-2]},\n "{key}": [{lines}\n ]\n}}'
+    return text + "\n"

@@ -1,14 +1,15 @@
 """The manifest, which says what a dataset holds."""
 
+import hashlib
 import json
 import re
 from dataclasses import asdict, dataclass, field
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 
-from shardmill.errors import DataError
+from shardmill.errors import DataError, NewerFormatError
 from shardmill.formats import COMPRESSED_SUFFIXES, FORMATS
 from shardmill.formats.base import LineStyle, Mark
 from shardmill.options.writing import Compression
@@ -17,6 +18,8 @@ from shardmill.schema.yaml_file import report
 from shardmill.storage import files
 
 FORMAT_VERSION = 1
+# The first release compares `options` before it appends. So it reads a dataset with a recipe, but cannot spoil it.
+_NO_OLDER_APPEND = {"recipe": "known only to a newer Shardmill"}
 
 
 def checked_inside(path: str) -> str:
@@ -33,6 +36,61 @@ class Shard:
     bytes: int
     crc32c: int  # of the whole file
     marks: tuple[Mark, ...] = ()
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """What a feature's integers stand for. Two features mean the same only if their encodings are equal."""
+
+    option: str  # the one that made it
+    setting: str  # a count of buckets, or a digest of the file
+    file: str | None = field(default=None, compare=False)  # its side file, without the dataset's prefix
+
+    @classmethod
+    def of_file(cls, option: str, name: str, content: bytes) -> "Encoding":
+        return cls(option, hashlib.sha256(content).hexdigest()[:24], name)
+
+    def __str__(self) -> str:
+        return f"--{self.option.replace('_', '-')} {self.setting[:8] if self.file else self.setting}"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that gives a dataset's values their meaning, and that new rows need in order to join them."""
+
+    options: dict[str, Any] = field(default_factory=dict)  # those that have a role, and are not at their default
+    schema: Schema | None = None  # the features that were declared. All others were inferred
+    encodings: dict[str, Encoding] = field(default_factory=dict)  # by feature
+    undecided: dict[str, Any] = field(default_factory=dict)  # what inference left open, by column
+    unknown: tuple[str, ...] = ()  # the options that whatever wrote the dataset did not record
+    is_repeatable: bool = True  # false where jobs worked on one another's output, so that no one job does the same
+
+    def to_dict(self) -> dict[str, Any]:
+        encodings = {name: {k: v for k, v in vars(each).items() if v} for name, each in self.encodings.items()}
+        content = vars(self) | {"schema": self.schema and self.schema.to_dict(), "encodings": encodings}
+        return {key: value for key, value in content.items() if (not value if key == "is_repeatable" else value)}
+
+
+class Taken(NamedTuple):
+    """An input file that a run has converted."""
+
+    path: str
+    size: int
+    stamp: str  # see `files.stamp`
+    checksum: str  # of its content, or empty where that was not read
+    partitions: tuple[str, ...] = ()  # those that its rows went to
+
+
+@dataclass(frozen=True)
+class Intake:
+    """The files that one run took, and the partitions that it replaced."""
+
+    run: str
+    options: str = ""  # a digest of those that decide which rows a file gives
+    files: tuple[Taken, ...] = ()
+    side_file: str | None = None  # which lists the files instead, where they are many
+    partition_by: tuple[str, ...] = ()
+    replaced: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -56,10 +114,16 @@ class Manifest:
     quarantined: int = 0
     filtered: int = 0  # rows that a condition, a sample or rebalancing left out
     steps: tuple[dict[str, Any], ...] = ()  # each run's, with their settings and counts
-    options: dict[str, str] = field(default_factory=dict)  # those that an append must repeat
+    options: dict[str, str] = field(default_factory=dict)  # the first release's form of a recipe
     before_steps: dict[str, Feature | None] = field(default_factory=dict)  # what steps changed; None if they made it
 
-    undecided: dict[str, Any] = field(default_factory=dict)
+    recipe: Recipe | None = None  # None in a manifest of the first release
+    intakes: tuple[Intake, ...] = ()
+    rows_read: int | None = None  # by all its runs, so that an append numbers its rows on from there
+
+    @property
+    def has_indexes(self) -> bool:
+        return "index" in (self.recipe.options if self.recipe else self.options)
 
     @property
     def has_records(self) -> bool:
@@ -91,8 +155,8 @@ class Manifest:
             "shard_size": list(self.shard_size or ()),
             "quarantined": self.quarantined,
             "filtered": self.filtered,
-            "options": self.options,
-            "undecided": self.undecided,
+            "options": _NO_OLDER_APPEND if self.recipe else self.options,
+            "rows_read": self.rows_read,
             "steps": list(self.steps),
             "before_steps": {
                 name: feature and feature.model_dump(mode="json", by_alias=True, exclude_defaults=True)
@@ -109,6 +173,8 @@ class Manifest:
             "records": self.records,
             "schema": self.schema.to_dict(),
             **{key: value for key, value in optional.items() if value},
+            **({"recipe": self.recipe.to_dict()} if self.recipe else {}),
+            "intakes": [{key: value for key, value in vars(each).items() if value} for each in self.intakes],
             "shards": [{key: value for key, value in vars(shard).items() if value != ()} for shard in self.shards],
         }
 
@@ -122,11 +188,13 @@ class Manifest:
             content = json.loads(files.read_bytes(path))
             if (version := content["format_version"]) > FORMAT_VERSION:
                 cause = f"its format version is {version}, and this release reads up to {FORMAT_VERSION}"
-                raise DataError(cause, "Upgrade Shardmill.", path=path)
+                raise NewerFormatError(cause, "Upgrade Shardmill.", path=path)
             manifest = cls.from_dict(content)
             if manifest.format not in FORMATS:
                 raise ValueError(f"{manifest.format!r} is not a format")
-            for name in manifest.side_files:
+            encodings = manifest.recipe.encodings.values() if manifest.recipe else ()
+            named = [*(each.file for each in encodings), *(each.side_file for each in manifest.intakes)]
+            for name in (*manifest.side_files, *filter(None, named)):
                 checked_inside(name)
             for shard in manifest.shards:
                 checked_inside(shard.path)

@@ -1,31 +1,20 @@
 """What each mode makes of what is already at an output."""
 
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import reduce
 
-import crc32c
-
-from shardmill.codec.inference import RecordFacts
-from shardmill.dataset import partitions
-from shardmill.dataset.manifest import Manifest, Shard
-from shardmill.dataset.places import INDEX_SUFFIX, MANIFEST, SUCCESS, WORK, Place, index_name
+from shardmill.dataset.manifest import Manifest
+from shardmill.dataset.ownership import adopted, checksum_name, stored_manifest, strangers
+from shardmill.dataset.partitions import partition_of, speller
+from shardmill.dataset.places import INDEX_SUFFIX, WORK, Place, index_name
+from shardmill.dataset.recipe import Dataset
 from shardmill.errors import DataError, StorageError, listing
-from shardmill.formats import RECORDS
-from shardmill.formats.base import ReadSettings, Section, batch_bytes
-from shardmill.formats.tfrecord.examples import TFRecordReader
-from shardmill.formats.tfrecord.framing import compression_of
-from shardmill.options.reading import ParseOptions
+from shardmill.formats import RECORDS, Format
 from shardmill.options.writing import ADDING_MODES, Mode
+from shardmill.schema.model import Feature
 from shardmill.storage import files
-from shardmill.storage.files import File
 from shardmill.storage.globs import is_hidden, natural_order
 
-# Shards and markers as Shardmill, Spark, Hadoop, Beam and TFDS name them, and Hadoop's checksums of those.
-_SHARD = r"part-(?:[mr]-)?[0-9]{5,}(?:[-.][^/]*)?|[^/]*-[0-9]{5,}-of-[0-9]{5,}(?:\.[^/]*)?"
-_MARKER = rf"{SUCCESS}|_(?:started|committed)_[^/]+"
-_OWN = re.compile(rf"(?:[^/=]+=[^/]*/)*(?:{_SHARD}|{_MARKER}|\.(?:{_SHARD}|{_MARKER})\.crc)|{re.escape(MANIFEST)}")
 _HARMLESS = (".DS_Store", "Thumbs.db")
 
 
@@ -42,17 +31,15 @@ def present_files(place: Place) -> dict[str, int]:
     return {name: size for name, size in found if not name.startswith(f"{WORK}/") and files.name(name) not in _HARMLESS}
 
 
-def stored_manifest(place: Place) -> Manifest | None:
-    return None if files.size(place.manifest) is None else Manifest.load(place.manifest)
-
-
 @dataclass(frozen=True)
 class Target:
     """An output, and how a job may change it."""
 
     place: Place
     mode: Mode
+    format: Format = RECORDS
     drops_partitions: bool = False
+    replaces: frozenset[str] = frozenset()  # shards whose rows the new ones hold, in a compaction
 
     def check(self, present: dict[str, int], inputs: Iterable[str]) -> None:
         """Refuse what the mode does not allow, as far as that can be told before writing."""
@@ -61,6 +48,8 @@ class Target:
             raise StorageError(
                 "the output already exists", "Pass `--mode overwrite`, or choose another output.", path=path
             )
+        if place.outside_manifest and files.is_special(place.manifest):
+            raise StorageError("a manifest must be a file that can be read again", "Name one.", path=place.manifest)
         if place.outside_manifest and files.size(place.manifest) is not None:
             try:
                 Manifest.load(place.manifest)
@@ -70,8 +59,12 @@ class Target:
                 ) from error
             if self.mode in ("error", "ignore"):
                 raise StorageError("the manifest already exists", "Pass `--mode overwrite`.", path=place.manifest)
-        others = [name for name in present if not _OWN.fullmatch(name)]
-        if self.mode == "overwrite" and not place.is_file and others and (others := self._unlisted(others)):
+        if (
+            self.mode == "overwrite"
+            and not place.is_file
+            and present
+            and (others := strangers(place, present, self.format))
+        ):
             cause = f"overwrite removes only a dataset's own files, and this folder also holds {listing(others, 3)}"
             raise StorageError(cause, "Move them away, or choose another output.", path=path)
         if present and self.mode != "append":
@@ -79,21 +72,14 @@ class Target:
             if any(files.identity(each) in doomed for each in inputs):
                 raise StorageError("the output holds this job's own input", "Choose another output.", path=path)
 
-    def _unlisted(self, names: list[str]) -> list[str]:
-        """Keep the names that the manifest does not list, as an adopted shard may have any name."""
-        try:
-            manifest = stored_manifest(self.place)
-        except DataError:
-            return names
-        listed = {*(shard.path for shard in manifest.shards), *manifest.side_files} if manifest else set()
-        return [name for name in names if name not in listed]
-
     def base(self, present: dict[str, int], known: Manifest | None = None) -> Manifest | None:
         """The dataset that this job adds to. `known` saves adopting the same files twice."""
         shards = {name: size for name, size in present.items() if not (is_hidden(name) or name.endswith(INDEX_SUFFIX))}
-        if self.mode not in ADDING_MODES or not shards:
+        if self.mode not in ADDING_MODES or not (shards or present):
             return None
-        manifest = stored_manifest(self.place) or known or _adopted(self.place, shards)
+        if not shards and files.size(self.place.manifest) is None:
+            return None
+        manifest = stored_manifest(self.place) or known or adopted(self.place, shards, present)
         shards = {name: size for name, size in shards.items() if name not in manifest.side_files}
         listed = {shard.path: shard.bytes for shard in manifest.shards}
         if wrong := sorted(name for name in shards.keys() | listed.keys() if shards.get(name) != listed.get(name)):
@@ -103,83 +89,59 @@ class Target:
             )
         return manifest
 
+    def refuse_dropping(self, present: dict[str, int], new: Manifest | None) -> None:
+        """Refuse an overwrite that would drop partitions. `new` is None for a job that writes none."""
+        if self.mode != "overwrite" or self.drops_partitions:
+            return
+        spelt = speller(new) if new else str
+        written = {spelt(partition_of(shard.path)) for shard in new.shards} if new else set()
+        old = {partition_of(name) for name in present if not is_hidden(name)} - {""}
+        if dropped := sorted(each.rstrip("/") for each in old if spelt(each) not in written):
+            raise StorageError(
+                f"overwrite would drop partitions that this job does not write: {listing(dropped, 3)}",
+                "Pass `--mode overwrite-partitions` to keep them, or --drop-other-partitions.",
+                path=self.place.path,
+            )
+
     def change(self, present: dict[str, int], base: Manifest | None, new: Manifest) -> tuple[Manifest, list[str]]:
         """The manifest after the commit, and the files to remove."""
-
-        def partition(name: str) -> str:
-            """Return a file's partition folder, without its split."""
-            return _folder(name).partition("/")[2] if new.splits else _folder(name)
-
-        written = {partition(shard.path) for shard in new.shards}
-        if self.mode == "overwrite" and new.partition_by and not self.drops_partitions:
-            dropped = {partition(name) for name in present if not is_hidden(name)} - written - {""}
-            if dropped:
-                raise StorageError(
-                    f"overwrite would drop partitions that this job does not write: {listing(sorted(dropped), 3)}",
-                    "Pass `--mode overwrite-partitions` to keep them, or --drop-other-partitions.",
-                    path=self.place.path,
-                )
+        self.refuse_dropping(present, new)
+        if not self.replaces <= {shard.path for shard in (base.shards if base else ())}:
+            raise StorageError(
+                "another job has replaced its shards meanwhile", "Run this job again.", path=self.place.path
+            )
         if base is None:
-            return new, list(present)
-        replaced = written if self.mode == "overwrite-partitions" else set()
-        # The one shard of an empty dataset has no place in a fuller one.
-        gone = {shard.path for shard in base.shards if partition(shard.path) in replaced or not base.records}
-        fresh = new.shards
-        if not new.records:
-            gone, fresh = set(), ()
+            return new, list(present) if self.mode == "overwrite" else []
+        gone, fresh = set(self.replaces), new.shards if new.records else ()
+        if fresh and self.mode == "overwrite-partitions":
+            spelt = speller(new)
+            written = {spelt(partition_of(shard.path)) for shard in fresh}
+            gone |= {shard.path for shard in base.shards if spelt(partition_of(shard.path)) in written}
+        if fresh and not base.records:  # the one shard of an empty dataset has no place in a fuller one
+            gone |= {shard.path for shard in base.shards}
         shards = sorted(
-            [*(shard for shard in base.shards if shard.path not in gone), *fresh],
-            key=lambda shard: natural_order(shard.path),
+            [*(each for each in base.shards if each.path not in gone), *fresh],
+            key=lambda each: natural_order(each.path),
         )
         manifest = replace(
             new,
             runs=base.runs + new.runs,
             run_ids=tuple(dict.fromkeys(base.run_ids + new.run_ids)),
             shards=tuple(shards),
-            line_style=None,
+            line_style=new.line_style if self.replaces else None,
             side_files=tuple(dict.fromkeys(base.side_files + new.side_files)),
             quarantined=base.quarantined + new.quarantined,
             filtered=base.filtered + new.filtered,
             steps=base.steps + new.steps,
             splits=tuple(dict.fromkeys(base.splits + new.splits)),
-            before_steps=base.before_steps | new.before_steps,
+            before_steps=base.before_steps | {name: each for name, each in new.before_steps.items() if _is_typed(each)},
             spark_fields=base.spark_fields | new.spark_fields,
+            intakes=base.intakes + new.intakes,
+            rows_read=Dataset(self.place, base).rows_read + (new.rows_read or 0),
         )
-        gone |= set(map(index_name, gone))
-        return manifest, [
-            name for name in present if name in gone or (new.records and partition(name) in replaced - {""})
-        ]
+        gone |= {*map(index_name, gone), *map(checksum_name, gone)}
+        return manifest, [name for name in present if name in gone]
 
 
-def _folder(name: str) -> str:
-    return name.rpartition("/")[0]
-
-
-def _adopted(place: Place, sizes: dict[str, int]) -> Manifest:
-    """A manifest for shards that another tool wrote. It takes a read of them all."""
-    reader = TFRecordReader(ReadSettings(ParseOptions(), 0))
-
-    def describe(name: str) -> tuple[Shard, RecordFacts, str]:
-        file = File(files.join(place.folder, name), sizes[name])
-        records, facts = reader.survey(Section(file, 0, -1, 0), lambda _: None)
-        return Shard(name, records, file.size, file_checksum(file.path)), facts, compression_of(file)
-
-    shards, facts, compressions = zip(*files.in_parallel(describe, sorted(sizes, key=natural_order)), strict=True)
-    used = {compression for shard, compression in zip(shards, compressions, strict=True) if shard.bytes} or {"none"}
-    layouts = {tuple(column for column, _ in partitions.values_in(_folder(name))) for name in sizes}
-    if len(used) > 1 or len(layouts) > 1:
-        cause = "its files differ in their compression or their partitions, so they are not one dataset"
-        raise DataError(cause, "Convert it to a new folder, and add to that.", path=place.path)
-    schema, (partition_by,) = reduce(RecordFacts.merged, facts).schema(), layouts
-    outside = tuple(column for column in partition_by if column not in schema.features)
-    return Manifest(
-        RECORDS.name, used.pop(), (), schema, shards, partition_by=partition_by, folder_columns=dict.fromkeys(outside)
-    )
-
-
-def file_checksum(path: str) -> int:
-    checksum = 0
-    with files.reporting(path, "read"), files.open_read(path) as stream:
-        while data := stream.read(batch_bytes(1)):
-            checksum = crc32c.crc32c(data, checksum)
-    return checksum
+def _is_typed(feature: Feature | None) -> bool:
+    return feature is None or feature.type != "null"

@@ -1,7 +1,9 @@
 """`column=value` folders, spelt as Hive and Spark spell them."""
 
 import re
-from functools import lru_cache
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, lru_cache
 from urllib.parse import unquote
 
 import numpy as np
@@ -9,8 +11,10 @@ import pyarrow as pa
 
 from shardmill import arrays
 from shardmill.arrays.plain import to_plain
-from shardmill.cells.casting import spell_cells
+from shardmill.cells.casting import parse_cells, spell_cells
+from shardmill.dataset.manifest import Manifest
 from shardmill.errors import DataError, excerpt, in_column
+from shardmill.schema import types
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 _SPECIAL = re.compile(r"""[\x00-\x1f\x7f"#%'*/:=?\\{\[\]^<>|]""")
@@ -48,3 +52,24 @@ def folders_of(keys: pa.RecordBatch) -> tuple[list[str], arrays.Ints]:
         pairs, groups = np.unique(groups * len(names) + codes, return_inverse=True)
         folders = [f"{folders[pair // len(names)]}{names[pair % len(names)]}/" for pair in pairs.tolist()]
     return folders, groups
+
+
+def partition_of(name: str) -> str:
+    """The `column=value` folders in a file's name, without any split above them."""
+    return "".join(f"{part}/" for part in name.split("/")[:-1] if "=" in part[1:])
+
+
+def speller(manifest: Manifest) -> Callable[[str], str]:
+    """A function that spells a partition as this dataset's types do, so that one value has one name."""
+    givers = manifest.schema.givers() if manifest.partition_by else {}
+    known = {column: givers[column][0].type for column in manifest.partition_by if column in givers}
+    known |= {column: each.value_type for column, each in manifest.folder_columns.items() if each}
+
+    @cache
+    def respelt(column: str, text: str | None) -> str:
+        if column in known and not types.is_text(type_ := types.plain(known[column])):
+            with suppress(DataError):  # another tool's folder may hold anything
+                text = spell_cells(parse_cells(pa.array([text], pa.string()), type_))[0].as_py()
+        return f"{folder_name(column, text)}/"
+
+    return lambda partition: "".join(respelt(*pair) for pair in values_in(partition))

@@ -1,5 +1,6 @@
 """Where a dataset keeps each of its files."""
 
+import re
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -12,6 +13,8 @@ WORK = "_shardmill"
 INTENT = "intent.json"
 INDEX_SUFFIX = ".tfindex"
 QUARANTINE = "quarantine.jsonl"
+# The end of the path of a shard that Shardmill named. Compaction may extend its number, as in 00007.001.
+OUR_SHARD = re.compile(r"(?:^|/)part-[0-9.]+-[0-9a-f]{12}\.[^/]+$")
 
 
 @dataclass(frozen=True)

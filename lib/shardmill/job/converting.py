@@ -48,8 +48,9 @@ class Writing:
     staging: str
     sizes: SizeRange | None  # None where the size range does not govern the output
     copies_records: bool  # whether records pass through undecoded
-    shuffle_seed: int | None
-    most_bad_rows: int | None
+    first_row: int = 0  # the number of the input's first row, which in an append follows the dataset's last
+    shuffle_seed: int | None = None
+    most_bad_rows: int | None = None
     receipts: Receipts | None = None  # None where the job cannot resume
 
     def recalled(self, task: Any, work: Callable[[], Receipt]) -> Receipt:
@@ -93,7 +94,9 @@ class Writing:
 class Converter:
     def __init__(self, writing: Writing, first_row: int) -> None:
         self._writing, self._chain = writing, writing.chain
-        self._row = first_row
+        self._row = writing.first_row + first_row
+        self.rows_read = 0
+        self.partitions: dict[str, set[str]] = {}  # that each input file's rows went to
         self._regrouper = next((step.regrouper() for step in self._chain.steps if step.regrouper), None)
         self.companion_share: float | None = None
         self.counts = Counts()
@@ -111,6 +114,7 @@ class Converter:
     def _sifted(self, chunk: Chunk, convert: Callable[[Chunk], Any]) -> Iterator[Chunk]:
         """Number the chunk's rows and convert them. A bad row keeps its number, since the survey has counted it."""
         chunk, self._row = chunk._replace(first_row=self._row), self._row + chunk.rows
+        self.rows_read += chunk.rows
         return converted([chunk], convert, sifts=self._writing.most_bad_rows is not None)
 
     def training_values(self, chunk: Chunk) -> Iterator[list[pa.Array]]:
@@ -184,6 +188,8 @@ class Converter:
         seed = self._writing.shuffle_seed
         keys = None if seed is None else hashing.of_numbers(rows.numbers, f"shuffle {seed}")
         names, which = partitioned or ([""], 0)
+        if partitioned:
+            self.partitions.setdefault(rows.path or "", set()).update(names)
         folders = [split + name for split in _folders(rows.split_names) for name in names]
         groups = (np.zeros(len(rows), np.int64) if rows.splits is None else rows.splits * len(names)) + which
         for block, places in blocks:

@@ -6,11 +6,27 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 from shardmill.dataset.manifest import Manifest
+from shardmill.job import compaction
 from shardmill.job.plan import Job, Outcome, Run, plan
 from shardmill.job.source import Source
 from shardmill.job.spec import JobSpec
-from shardmill.job.stages import S, Stage, Work, commit, index, pack, prepare, scan, shuffle, survey, tally, write
+from shardmill.job.stages import (
+    S,
+    Stage,
+    Work,
+    commit,
+    index,
+    intake,
+    pack,
+    prepare,
+    scan,
+    shuffle,
+    survey,
+    tally,
+    write,
+)
 from shardmill.options.commands import EngineOptions
+from shardmill.options.writing import ADDING_MODES
 from shardmill.schema.model import Schema
 from shardmill.steps import chain
 
@@ -19,14 +35,16 @@ Runner = Callable[[str, Work[Any, Any]], list[Any]]  # an engine: runs a named s
 Answer = TypeVar("Answer")
 
 SETTLING: Stages = (scan.STAGE, survey.STAGE)
-
-
-def before_write(spec: JobSpec) -> Stages:
-    return [*SETTLING, prepare.STAGE, *[tally.STAGE] * chain.may_learn(spec)]
+PREPARING: Stages = (intake.STAGE, *SETTLING, prepare.STAGE)
 
 
 def after_write(spec: JobSpec) -> Stages:
-    return [*[shuffle.SPREAD, shuffle.SORT] * spec.shuffle, pack.STAGE, *[index.STAGE] * spec.index]
+    return [*[shuffle.SPREAD, shuffle.SORT] * spec.shuffle, pack.STAGE, index.STAGE]
+
+
+def may_inherit(spec: JobSpec) -> bool:
+    """The stages are listed before any dataset is looked at, so they must allow for what its recipe may ask."""
+    return spec.like is not None or spec.mode in ADDING_MODES
 
 
 @dataclass(frozen=True)
@@ -41,10 +59,16 @@ class Program(Generic[S, Answer]):
     staging: str | None = None  # a folder that the workers share, if the program has one
 
 
-def conversion(run: Run, source: Source | None = None) -> Program[Job, Outcome]:
+def conversion(run: Run, open_rows: Callable[[Run], Source] | None = None) -> Program[Job, Outcome]:
     """A whole job, from its plan to its commit."""
-    stages = [*before_write(run.spec), write.STAGE, *after_write(run.spec)]
-    return Program(run.spec, partial(plan, run, source), stages, commit.commit, _outcome, run.staging)
+    may_tally = chain.may_learn(run.spec) or may_inherit(run.spec)
+    stages = [*PREPARING, *[tally.STAGE] * may_tally, write.STAGE, *after_write(run.spec)]
+    return Program(run.spec, partial(plan, run, open_rows), stages, commit.commit, _outcome, run.staging)
+
+
+def compacting(run: Run) -> Program[compaction.Compaction, Outcome]:
+    stages: Stages = [compaction.COPY, pack.STAGE, index.STAGE]
+    return Program(run.spec, partial(compaction.plan, run), stages, compaction.finish, _outcome, run.staging)
 
 
 def _outcome(content: Any) -> Outcome:

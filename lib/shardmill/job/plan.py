@@ -3,26 +3,28 @@
 import logging
 import re
 import secrets
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from shardmill.dataset import commit, modes
-from shardmill.dataset.manifest import Manifest
+from shardmill.dataset import commit, ledger, modes
+from shardmill.dataset.inputs import InputFile, Inputs, dataset_at, datasets_of
+from shardmill.dataset.manifest import Manifest, Taken
+from shardmill.dataset.ownership import refuse_inside_dataset, stored_manifest
 from shardmill.dataset.packing import ShardPlan
 from shardmill.dataset.pieces import Piece
 from shardmill.dataset.places import Place
-from shardmill.errors import SchemaError, ShardmillError, StorageError, did_you_mean, in_python
+from shardmill.dataset.recipe import Dataset
+from shardmill.errors import ShardmillError, StorageError, in_python
 from shardmill.formats.base import Known
 from shardmill.job import resume
 from shardmill.job.converting import Writing
-from shardmill.job.source import SECTION_BYTES, Source, open_source, resolved
+from shardmill.job.inheriting import Origin, inherited
+from shardmill.job.source import SECTION_BYTES, Source, find_inputs, resolved
 from shardmill.job.spec import JobSpec
-from shardmill.options.writing import Compression
-from shardmill.schema import types
-from shardmill.schema.appending import appended
-from shardmill.schema.model import Feature, Schema
+from shardmill.schema.model import Schema
 from shardmill.steps import chain
 from shardmill.storage import files
 
@@ -38,20 +40,27 @@ class Run:
     spec: JobSpec
     id: str = field(default_factory=lambda: secrets.token_hex(6))
     key: str | None = None  # the same for each attempt at a job that can resume
+    reads_files: bool = False
+    is_piped: bool = False  # whether the output is a FIFO or a device, through which the one file is written
 
     @classmethod
     def of(cls, spec: JobSpec, *, reads_files: bool = True) -> "Run":
         spec = resolved(spec)
+        if files.is_special(spec.output):
+            return cls(JobSpec.of(**spec.given() | {"single_file": True}), reads_files=reads_files, is_piped=True)
         can_resume = reads_files and not spec.dry_run and spec.transform is None  # nothing shows if a function changed
-        return cls(spec, key=resume.job_key(spec) if can_resume else None)
+        return cls(spec, key=resume.job_key(spec) if can_resume else None, reads_files=reads_files)
 
     @property
     def place(self) -> Place:
+        if self.is_piped:
+            folder = files.absolute(self.spec.temp_dir or tempfile.gettempdir())
+            return Place(files.join(folder, f"shardmill-{self.id}", files.name(self.spec.output)), is_file=True)
         return Place(self.spec.output, self.spec.is_single_file, self.spec.manifest)
 
     @property
     def target(self) -> modes.Target:
-        return modes.Target(self.place, self.spec.mode, self.spec.drop_other_partitions)
+        return modes.Target(self.place, self.spec.mode, self.spec.output_format, self.spec.drop_other_partitions)
 
     @property
     def home(self) -> str:
@@ -86,90 +95,80 @@ class Outcome(NamedTuple):
 
 @dataclass(frozen=True)
 class Destination:
-    """What is at a job's output already, and what that means for the records to come."""
+    """What is at a job's output already, and the recipes that the records to come must follow."""
 
-    run: Run
+    run: Run  # with the options that it inherits
     present: dict[str, int]
-    base: Manifest | None = None  # the dataset that the job adds to
+    base: Dataset | None = None  # the dataset that the job adds to
     outcome: Outcome | None = None  # where there is nothing to do
+    like: Dataset | None = None
+    inputs: Inputs | None = None  # None where the rows come from no files
+    origin: Origin = field(default_factory=Origin)
 
     @classmethod
     def open(cls, run: Run) -> "Destination":
-        spec = run.spec
-        if run.key and (done := commit.unacknowledged(run.target, run.key, lambda: resume.inputs_now(spec))):
-            return cls(run, {}, outcome=Outcome(done, ["An earlier run had already committed this."], done.runs[-1]))
-        with nullcontext() if spec.dry_run else commit.settled(run.place):
-            return cls._found(run)
-
-    @classmethod
-    def _found(cls, run: Run) -> "Destination":
         spec, place = run.spec, run.place
-        present = modes.present_files(place)
-        if present and spec.mode == "ignore":
-            manifest = modes.stored_manifest(place) or Manifest(spec.output_format.name, "none", (), Schema.of({}), ())
-            return cls(run, {}, outcome=Outcome(manifest, ["The output already exists."]))
-        run.target.check(present, ())
-        if files.size(Place(around := files.parent(spec.output)).manifest) is not None:
-            cause = "the output would lie inside this dataset, and be read as part of it"
-            raise StorageError(cause, "Choose another output, or add to the dataset with --mode.", path=around)
-        base = run.target.base(present)
-        if base and spec.mode == "append" and spec.run_id in base.run_ids:
-            return cls(run, {}, outcome=Outcome(base, [f"The run {spec.run_id!r} is already in the dataset."]))
+        done = run.key and commit.unacknowledged(run.target, run.key, lambda: resume.inputs_now(spec))
+        if done and spec.mode == "error":  # other modes can simply run again, and an append goes by the files' content
+            return cls(run, {}, outcome=Outcome(done, ["An earlier run had already committed this."], done.runs[-1]))
+        with nullcontext() if spec.dry_run else commit.settled(place):
+            present = modes.present_files(place)
+            if present and spec.mode == "ignore":
+                manifest = stored_manifest(place) or Manifest(spec.output_format.name, "none", (), Schema.of({}), ())
+                return cls(run, {}, outcome=Outcome(manifest, ["The output already exists."]))
+            run.target.check(present, ())
+            for path in filter(None, (place.path, place.outside_manifest)):
+                refuse_inside_dataset(path)
+            base = Dataset(place, found) if (found := run.target.base(present)) else None
+        if base and spec.mode == "append" and spec.run_id in base.manifest.run_ids and not spec.new_files:
+            return cls(run, {}, outcome=Outcome(base.manifest, [f"The run {spec.run_id!r} is already in the dataset."]))
         if base:
-            _check_agreement(base, spec)
-        return cls(run, present, base)
+            _check_layout(base, spec)
+        like = None if spec.like is None else base if base and spec.like == place.path else dataset_at(spec.like)
+        like = like and Dataset(like.place, like.manifest)  # never the same object as the base
+        inputs = find_inputs(spec, spec.output) if run.reads_files else None
+        origin = _origin(inputs.entries if inputs else [])
+        run = replace(run, spec=inherited(spec, base, like, origin))
+        if not run.spec.partition_by:
+            run.target.refuse_dropping(present, None)
+        return cls(run, present, base, None, like, inputs, origin)
 
     @property
-    def compression(self) -> Compression:
-        return self.base.compression if self.base else self.run.spec.output_compression
-
-    @property
-    def partition_by(self) -> tuple[str, ...]:
-        return self.base.partition_by if self.base else self.run.spec.partition_by
+    def model(self) -> Dataset | None:
+        """The dataset whose types the new records must have."""
+        return self.base or self.like
 
     @property
     def first_shard(self) -> int:
         """New shards are numbered after the old, so that name order stays the order of writing."""
-        shards = self.base.shards if self.base else ()
+        shards = self.base.manifest.shards if self.base else ()
         numbers = (re.match(r"part-(?:[mr]-)?([0-9]+)", files.name(shard.path)) for shard in shards)
         return max((int(number[1]) + 1 for number in numbers if number), default=0)
 
-    def schemas(self, rows: Schema, *, keeps_partitions: bool) -> tuple[Schema, dict[str, Feature | None]]:
-        """The records' schema, and the partition columns that they leave out."""
-        givers = rows.givers()
-        for column in self.partition_by:
-            if column not in givers:
-                raise SchemaError(
-                    "there is no such column to partition by", did_you_mean(column, givers), column=column
-                )
-            if types.plain(givers[column][0].type).num_fields:
-                raise SchemaError("a nested column cannot name a folder", "Partition by another.", column=column)
-        outside = self.base.folder_columns if self.base else () if keeps_partitions else self.partition_by
-        left_out: dict[str, Feature | None] = {
-            column: Feature(type=types.spell(givers[column][0].type)) for column in outside
-        }
-        names = {givers[column][1] for column in outside}
-        kept = {name: each for name, each in rows.features.items() if name not in names}
-        schema = Schema.of(kept, record=rows.record)
-        return appended(self.base.schema, schema, self.run.spec.output) if self.base else schema, left_out
+
+def _origin(entries: list[InputFile]) -> Origin:
+    datasets = datasets_of(entries)
+    is_whole = all(entry.dataset for entry in entries) and len(entries) == sum(
+        len(each.manifest.shards) for each in datasets
+    )
+    return Origin(tuple(datasets), bool(datasets) and is_whole)
 
 
-def _check_agreement(base: Manifest, spec: JobSpec) -> None:
-    """Refuse to add to a dataset that was written with other options."""
-    remedy = "Make them agree, or write a new dataset."
+def _check_layout(base: Dataset, spec: JobSpec) -> None:
     asked = {"format": spec.output_format.name, "compression": spec.compression, "partition_by": spec.partition_by}
-    for option, value in asked.items():
-        if value and value != getattr(base, option):
-            cause = f"the dataset's {option} is {getattr(base, option) or 'not set'}, and this job's is {value}"
-            raise StorageError(cause, remedy, path=spec.output)
-    if "tfds" in base.options:
-        cause = "TFDS's metadata describes one run's shards"
-        raise StorageError(cause, "Write the whole dataset again.", path=spec.output)
-    for option in base.options.keys() | spec.lasting.keys():
-        if (was := base.options.get(option)) != (now := spec.lasting.get(option)):
-            flag = option.replace("_", "-")
-            cause = f"the dataset's --{flag} is {was or 'not set'}, and this job's is {now or 'not set'}"
-            raise StorageError(cause, remedy, path=spec.output)
+    causes = [
+        f"the dataset's {option} is {getattr(base.manifest, option) or 'not set'}, and this job's is {value}"
+        for option, value in asked.items()
+        if value and value != getattr(base.manifest, option)
+    ]
+    if causes:
+        raise StorageError("; ".join(causes), "Leave that out, or write a new dataset.", path=spec.output)
+    if "tfds" in base.recipe.options:
+        raise StorageError(
+            "TFDS's metadata describes one run's shards", "Write the whole dataset again.", path=spec.output
+        )
+    if spec.new_files:
+        ledger.check_known(base)
 
 
 @dataclass
@@ -178,7 +177,8 @@ class Job:
     outcome: Outcome | None = None  # set where the job ends without writing
     keeps_partitions: bool = True  # in the records, as well as in the folders' names
     source: Source = field(init=False)
-    # The stages fill in the rest, from `prepare` on.
+    # The stages fill in the rest.
+    taken: list[Taken] = field(default_factory=list)  # the input files, where the output keeps a ledger of them
     writing: Writing = field(init=False)
     manifest: Manifest = field(init=False)  # of what this job writes, without its shards
     pieces: list[Piece] = field(default_factory=list)  # the staged records
@@ -194,27 +194,33 @@ class Job:
     def has_ended(self) -> bool:
         return self.outcome is not None
 
+    def read_from(self, source: Source) -> None:
+        spec, model = self.run.spec, self.destination.model
+        if source.paths:
+            self.run.target.check(self.destination.present, source.paths)
+        if model:
+            declared = model.recipe.schema.features if model.recipe.schema and source.schema else {}
+            inferred = {name: each for name, each in model.features_read.items() if name not in declared}
+            record = "sequence_example" if model.manifest.schema.record == "sequence_example" else "example"
+            source.reader.known = Known(Schema.of(inferred, record=record), model.recipe.undecided)
+        source.schema = chain.reading_schema(spec, source.schema)
+        source.numbers_rows = chain.needs_row_numbers(spec)
+        self.source = source
+
     @property
     def packed(self) -> list[Piece]:
         return [shard for _, shard in self.shards if isinstance(shard, Piece)]
 
 
-def plan(run: Run, source: Source | None = None) -> Job:
-    """Look at the output and the input. `source` stands in for input files."""
-    return start(Destination.open(run), source)
+def plan(run: Run, open_rows: Callable[[Run], Source] | None = None) -> Job:
+    """Look at the output and at the input's files. `open_rows` gives rows that come from no files."""
+    return start(Destination.open(run), open_rows)
 
 
-def start(destination: Destination, source: Source | None) -> Job:
-    job, run, base = Job(destination, destination.outcome), destination.run, destination.base
-    if not job.has_ended:
-        source = job.source = source or open_source(run.spec, run.spec.output, run.section_bytes)
-        if source.paths:
-            run.target.check(destination.present, source.paths)
-        if base:
-            read = {name: each for name, each in (base.schema.features | base.before_steps).items() if each}
-            source.reader.known = Known(Schema.of(read, record=base.schema.record), base.undecided)
-        source.schema = chain.reading_schema(run.spec, source.schema)
-        source.numbers_rows = chain.needs_row_numbers(run.spec)
+def start(destination: Destination, open_rows: Callable[[Run], Source] | None) -> Job:
+    job = Job(destination, destination.outcome)
+    if open_rows and not job.has_ended:
+        job.read_from(open_rows(destination.run))
     return job
 
 

@@ -32,6 +32,8 @@ class Receipt(NamedTuple):
     quarantine: Piece | None = None
     first_bad_row: str = ""
     counts: Mapping[str, int] = {}  # of the row steps
+    rows_read: int = 0
+    partitions: Mapping[str, list[str]] = {}  # that each input file's rows went to
     was_resumed: bool = False
 
 
@@ -78,6 +80,10 @@ class Receipts:
     folder: str
     basis: str  # a digest of what all the tasks share
     are_there: bool
+
+    @classmethod
+    def of(cls, folder: str, *shared: Any) -> "Receipts":
+        return cls(folder, digest(*shared), may_have_receipts(folder))
 
     def recalled(self, task: Any, work: Callable[[], Receipt]) -> Receipt:
         """Return the saved receipt for `task`, a description that JSON can hold, or do the work and save one."""

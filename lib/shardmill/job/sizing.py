@@ -34,6 +34,7 @@ class WriteTask(NamedTuple):
     expected_bytes: int | None = None  # of what it writes to its largest split
     expected_total: int | None = None
     has_spare_core: bool = False
+    contents: str = ""  # a digest of its files, where the job has read them all
 
 
 class Estimate(NamedTuple):

@@ -1,19 +1,29 @@
 """From paths to sections and a schema: the part of a job that needs no output."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 import pyarrow as pa
 
 from shardmill.dataset.cutting import even_cuts
-from shardmill.dataset.inputs import InputFile, common_format, discover, of_split
+from shardmill.dataset.inputs import (
+    InputFile,
+    Inputs,
+    common_format,
+    dataset_at,
+    datasets_of,
+    discover,
+    of_split,
+    refuse_passed_over,
+)
 from shardmill.dataset.manifest import Manifest
+from shardmill.dataset.recipe import Dataset, refuse_mixed
 from shardmill.errors import ShardmillError, StorageFailedError, UsageError, listing
-from shardmill.formats import FORMATS, IN_MEMORY, Format, folder_columns
+from shardmill.formats import FORMATS, IN_MEMORY, RECORDS, Format, by_name, folder_columns
 from shardmill.formats.base import Batches, LineStyle, Reader, ReadSettings, Section
 from shardmill.job.spec import refuse_unused
 from shardmill.options.reading import ParseOptions, ReadOptions
@@ -42,8 +52,9 @@ class Source:
     schema: Schema | None  # the given one until `settle`, and then the job's
     format: Format = IN_MEMORY
     notes: list[str] = field(default_factory=list)
-    entries: list[InputFile] = field(default_factory=list)  # every file that was found, in any split
-    manifests: list[Manifest] = field(default_factory=list)
+    entries: list[InputFile] = field(default_factory=list)
+    datasets: list[Dataset] = field(default_factory=list)  # those that the files which are read belong to
+    columns: Collection[str] | None = None  # those that a caller will take, if not all
     line_style: LineStyle | None = None
     numbers_rows: bool = False  # whether each section's first row must be known
     undecided: dict[str, Any] = field(default_factory=dict)  # what the survey left open, for the recipe
@@ -52,6 +63,10 @@ class Source:
     def __post_init__(self) -> None:
         refuse_unused(self.spec, self.format)
         self.batches = self.reader
+
+    @property
+    def manifests(self) -> list[Manifest]:
+        return [dataset.manifest for dataset in self.datasets]
 
     @property
     def paths(self) -> set[str]:
@@ -82,11 +97,21 @@ class Source:
             typed[named] = Feature(type="string")
         self.batches, (schema, left_out) = folder_columns.extend(self.reader, self.sections, self.schema, own, typed)
         self.schema = with_float32(schema) if self.spec.floats == "float32" else schema
+        refuse_mixed(self.datasets, self._is_read)
         self.undecided = self.reader.undecided(self.sections, facts)
         self.notes += self.reader.notes(self.sections, facts)
         if left_out:
             self.notes.append(f"The schema leaves out {len(left_out)} column(s): {listing(left_out)}.")
         return self.schema
+
+    def _is_read(self, stored: str) -> bool:
+        """Whether the job reads a stored feature, which its schema may know by another name."""
+        schema = self.settled
+        for name, feature in schema.features.items():
+            names = {name, schema.key(name), *feature.column_names(name)}
+            if stored in names and (self.columns is None or not names.isdisjoint(self.columns)):
+                return True
+        return schema.record == "bytes"
 
 
 @contextmanager
@@ -133,10 +158,17 @@ def settings_of(spec: ReadOptions, section_bytes: int) -> ReadSettings:
     return ReadSettings(spec.only(ParseOptions), section_bytes, spec.most_bad_rows)
 
 
+def stored_schema(path: str) -> Schema:
+    """The schema in a schema file, or that of a dataset."""
+    path = files.absolute(path)
+    is_dataset = path.endswith("manifest.json") or files.is_folder(path) or by_name(path) == RECORDS
+    return dataset_at(path).manifest.schema if is_dataset else Schema.load(path)
+
+
 def given_schema(spec: ReadOptions) -> Schema | None:
     given: Any = spec.given_schema
     if isinstance(given, str):
-        given = Schema.load(given)
+        given = stored_schema(given)
     elif isinstance(given, pa.Schema):
         given = Schema.from_arrow(given, spec.record_type or "example")
     elif isinstance(given, Mapping):
@@ -148,16 +180,52 @@ def given_schema(spec: ReadOptions) -> Schema | None:
     return cast(Schema | None, given)
 
 
-def open_source(spec: ReadOptions, output: str | None = None, section_bytes: int = SECTION_BYTES) -> Source:
-    """Find the input's files and cut them into sections. `output` is the job's, whose files are no input."""
-    schema, salvages = given_schema(spec), spec.most_bad_rows is not None
-    inputs = discover(map(files.absolute, spec.input), output, spec.input_manifest, checks_sizes=not salvages)
-    entries = inputs.entries if spec.input_split is None else of_split(inputs.entries, spec.input_split)
-    if not entries:
+def find_inputs(spec: ReadOptions, output: str | None = None) -> Inputs:
+    """Find the input's files. `output` is the job's, whose files are no input."""
+    paths, salvages = map(files.absolute, spec.input), spec.most_bad_rows is not None
+    inputs = discover(paths, output, spec.input_manifest, checks_sizes=not salvages)
+    if spec.input_split is not None:
+        inputs.entries = of_split(inputs.entries, spec.input_split)
+    if not inputs.entries:
         raise UsageError(f"the input has no file in the split {spec.input_split!r}", "Choose another split.")
+    if inputs.in_output:
+        refuse_passed_over(inputs, _format(spec, inputs.entries))
+    return inputs
+
+
+def _format(spec: ReadOptions, entries: list[InputFile]) -> Format:
+    return FORMATS[spec.input_format] if spec.input_format else common_format(entries)
+
+
+def _source_names(entries: list[InputFile], earlier: Iterable[str]) -> list[str]:
+    """Each file's name below what was named or, where two files would share one, below the folder that has all."""
+    owners: dict[str, set[str]] = {}
+    for entry in entries:
+        owners.setdefault(entry.name, set()).add(entry.file.path)
+    depths = {name.count("/") + 1 for name in owners}
+    for path, depth in product(earlier, depths):
+        owners.get("/".join(path.split("/")[-depth:]), set()).add(path)
+    if all(len(paths) == 1 for paths in owners.values()):
+        return [entry.name for entry in entries]
+    parts = [path.split("/") for paths in owners.values() for path in paths]
+    shared = next(depth for depth, own in enumerate(zip(*parts, strict=False)) if len(set(own)) > 1)
+    return ["/".join(entry.file.path.split("/")[shared:]) for entry in entries]
+
+
+def open_source(
+    spec: ReadOptions,
+    inputs: Inputs | None = None,
+    section_bytes: int = SECTION_BYTES,
+    *,
+    columns: Collection[str] | None = None,
+    earlier: Iterable[str] = (),
+) -> Source:
+    """Cut the input's files into sections. `earlier` has the paths of files whose rows these will join."""
+    schema, inputs = given_schema(spec), inputs or find_inputs(spec)
+    entries, format = inputs.entries, _format(spec, inputs.entries)
     if (named := spec.source_field) is not None:
-        entries = [replace(entry, folders=(*entry.folders, (named, entry.name))) for entry in entries]
-    format = FORMATS[spec.input_format] if spec.input_format else common_format(entries)
+        names = zip(entries, _source_names(entries, earlier), strict=True)
+        entries = [replace(entry, folders=(*entry.folders, (named, name))) for entry, name in names]
     section_bytes = max(section_bytes, sum(entry.file.size for entry in entries) // _MOST_SECTIONS)
     reader: Reader = format.load(format.reader)(settings_of(spec, section_bytes))
 
@@ -169,14 +237,14 @@ def open_source(spec: ReadOptions, output: str | None = None, section_bytes: int
         return own
 
     sections = [each for own in files.in_parallel(sections_of, entries) for each in own]
-    listed = {id(entry.manifest): (entry.file.path, entry.manifest) for entry in entries if entry.manifest}.values()
+    datasets = datasets_of(entries)
     are_ours = reader.reads_as_written and sections and all(each.stored for each in sections)
     if schema is None and are_ours and not format.has_records:  # a reader of records merges the schemas itself
-        schema = merge_schemas([(path, manifest.schema) for path, manifest in listed])
+        schema = merge_schemas([(dataset.place.path, dataset.manifest.schema) for dataset in datasets])
         schema = schema.as_record(spec.record_type or schema.record)
     if not sections and schema is None:
         raise no_columns(entries[0].file.path)
-    source = Source(spec, reader, sections, schema, format, [], inputs.entries, [manifest for _, manifest in listed])
+    source = Source(spec, reader, sections, schema, format, [], inputs.entries, datasets, columns)
     if inputs.skipped:
         source.notes.append(f"Skipped files that hold no rows: {listing(map(files.name, inputs.skipped), 4)}.")
     styles = {manifest.line_style for manifest in source.manifests} or set(map(reader.line_style, sections))

@@ -65,7 +65,9 @@ class TaskWriter:
         converter, quarantine = self.converter, self._quarantine
         self._stage(converter.finish())
         share = converter.companion_share or 0
-        return Receipt(self._sink.close(), share, quarantine.close(), quarantine.first, dict(converter.counts))
+        partitions = {path: sorted(own) for path, own in converter.partitions.items()}
+        told = quarantine.first, dict(converter.counts), converter.rows_read, partitions
+        return Receipt(self._sink.close(), share, quarantine.close(), *told)
 
 
 def _piece_limits(sizes: SizeRange | None, expected: int | None) -> Iterator[float]:

@@ -1,6 +1,7 @@
 """Data that an engine already holds, such as a DataFrame or a PCollection. It joins a job at the write stage."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
@@ -9,7 +10,8 @@ from shardmill.errors import UsageError
 from shardmill.formats import memory
 from shardmill.job import driver, local
 from shardmill.job.converting import Writing
-from shardmill.job.driver import Runner, after_write, drive, end
+from shardmill.job.driver import Runner, after_write, drive, end, may_inherit
+from shardmill.job.inheriting import changed, lenient
 from shardmill.job.plan import Destination, Job, Outcome, Run, start
 from shardmill.job.resume import Receipt
 from shardmill.job.source import Source, settings_of
@@ -17,6 +19,7 @@ from shardmill.job.spec import JobSpec
 from shardmill.job.stages import write
 from shardmill.job.stages.commit import commit
 from shardmill.job.staging import TaskWriter
+from shardmill.schema.binding import needs_types
 from shardmill.schema.model import Schema
 from shardmill.steps import chain
 
@@ -29,23 +32,40 @@ def stream_run(path: Any, options: Mapping[str, Any]) -> Run:
     if not spec.output_format.has_records or spec.engine != "local":
         raise UsageError("this writes TFRecords, on the engine that holds the data", "Leave out `to` and `engine`.")
     run = Run.of(spec, reads_files=False)
-    schema = run.spec.given_schema
-    if schema is not None and any(feature.derive == "row_number" for feature in schema.features.values()):
-        raise UsageError("row_number needs every task's count of rows in advance", "Add the numbers as a column.")
-    if chain.may_learn(spec):
-        cause = "rebalancing, or learning a vocabulary, reads the rows twice, and these are computed once"
-        raise UsageError(cause, "List the vocabulary, or write the rows first and convert that dataset.")
+    _check_streamable(run.spec, may_learn=chain.may_learn(spec) and not may_inherit(spec))
     return run
 
 
+def _check_streamable(spec: JobSpec, *, may_learn: bool) -> None:
+    schema = spec.given_schema
+    if schema is not None and any(feature.derive == "row_number" for feature in schema.features.values()):
+        raise UsageError("row_number needs every task's count of rows in advance", "Add the numbers as a column.")
+    if may_learn:
+        cause = "rebalancing, or learning a vocabulary, reads the rows twice, and these are computed once"
+        raise UsageError(
+            cause, "List the vocabulary, use a dataset's with --like, or write the rows and convert those."
+        )
+
+
+def with_models_schema(destination: Destination) -> Destination:
+    """For rows that declare no types: without a schema, they take those of the dataset that they join or are like."""
+    run, model = destination.run, destination.model
+    if model is None or not needs_types(run.spec.given_schema):
+        return destination
+    schema = lenient(Schema.of(model.features_read, record=model.manifest.schema.record, extra_columns="error"))
+    return replace(destination, run=replace(run, spec=changed(run.spec, {"schema": schema})))
+
+
 def stream_job(destination: Destination, columns: pa.Schema | None, *, keeps_partitions: bool = True) -> Job:
-    """Take a job up to its write stage, touching no storage. `columns` is None where the schema option gives them."""
+    """Take a job up to its write stage. `columns` is None where the schema option gives them."""
     spec = destination.run.spec
     found = memory.named_columns(spec.given_schema or Schema.of({})) if columns is None else Schema.from_arrow(columns)
     reader = memory.StreamReader(settings_of(spec, 0), found, ())
-    job = start(destination, Source(spec, reader, reader.sections(memory.NOWHERE), spec.given_schema))
+    job = start(destination, lambda _: Source(spec, reader, reader.sections(memory.NOWHERE), spec.given_schema))
     job.keeps_partitions = keeps_partitions
-    return drive(job, driver.before_write(spec), local.in_threads(1))
+    drive(job, driver.PREPARING, local.in_threads(1))
+    _check_streamable(spec, may_learn=not job.has_ended and bool(job.writing.chain.learners))
+    return job
 
 
 def received(job: Job, receipts: list[Receipt]) -> Job:

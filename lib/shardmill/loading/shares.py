@@ -42,8 +42,8 @@ class Share(NamedTuple):
     record_bytes: int | None  # on disk, on average
 
 
-def find(spec: ReadOptions, split: str | None, worker: int, workers: int) -> Share:
-    source = open_source(spec)
+def find(spec: ReadOptions, split: str | None, worker: int, workers: int, columns: list[str] | None) -> Share:
+    source = open_source(spec, columns=columns)
     if not source.format.has_records:
         cause = f"it is {source.format.name}, and tf.data is given TFRecord only"
         raise UsageError(cause, "Convert it first, with `shardmill convert`.", path=source.entries[0].file.path)

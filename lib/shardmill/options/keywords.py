@@ -84,3 +84,13 @@ class JobKeywords(ReadKeywords, total=False):
     engine: Literal["local", "spark", "beam"] | None
     engine_args: Sequence[str] | None
     temp_dir: Path | None
+
+
+class CompactKeywords(TypedDict, total=False):
+    workers: int | None
+    engine: Literal["local", "spark", "beam"] | None
+    engine_args: Sequence[str] | None
+    temp_dir: Path | None
+    manifest: Path | None
+    shard_size: Size | None
+    dry_run: bool | None

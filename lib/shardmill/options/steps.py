@@ -27,6 +27,10 @@ class Portable:
     def __init__(self, function: Callable[[Any], Any]) -> None:
         self.function = function
 
+    @property
+    def name(self) -> str:
+        return str(getattr(self.function, "__qualname__", "a callable"))
+
     def __reduce__(self) -> tuple[Any, ...]:
         import cloudpickle
 
@@ -183,17 +187,3 @@ class StepOptions(Options):
         if both := self.vocabulary.keys() & self.hash_buckets.keys():
             raise mistake(f"{both.pop()!r} also has a vocabulary. Keep one of the two", "hash_buckets")
         return self
-
-    @property
-    def lasting(self) -> dict[str, str]:
-        """The options that an append must repeat, as the command line spells them."""
-
-        def text(value: Any) -> str:
-            if isinstance(value, dict):
-                return ",".join(f"{name}={each}" for name, each in value.items())
-            return ",".join(value) if isinstance(value, tuple) else spelt(value)
-
-        options = {each.name: getattr(self, each.field) for each in self.described() if each.role == "layout"}
-        options |= {"vocabulary": tuple(sorted(self.vocabulary)), "tokenizer": self.tokenizer is not None}
-        options |= {"hash_buckets": dict(sorted(self.hash_buckets.items()))}
-        return {name: text(value) for name, value in options.items() if value}

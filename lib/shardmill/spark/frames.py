@@ -80,8 +80,10 @@ class WritePlan:
     def __init__(self, run: jobs.Run, struct: StructType, vectors: str, *, keeps_partitions: bool) -> None:
         if vectors not in ("dense", "sparse"):
             raise UsageError(f"vectors: {vectors!r} is not allowed", "Choose dense or sparse.")
-        self.outgoing = Outgoing(struct, densifies=vectors == "dense", flags_sparse=run.spec.given_schema is None)
-        self.job = jobs.stream_job(jobs.Destination.open(run), self.outgoing.schema, keeps_partitions=keeps_partitions)
+        destination = jobs.Destination.open(run)
+        has_no_schema = destination.run.spec.given_schema is None
+        self.outgoing = Outgoing(struct, densifies=vectors == "dense", flags_sparse=has_no_schema)
+        self.job = jobs.stream_job(destination, self.outgoing.schema, keeps_partitions=keeps_partitions)
         if not self.job.has_ended:
             changed = self.job.manifest.before_steps
             described = {name: each for name, each in self.outgoing.spark_fields.items() if name not in changed}
@@ -106,7 +108,7 @@ class ReadPlan:
     def __init__(self, options: dict[str, Any], given: Any, columns: Sequence[str] | None, runner: jobs.Runner) -> None:
         asked = given if isinstance(given, StructType) else None
         source = jobs.open_source(
-            ReadSpec.of(**{"from": RECORDS.name, **options}, schema=given if asked is None else None)
+            ReadSpec.of(**{"from": RECORDS.name, **options}, schema=given if asked is None else None), columns=columns
         )
         if asked is not None:
             source.schema = _schema_for(asked, source)

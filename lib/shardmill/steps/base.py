@@ -17,6 +17,7 @@ from shardmill.cells.casting import cast, spell_cells
 from shardmill.codec import Codec
 from shardmill.codec.features import Conversion
 from shardmill.codec.records import Block
+from shardmill.dataset.manifest import Encoding
 from shardmill.errors import DataError, SchemaError, did_you_mean, in_column
 from shardmill.options.commands import ConvertOptions
 from shardmill.schema import types
@@ -75,7 +76,18 @@ class Context:
     saved: Callable[[str], str | None]  # gives the path of a side file that the dataset already has
     first_rows: Callable[[], Rows]  # reads the input's start, through the steps so far
     written: Callable[[], Schema]  # gives `schema` without the columns that only steer steps
+    encodings: Mapping[str, Encoding]  # of the features that the input already holds as ids
     training: tuple[str, ...] = ()  # the names that the training split may have
+
+    def has_ids(self, feature: str, asked: Encoding, *, takes_any: bool = False) -> bool:
+        """Whether the input already has the ids that are asked for, or any of their kind. None are encoded twice."""
+        own = self.encodings.get(feature)
+        if own is not None and own != asked and not (takes_any and own.option == asked.option):
+            remedy = "Leave that option out to keep them, or convert the original input."
+            raise SchemaError(
+                f"it already holds the ids of {own}, and {asked} would give others", remedy, column=feature
+            )
+        return own is not None
 
 
 class Regrouper(Protocol):
@@ -93,6 +105,7 @@ class Step:
 
     is_filter = False  # it leaves rows out, which the manifest counts
     is_slow = False  # it costs far more time and memory than encoding does
+    can_resume = True  # its result depends only on the options and the input, so an earlier run's receipt holds
     most_rows = 2**62  # in one batch
     only_routes = False  # it does no more than choose each row's split
     keeps_records = False  # it does not even look at the rows, so records can be copied undecoded
@@ -132,6 +145,16 @@ class Step:
 
     def precede(self, codec: Codec) -> None:
         """The last step is told the codec that will encode its rows."""
+
+    def encodings(self) -> dict[str, Encoding]:
+        """What the ids that it makes stand for, by feature."""
+        return {}
+
+    def remark(self, report: Mapping[str, Any]) -> str | None:
+        """A line for the summary, given its counts over the whole job. It may raise where they show a mistake."""
+        return (
+            f"--{report['step']} kept {report['rows_out']:,} of {report['rows_in']:,} rows." if self.is_filter else None
+        )
 
     def side_files(self) -> dict[str, bytes]:
         """The files that are saved beside the data, by name."""

@@ -1,7 +1,7 @@
 """The table of steps, and the chain that a job makes from it."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.codec.features import derived
+from shardmill.dataset.manifest import Encoding
 from shardmill.errors import DataError, listing
 from shardmill.formats.base import Chunk
 from shardmill.options.commands import ConvertOptions
@@ -78,8 +79,14 @@ class Chain:
         chunks: Callable[[], Iterator[Chunk]],
         input_splits: Mapping[str, str],
         saved: Callable[[str], str | None],
+        encodings: Mapping[str, Encoding],
+        absent: Collection[str] = (),
     ) -> None:
-        """`chunks` reads the input from its start, and `derives` says whether those lack the derived columns."""
+        """`chunks` reads the input from its start, and `derives` says whether those lack the derived columns.
+
+        `absent` names the schema's columns that the input does not have. The steps see them as null.
+        """
+        self._absent = list(absent)
         self._derived = {name: each for name, each in schema.features.items() if each.derive and derives}
         self.steps: list[Step] = []
         unwritten = helpers(options, schema)
@@ -91,7 +98,7 @@ class Chain:
         def first_rows() -> Rows:
             return self._first_rows(chunks(), [*schema.sources(), *context.schema.givers()])
 
-        context = Context(options, schema, input_splits, saved, first_rows, written)
+        context = Context(options, schema, input_splits, saved, first_rows, written, encodings)
         for kind in KINDS:
             if not kind.sees_helpers:
                 context.schema, unwritten = written(), []
@@ -138,6 +145,8 @@ class Chain:
     def apply(self, chunk: Chunk, *, to_learn: bool = False) -> tuple[Rows, Counts]:
         """The chunk's rows after the steps. `to_learn` stops where the values to learn from are counted."""
         rows, counts = Rows(chunk.data, chunk.first_row + np.arange(chunk.rows), chunk.path), Counts()
+        for name in self._absent:
+            rows = rows.with_column(name, pa.nulls(len(rows)))
         for name, feature in self._derived.items():
             columns = dict(zip(chunk.data.schema.names, chunk.data.columns, strict=True))
             if name not in columns:  # as it is in records that were written before
@@ -150,6 +159,9 @@ class Chain:
             counts.update(numbered(index, {"rows_in": len(rows), "rows_out": len(after), **after.counts}))
             rows = after
         return rows, counts
+
+    def encodings(self) -> dict[str, Encoding]:
+        return {name: each for step in self.steps for name, each in step.encodings().items()}
 
     def side_files(self) -> dict[str, bytes]:
         return {name: content for step in self.steps for name, content in step.side_files().items()}

@@ -1,8 +1,8 @@
 """Values to integer ids: by a vocabulary, or by a hash."""
 
 import json
-from collections.abc import Iterator, Sequence
-from urllib.parse import quote
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +12,8 @@ from shardmill import arrays
 from shardmill.arrays import hashing
 from shardmill.cells import spelling
 from shardmill.cells.casting import cast
+from shardmill.dataset.manifest import Encoding
+from shardmill.dataset.recipe import vocabulary_file
 from shardmill.errors import DataError, SchemaError, excerpt
 from shardmill.options.commands import ConvertOptions
 from shardmill.schema import types
@@ -32,7 +34,11 @@ class HashBuckets(Replacing):
     @classmethod
     def made(cls, context: Context) -> Iterator[Step]:
         for name, buckets in context.options.hash_buckets.items():
-            yield cls(context.schema, name, buckets)
+            if not context.has_ids((step := cls(context.schema, name, buckets)).name, step.encodings()[step.name]):
+                yield step
+
+    def encodings(self) -> dict[str, Encoding]:
+        return {self.name: Encoding("hash_buckets", str(self.settings["buckets"]))}
 
     def apply(self, rows: Rows) -> Rows:
         def bucketed(values: pa.Array) -> pa.Array:
@@ -51,7 +57,8 @@ class Vocabulary(Replacing, Learning):
         super().__init__(schema, name, "--vocabulary", step="vocabulary")
         self.becomes("int64")
         self._most = most
-        self.file_name = f"vocabulary-{quote(self.name, safe='')}.json"
+        self.file_name = vocabulary_file(self.name)
+        self._is_given = False
 
     @classmethod
     def made(cls, context: Context) -> Iterator[Step]:
@@ -64,7 +71,22 @@ class Vocabulary(Replacing, Learning):
                 raise SchemaError("the dataset has another vocabulary for it", f"Give {path}, or no list.", column=name)
             if words is not None:
                 step.use(words)
-            yield step
+            step._is_given = listed is not None and not path
+            if not context.has_ids(step.name, step.encodings()[step.name], takes_any=given is None and not path):
+                yield step
+
+    def encodings(self) -> dict[str, Encoding]:
+        if not self.is_ready:
+            return {self.name: Encoding("vocabulary", "learnt anew")}
+        return {self.name: Encoding.of_file("vocabulary", self.file_name, self.side_files()[self.file_name])}
+
+    def remark(self, report: Mapping[str, Any]) -> str | None:
+        count, unknown = report.get("values", 0), report.get("unknown_values", 0)
+        if self._is_given and unknown == count > 0:
+            cause = f"its vocabulary has none of its {count:,} values, so every id would be {UNKNOWN}"
+            raise DataError(cause, "Check the list, and how it spells the values.", column=self.name)
+        share = f"{unknown:,} of {count:,} values ({unknown / max(count, 1):.1%})"
+        return f"The vocabulary of {self.name!r} has {report['words']:,} word(s), and does not know {share}."
 
     @classmethod
     def may_learn(cls, options: ConvertOptions) -> bool:
@@ -99,16 +121,17 @@ class Vocabulary(Replacing, Learning):
         return {self.file_name: f"{json.dumps(words, indent=0, ensure_ascii=False)}\n".encode()}
 
     def apply(self, rows: Rows) -> Rows:
-        unknown = 0
+        count = unknown = 0
 
         def looked_up(values: pa.Array) -> pa.Array:
-            nonlocal unknown
+            nonlocal count, unknown
+            count += len(values) - values.null_count
             places = self._words.places(as_keys(values))
             unknown += places.null_count - values.null_count
             ids = places.fill_null(UNKNOWN - 1).to_numpy().astype(np.int64) + 1
             return arrays.from_numbers(ids, arrays.valid_mask(values))
 
-        return self.replaced(rows, looked_up).counted(unknown_values=unknown)
+        return self.replaced(rows, looked_up).counted(values=count, unknown_values=unknown)
 
 
 def read_words(path: str) -> list[str]:

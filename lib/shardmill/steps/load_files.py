@@ -19,7 +19,7 @@ _BATCH_BYTES = 64 << 20
 class LoadFiles(Replacing):
     """Data must not be able to pull any file on a worker into a dataset, so a path has to stay under one folder."""
 
-    is_slow = True
+    is_slow, can_resume = True, False  # a loaded file may have changed since
     most_rows = 256
 
     def __init__(self, schema: Schema, name: str, root: str | None, default_root: str) -> None:

@@ -10,6 +10,8 @@ import pyarrow as pa
 
 from shardmill import arrays
 from shardmill.arrays import hashing
+from shardmill.dataset.manifest import Encoding
+from shardmill.dataset.recipe import TOKENIZER_FILE, TOKENS
 from shardmill.errors import SchemaError, UsageError, listing, needs_extra
 from shardmill.options.steps import is_json
 from shardmill.schema import types
@@ -17,8 +19,7 @@ from shardmill.schema.model import Schema
 from shardmill.steps.base import Context, Replacing, Rows, Step
 from shardmill.storage import files
 
-TOKENS, SEGMENTS = "tokens", "segment_ids"
-FILE_NAME = "tokenizer.json"
+SEGMENTS = "segment_ids"
 
 Values = np.ndarray[Any, Any]
 
@@ -49,6 +50,10 @@ def _compiled(definition: str) -> Any:
     return _library().from_str(definition).compile()
 
 
+def _encoding(definition: str) -> Encoding:
+    return Encoding.of_file("tokenizer", TOKENIZER_FILE, definition.encode())
+
+
 class Tokenize(Replacing):
     is_slow, sees_helpers = True, False
 
@@ -65,15 +70,22 @@ class Tokenize(Replacing):
     def made(cls, context: Context) -> Iterator[Step]:
         if not (options := context.options).tokenizer:
             return
-        definition, saved = read_tokenizer(options.tokenizer), context.saved(FILE_NAME)
+        definition, saved = read_tokenizer(options.tokenizer), context.saved(TOKENIZER_FILE)
         if saved and read_tokenizer(saved) != definition:
             raise SchemaError("the dataset was written with another tokenizer", "Give this one.", path=saved)
+        definition = files.read_bytes(saved).decode() if saved else definition  # as spelt then, which its digest is of
+        is_cut_alike = (SEGMENTS in context.schema.features) == bool(options.sequence_length)
+        if context.has_ids(TOKENS, _encoding(definition)) and is_cut_alike:
+            return
         yield (step := cls(context.schema, options.text_field, definition, is_packed=bool(options.sequence_length)))
         if options.sequence_length:
             yield Windows(step, options.sequence_length, options.end_of_text, drops_remainder=options.drop_remainder)
 
+    def encodings(self) -> dict[str, Encoding]:
+        return {TOKENS: _encoding(self._definition)}
+
     def side_files(self) -> dict[str, bytes]:
-        return {FILE_NAME: self._definition.encode()}
+        return {TOKENIZER_FILE: self._definition.encode()}
 
     def end_of_text(self, token: str | None) -> int:
         tokenizer = _compiled(self._definition)

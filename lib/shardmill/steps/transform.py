@@ -19,7 +19,7 @@ from shardmill.steps.base import Context, Rows, Step
 class Transform(Step):
     def __init__(self, schema: Schema, function: Portable, first: Rows) -> None:
         """What it makes of the first rows gives the schema. A feature whose columns keep their types stays."""
-        super().__init__(schema, step="transform", function=getattr(function.function, "__qualname__", "a callable"))
+        super().__init__(schema, step="transform", function=function.name)
         self._given, self._function = schema, function
         made, given = self._call(first).schema, schema.to_arrow()
         self._made = made

@@ -18,6 +18,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _CONCURRENT_CALLS = 16
+_PART_BYTES = 1 << 19  # which stays in the CPU's cache
 
 
 class File(NamedTuple):
@@ -115,10 +116,13 @@ def put(path: str, content: bytes) -> None:
         sink.write(content)
 
 
-def write_bytes(path: str, content: bytes, *, staging: str) -> None:
+def write_bytes(path: str, content: bytes, *, staging: str, syncs: bool = False) -> None:
     """Write a small file by way of a staging folder, so that it appears whole or not at all."""
-    staged = join(staging, f"{uuid.uuid4().hex}.tmp")
-    put(staged, content)
+    if is_special(path):
+        write_through(path, [content])
+        return
+    put(staged := join(staging, f"{uuid.uuid4().hex}.tmp"), content)
+    sync([staged] if syncs else [])
     move(staged, path)
 
 
@@ -172,3 +176,45 @@ def locked(folder: str) -> Iterator[None]:
                 stack.callback(os.close, handle := os.open(folder, os.O_RDONLY))
                 fcntl.flock(handle, fcntl.LOCK_EX)
         yield
+
+
+def is_special(path: str) -> bool:
+    """Whether the path is, or leads to, a FIFO or a device. Those are written through and never replaced."""
+    return "://" not in path and os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
+
+
+def write_through(path: str, parts: Iterable[bytes | memoryview]) -> None:
+    with reporting(path, "write"), open(path, "wb") as sink:
+        sink.writelines(parts)
+
+
+def read_parts(path: str, start: int = 0, size: int = sys.maxsize) -> Iterator[memoryview]:
+    """A stretch of a file, a little at a time. Each part is valid only until the next."""
+    buffer = memoryview(bytearray(min(size, _PART_BYTES)))
+    with reporting(path, "read"), open_read(path) as source:
+        source.seek(start)
+        while size and (count := source.readinto(buffer[:size])):
+            yield buffer[:count]
+            size -= count
+
+
+def stamp(path: str) -> str:
+    """Text that changes whenever the file's content does, even if its size and time are put back. It may be empty."""
+    with _at(path, "look up") as (store, inner):
+        return store.stamp(inner)
+
+
+def sync(paths: Iterable[str]) -> None:
+    """Have local files and folders reach the disk. A store has done so by the time that it answers."""
+
+    def sync_one(path: str) -> None:
+        with _at(path, "sync") as (store, inner):
+            store.sync(inner)
+
+    in_parallel(sync_one, {path for path in paths if "://" not in path})
+
+
+def folders_between(path: str, top: str) -> Iterator[str]:
+    """The folders that hold a path, from its own up to `top`, or up to the root."""
+    while path != top and (above := parent(path)) != path:
+        yield (path := above)

@@ -1,5 +1,6 @@
 """A class for each kind of file system, and the buffered downloads and uploads that object stores need."""
 
+import errno
 import io
 import os
 import posixpath
@@ -51,6 +52,14 @@ class Store:
         # pyarrow would otherwise compress by suffix, a second time.
         return self.system.open_output_stream(name, compression=None)
 
+    def stamp(self, name: str) -> str:
+        with self.system.open_input_file(name) as file:
+            told = file.metadata()
+        return str((told.get("ETag") or told.get("etag") or b"").decode().strip('"'))
+
+    def sync(self, name: str) -> None:
+        """Only a local disk holds writes back."""
+
     def make_parent(self, name: str) -> None:
         self.system.create_dir(posixpath.dirname(name))
 
@@ -72,6 +81,22 @@ class Store:
 
 
 class _Local(Store):
+    def stamp(self, name: str) -> str:
+        status = os.stat(name)  # no program can set a file's ctime, except on Windows, where it is the time of creation
+        return "" if os.name == "nt" else f"{status.st_ino:x}-{status.st_ctime_ns:x}"
+
+    def sync(self, name: str) -> None:
+        if os.name == "nt" and os.path.isdir(name):
+            return
+        handle = os.open(name, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+        try:
+            os.fsync(handle)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some mounts cannot sync a folder
+                raise
+        finally:
+            os.close(handle)
+
     def make_parent(self, name: str) -> None:
         # Another job removes the folders that it leaves empty, and may do so between two levels of ours.
         for _ in range(_TRIES_AT_A_FOLDER - 1):

@@ -5,13 +5,14 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from shardmill.dataset.inputs import InputFile, discover, split_names
-from shardmill.dataset.manifest import Manifest
-from shardmill.dataset.modes import file_checksum
+from shardmill.dataset.manifest import Recipe
+from shardmill.dataset.ownership import file_checksum
 from shardmill.errors import DataError, ShardmillError
 from shardmill.formats.base import Advance, BadRow, Section, batch_bytes
 from shardmill.formats.tfrecord.framing import blocks
 from shardmill.job import Progress, local
-from shardmill.job.source import Source, open_source
+from shardmill.job.inheriting import Origin
+from shardmill.job.source import Source, open_source, stored_schema
 from shardmill.job.spec import ReadSpec
 from shardmill.job.stages import Work
 from shardmill.schema.model import Schema
@@ -31,6 +32,7 @@ class Inspection(NamedTuple):
     files: list[FileSummary]
     splits: list[str]
     head: pa.Table
+    recipe: Recipe | None  # where the input is datasets of ours
 
 
 def split_name(section: Section) -> str | None:
@@ -69,13 +71,14 @@ def inspect(spec: ReadSpec, count: int) -> Inspection:
         if (rows := rows + batch.num_rows) >= count or is_sampled:  # later records might not fit a sample's types
             break
     table = pa.Table.from_batches(head, schema.to_arrow())
-    return Inspection(schema, is_sampled, listed_files(source), splits_read(source), table)
+    recipe = Origin(tuple(source.datasets)).recipe if source.datasets else None
+    return Inspection(schema, is_sampled, listed_files(source), splits_read(source), table, recipe)
 
 
 def schema_at(path: str) -> Schema:
     """The schema in a schema file, or that of some data."""
     if path.lower().endswith((".yaml", ".yml", ".json", ".pbtxt")):
-        return Manifest.load(files.absolute(path)).schema if path.endswith("manifest.json") else Schema.load(path)
+        return stored_schema(path)
     return local.settle(open_source(ReadSpec.of(input=path)))
 
 

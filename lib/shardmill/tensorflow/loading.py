@@ -68,7 +68,8 @@ def load(
         raise UsageError(f"`{'padded' if padded else 'drop_remainder'}` applies to batches", "Give a batch_size.")
 
     spec = ReadSpec.of(input=path, schema=schema, input_manifest=manifest)
-    share = shares.find(spec, split, worker_index or 0, num_workers or 1)
+    named = [name for own in (columns, label) for name in ([own] if isinstance(own, str) else own or ())]
+    share = shares.find(spec, split, worker_index or 0, num_workers or 1, None if columns is None else named)
     padding = padded if isinstance(padded, Mapping) else {} if padded else None
     parser = Parser(share.schema, columns, label, decode=decode, padding=padding)
 

@@ -18,8 +18,9 @@ from shardmill.job.stages import Stage, Work
 
 
 def _work(job: Job) -> Work[list[Piece], list[Piece]]:
-    sizes = [shard.size for shard in job.packed]
-    return Work(partial(_run, job.writing), in_groups(job.packed, sizes), sum(sizes))
+    shards = job.packed if job.manifest.has_indexes else []
+    sizes = [shard.size for shard in shards]
+    return Work(partial(_run, job.writing), in_groups(shards, sizes), sum(sizes))
 
 
 def _run(writing: Writing, shards: list[Piece], advance: Advance) -> list[Piece]:

@@ -1,60 +1,138 @@
 """Prepare: once the input's schema is settled, makes the steps and decides all about the output. It has no tasks."""
 
-from collections.abc import Iterator
+from dataclasses import replace
 
 from shardmill.dataset import tfds
-from shardmill.dataset.manifest import Manifest
-from shardmill.errors import StorageError, listing
-from shardmill.formats.base import Chunk
+from shardmill.dataset.manifest import Encoding, Manifest
+from shardmill.dataset.recipe import Dataset, ids_text
+from shardmill.errors import SchemaError, StorageError, UsageError, did_you_mean, listing
 from shardmill.job.converting import Writing
+from shardmill.job.inheriting import new_recipe
 from shardmill.job.plan import Job
 from shardmill.job.stages import Stage
+from shardmill.schema import types
+from shardmill.schema.appending import appended
+from shardmill.schema.merging import merge_types
 from shardmill.schema.model import Feature, Schema
 from shardmill.steps.chain import Chain, consulted, helpers
 
 
 def _prepare(job: Job, _: list[None]) -> None:
     spec, source, destination = job.run.spec, job.source, job.destination
-    format, partition_by = spec.output_format, destination.partition_by
+    format, base, origin = spec.output_format, destination.base, destination.origin
     source_schema = _without_unused(job, source.settled)
-    chain = _chain(job, source_schema)
-    schema, folder_columns = destination.schemas(chain.schema, keeps_partitions=job.keeps_partitions)
+    read = _with_known(source_schema, destination.model)
+    chain = _chain(job, source_schema, read)
+    schema, folder_columns = _schemas(job, chain.schema)
     splits = (chain.splitting and chain.splitting.split_names) or ()
     if spec.tfds:
-        tfds.check(schema, destination.compression, splits)
-    is_unchanged = spec.given_schema is None and spec.floats == "exact" and schema == source_schema and not partition_by
-    copies_records = format.has_records and is_unchanged and all(step.keeps_records for step in chain.steps)
+        tfds.check(schema, spec.output_compression, splits)
+    if job.run.is_piped and (chain.encodings() or spec.index or spec.manifest or spec.most_bad_rows is not None):
+        cause = "it is a FIFO or a device, so the job's side files have nowhere to go"
+        raise UsageError(cause, "Write a file, and send that on.", path=spec.output)
+    is_unchanged = spec.given_schema is None and spec.floats == "exact" and schema == source_schema
+    copies_records = format.has_records and is_unchanged and not spec.partition_by and read == source_schema
     sizes = spec.sizes if format.has_records and not (spec.is_single_file or spec.num_shards) else None
+    before_steps = _before_steps(read, chain.schema, helpers(spec, read))
+    encodings = _encodings(job, chain, before_steps)
+    recipe = new_recipe(spec, base, destination.like, origin, has_splits=chain.splitting is not None)
+    undecided = source.undecided if source.format.is_text and not origin.datasets else None
+    undecided = (destination.model or origin).recipe.undecided if undecided is None else undecided
     job.manifest = Manifest(
         format.name,
-        destination.compression,
+        spec.output_compression,
         runs=(job.run.id,),
         schema=schema,
         shards=(),
         line_style=source.line_style,
         run_ids=(spec.run_id,) if spec.run_id else (),
-        partition_by=partition_by,
+        partition_by=spec.partition_by,
         folder_columns=folder_columns,
         splits=splits,
         shard_size=sizes,
-        options=spec.lasting,
-        undecided=source.undecided,
-        before_steps=_before_steps(source_schema, chain.schema, helpers(spec, source_schema)),
+        before_steps=before_steps,
+        recipe=replace(recipe, encodings=encodings, undecided=undecided),
     )
     job.writing = Writing(
         reader=source.batches,
         source_schema=source_schema,
         chain=chain,
-        output=job.manifest,
+        output=replace(job.manifest, recipe=None),
         path=spec.output,
         staging=job.run.staging,
         sizes=sizes,
-        copies_records=copies_records and source.batches.passes_through(source.sections, schema),
+        copies_records=copies_records
+        and all(step.keeps_records for step in chain.steps)
+        and source.batches.passes_through(source.sections, schema),
+        first_row=base.rows_read if base else 0,
         shuffle_seed=spec.seed if spec.shuffle else None,
         most_bad_rows=spec.most_bad_rows,
     )
     if chain.steps and format.has_records:
         chain.steps[-1].precede(job.writing.codec)
+
+
+def _with_known(read: Schema, model: Dataset | None) -> Schema:
+    """The features as converting all the inputs at once would read them: the dataset's first, null where absent."""
+    if model is None or read.record == "bytes":
+        return read
+    columns, features = read.sources().keys() | read.givers().keys(), {}
+    for name, feature in model.features_read.items():
+        if name in read.features:
+            features[name] = read.features[name]
+        elif not (feature.required or feature.derive or feature.pack) and columns.isdisjoint(
+            feature.column_names(name)
+        ):
+            features[name] = feature
+    has_steps = any(feature.sequence for feature in features.values())
+    return Schema.of(features | read.features, record="sequence_example" if has_steps else read.record)
+
+
+def _schemas(job: Job, rows: Schema) -> tuple[Schema, dict[str, Feature | None]]:
+    """The records' schema, and the partition columns that they leave out."""
+    spec, base, model, givers = job.run.spec, job.destination.base, job.destination.model, rows.givers()
+    for column in spec.partition_by:
+        if column not in givers:
+            raise SchemaError("there is no such column to partition by", did_you_mean(column, givers), column=column)
+        if types.plain(givers[column][0].type).num_fields:
+            raise SchemaError("a nested column cannot name a folder", "Partition by another.", column=column)
+    outside = base.manifest.folder_columns if base else dict.fromkeys(() if job.keeps_partitions else spec.partition_by)
+    left_out: dict[str, Feature | None] = {}
+    for column, known in outside.items():
+        own = givers[column][0].type
+        if (type_ := merge_types(known.value_type, own) if known else own) is None:
+            cause = f"the dataset has it as {known and known.type}, and the input as {types.spell(own)}"
+            raise SchemaError(cause, "Give a schema that matches the dataset's.", path=spec.output, column=column)
+        left_out[column] = Feature(type=types.spell(type_))
+    names = {givers[column][1] for column in outside}
+    schema = Schema.of({name: each for name, each in rows.features.items() if name not in names}, record=rows.record)
+    return appended(model.manifest.schema, schema, model.place.path) if model else schema, left_out
+
+
+def _encodings(job: Job, chain: Chain, before_steps: dict[str, Feature | None]) -> dict[str, Encoding]:
+    """What the output's ids stand for. They must be those of the dataset that the job adds to, or is like."""
+    spec, destination, made = job.run.spec, job.destination, chain.encodings()
+    encodings = destination.origin.encodings(chain.schema) | made
+    for dataset in filter(None, (destination.base, destination.like)):
+        known, path = dataset.recipe.encodings, dataset.place.path
+        for name in (
+            (known.keys() | encodings.keys()) & chain.schema.features.keys() & dataset.manifest.schema.features.keys()
+        ):
+            if known.get(name) != encodings.get(name):
+                cause = (
+                    f"the dataset has {ids_text(known.get(name))}, and this job gives {ids_text(encodings.get(name))}"
+                )
+                raise SchemaError(
+                    cause, "Convert the original input, with --like this dataset.", path=path, column=name
+                )
+            old, new = dataset.manifest.before_steps.get(name), before_steps.get(name, chain.schema.features[name])
+            if name in made and old and new and merge_types(old.value_type, new.value_type) is None:
+                cause = f"the dataset's ids stand for {old.type} values, and the input has {new.type}"
+                raise SchemaError(cause, "Give the values themselves, in the same type.", path=path, column=name)
+    if spec.mode == "overwrite-partitions" and (ids := encodings.keys() & set(spec.partition_by)):
+        cause = "different values can share an id, and their partitions would then replace one another"
+        raise SchemaError(cause, "Partition by a column that keeps its values.", column=min(ids))
+    return (destination.model.recipe.encodings if destination.model else {}) | encodings
 
 
 def _without_unused(job: Job, read: Schema) -> Schema:
@@ -67,20 +145,26 @@ def _without_unused(job: Job, read: Schema) -> Schema:
     return Schema.of({name: each for name, each in read.features.items() if name not in unused}, record=read.record)
 
 
-def _chain(job: Job, schema: Schema) -> Chain:
-    source, base, place = job.source, job.destination.base, job.run.place
-
-    def chunks() -> Iterator[Chunk]:
-        return source.batches.read(source.sections, schema) if source.sections else iter(())
+def _chain(job: Job, schema: Schema, read: Schema) -> Chain:
+    """`schema` has what the input gives, and `read` also the dataset's features that it lacks."""
+    source, destination, base = job.source, job.destination, job.destination.base
 
     def saved(name: str) -> str | None:
-        return place.side_path(place.side_name(name)) if base and place.side_name(name) in base.side_files else None
+        return next(filter(None, (each.saved(name) for each in (base, destination.like) if each)), None)
 
-    derives, input_splits = source.batches.derives, _input_splits(job)
-    chain = Chain(job.run.spec, schema, derives=derives, chunks=chunks, input_splits=input_splits, saved=saved)
-    if base and bool(base.splits) != (chain.splitting is not None):
-        cause = "has splits, and this job none" if base.splits else "has no splits, unlike the input"
-        raise StorageError(f"the dataset {cause}", "Write a new dataset.", path=place.path)
+    chain = Chain(
+        job.run.spec,
+        read,
+        derives=source.batches.derives,
+        chunks=lambda: source.batches.read(source.sections, schema) if source.sections else iter(()),
+        input_splits=_input_splits(job),
+        saved=saved,
+        encodings=destination.origin.encodings(schema),
+        absent=read.sources().keys() - schema.sources().keys(),
+    )
+    if base and bool(base.manifest.splits) != (chain.splitting is not None):
+        cause = "has splits, and this job none" if base.manifest.splits else "has no splits, unlike the input"
+        raise StorageError(f"the dataset {cause}", "Write a new dataset.", path=base.place.path)
     source.notes += [note for step in chain.steps for note in step.notes]
     return chain
 
@@ -89,7 +173,8 @@ def _input_splits(job: Job) -> dict[str, str]:
     """Each file's split, where the output keeps them. Joining them would mix test rows into training."""
     spec = job.run.spec
     found = {section.file.path: section.stored and section.stored.split for section in job.source.sections}
-    if len(set(found.values())) < 2 or spec.split or spec.split_column:
+    joins_splits = job.destination.base and job.destination.base.manifest.splits and all(found.values())
+    if (len(set(found.values())) < 2 and not joins_splits) or spec.split or spec.split_column:
         return {}
     if spec.is_single_file:
         job.source.notes.append("The input's splits are joined in the one file. Choose one with --input-split.")

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from shardmill.dataset import packing
+from shardmill.dataset.partitions import speller
 from shardmill.dataset.pieces import Piece, by_group, staged_bytes
 from shardmill.dataset.places import QUARANTINE
 from shardmill.errors import DataError, listing
@@ -27,15 +28,16 @@ _LEAST_WEIGHT_AHEAD = 1 << 20  # tinier files are mostly Python's work, and two 
 
 def _work(job: Job) -> Work[WriteTask, resume.Receipt]:
     spec, source, writing = job.run.spec, job.source, job.writing
-    if job.run.key:
-        folder, chain = job.run.place.staging(job.run.key), writing.chain
-        output = writing.output.schema, writing.compression, writing.output.partition_by, writing.output.line_style
-        basis = resume.digest(
-            writing.source_schema, output, [step.settings for step in chain.steps], chain.side_files()
-        )
-        writing.receipts = resume.Receipts(folder, basis, resume.may_have_receipts(folder))
+    if job.run.key and all(step.can_resume for step in writing.chain.steps):
+        output, steps = writing.output, [step.settings for step in writing.chain.steps]
+        layout = output.schema, output.compression, output.partition_by, output.line_style, writing.sizes
+        basis = writing.source_schema, layout, steps, writing.chain.side_files(), writing.first_row
+        writing.receipts = resume.Receipts.of(job.run.place.staging(job.run.key), *basis)
     in_one = spec.is_single_file and not writing.format.has_blocks  # such files cannot be joined afterwards
     tasks = write_tasks(writing, source.sections, spec.sizes, in_one=in_one, estimates=spec.dry_run)
+    if checksums := {file.path: file.checksum or file.stamp for file in job.taken}:
+        own = ([checksums[path] for path in dict.fromkeys(each.file.path for each in task.sections)] for task in tasks)
+        tasks = [task._replace(contents=resume.digest(each)) for task, each in zip(tasks, own, strict=True)]
     # A caller's own iterator may have to stay in its thread.
     if spec.engine == "local" and writing.reader.can_reread and len(tasks) < (spec.workers or cores()):
         tasks = [task._replace(has_spare_core=True) for task in tasks]
@@ -59,7 +61,7 @@ def _run(writing: Writing, task: WriteTask, advance: Advance) -> resume.Receipt:
         return writer.close()
 
     ranges = [(section.file, section.start, section.stop) for section in task.sections]
-    receipt = writing.recalled([ranges, task.first_row, task.expected_bytes], work)
+    receipt = writing.recalled([ranges, task.contents, task.first_row, task.expected_bytes], work)
     advance(weight_of(task.sections) * receipt.was_resumed)
     return receipt
 
@@ -82,6 +84,14 @@ def _merge(job: Job, receipts: list[resume.Receipt]) -> None:
     written = job.pieces = [piece for receipt in receipts for piece in receipt.pieces]
     rows, least = sum(piece.rows for piece in written), job.run.spec.min_rows
     _report_steps(job, receipts, written)
+    partitions: dict[str, set[str]] = {}
+    for path, own in (each for receipt in receipts for each in receipt.partitions.items()):
+        partitions.setdefault(path, set()).update(own)
+    if partitions:
+        spelt = speller(job.manifest)
+        job.taken = [
+            each._replace(partitions=tuple(sorted(map(spelt, partitions.get(each.path, ()))))) for each in job.taken
+        ]
     _gather_quarantine(job, receipts, rows or job.manifest.filtered)
     if resumed := sum(receipt.was_resumed for receipt in receipts):
         job.source.notes.append(f"Resumed: an earlier run had finished {resumed} of {len(receipts)} write task(s).")
@@ -112,14 +122,18 @@ def _report_steps(job: Job, receipts: list[resume.Receipt], written: list[Piece]
         if empty := [name for name in splits if name not in found]:
             notes.append(f"No row fell in the split(s) {listing(empty)}.")
     filtered = 0
-    for report in (report for step, report in zip(chain.steps, reports, strict=False) if step.is_filter):
-        filtered += report["rows_in"] - report["rows_out"]
-        notes.append(f"--{report['step']} kept {report['rows_out']:,} of {report['rows_in']:,} rows.")
+    for step, report in zip(chain.steps, reports, strict=False):
+        filtered += (report["rows_in"] - report["rows_out"]) * step.is_filter
+        notes += filter(None, [step.remark(report)])
     for name, content in chain.side_files().items():
         job.side_files[job.run.place.side_name(name)] = staged_bytes(job.run.staging, content)
         notes.append(f"Saved {job.run.place.side_path(job.run.place.side_name(name))}.")
     reports = [{"run": job.run.id, **report} for report in reports]
-    job.manifest = replace(job.manifest, splits=splits, steps=tuple(reports), filtered=filtered)
+    recipe, rows_read = job.manifest.recipe, sum(receipt.rows_read for receipt in receipts)
+    recipe = recipe and replace(recipe, encodings=recipe.encodings | chain.encodings())  # now that they are learnt
+    job.manifest = replace(
+        job.manifest, splits=splits, steps=tuple(reports), filtered=filtered, recipe=recipe, rows_read=rows_read
+    )
 
 
 def _gather_quarantine(job: Job, receipts: list[resume.Receipt], good_rows: int) -> None:

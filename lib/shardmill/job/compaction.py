@@ -1,0 +1,158 @@
+"""Compaction: copies the records of the shards that are out of range into new ones, in place and undecoded."""
+
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import groupby, pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from shardmill.dataset import commit, modes
+from shardmill.dataset.compacting import Group, groups_to_rewrite
+from shardmill.dataset.cutting import cut
+from shardmill.dataset.ownership import stored_manifest
+from shardmill.dataset.recipe import Dataset
+from shardmill.errors import StorageError
+from shardmill.formats.base import Advance, Section
+from shardmill.formats.tfrecord.examples import PAYLOADS
+from shardmill.job import resume
+from shardmill.job.converting import Writing
+from shardmill.job.plan import Destination, Job, Outcome, Run
+from shardmill.job.source import find_inputs, in_groups, open_source, weight_of
+from shardmill.job.spec import CompactSpec, JobSpec
+from shardmill.job.stages import Stage, Work
+from shardmill.job.stages.commit import publish, with_shards
+from shardmill.job.staging import PieceWriter
+from shardmill.options.commands import EngineOptions
+from shardmill.options.writing import SizeRange
+from shardmill.steps.chain import Chain
+from shardmill.storage import files
+
+
+@dataclass
+class Compaction(Job):
+    groups: list[Group] = field(default_factory=list)
+
+
+class Copy(NamedTuple):
+    """About one new shard's worth of a group's records."""
+
+    group: int
+    sections: list[Section]
+
+
+def run_of(spec: CompactSpec) -> Run:
+    """To its commit, a compaction is an append that also removes the shards that it read."""
+    shared = spec.model_dump(
+        include={*EngineOptions.model_fields, "manifest", "shard_size", "dry_run"}, exclude_unset=True
+    )
+    paths = {"input": spec.dataset, "input_manifest": spec.manifest, "output": spec.dataset}
+    run = Run.of(JobSpec.of(**shared, **paths, mode="append"))
+    return replace(run, key=run.key and resume.digest("compact", run.key))
+
+
+def plan(run: Run) -> Compaction:
+    spec, place = run.spec, run.place
+    if run.key:
+        commit.unacknowledged(run.target, run.key, str)  # only to clear what a run that was killed at its end left
+    with commit.settled(place):
+        present = modes.present_files(place)
+        if (manifest := stored_manifest(place)) is None or not manifest.has_records:
+            remedy = "Give its --manifest, or convert it to a new folder."
+            raise StorageError("it is not a folder of TFRecord shards with a manifest", remedy, path=place.path)
+        run.target.base(present)
+    base = Dataset(place, manifest)
+    sizes = (
+        SizeRange(*manifest.shard_size)
+        if manifest.shard_size and "shard_size" not in spec.model_fields_set
+        else spec.sizes
+    )
+    job = Compaction(Destination(run, present, base), groups=groups_to_rewrite(manifest, *sizes))
+    names = {shard.path for group in job.groups for shard in group.shards}
+    if not names or spec.dry_run:
+        note = f"A real run would rewrite {len(names):,} shard(s)." if names else "No shard needs to be rewritten."
+        job.outcome = Outcome(manifest, [note])
+        return job
+    if "tfds" in base.recipe.options:
+        raise StorageError("TFDS's metadata describes one run's shards", "Convert it to a new folder.", path=place.path)
+    inputs = find_inputs(spec)
+    inputs.entries = [entry for entry in inputs.entries if files.relative(entry.file.path, place.path) in names]
+    job.source = open_source(spec, inputs)
+    job.source.notes = [f"Rewrote {len(names):,} of {len(manifest.shards):,} shard(s)."]
+    # The commit adds these to the dataset's own.
+    job.manifest = replace(
+        manifest,
+        runs=(run.id,),
+        steps=(),
+        intakes=(),
+        quarantined=0,
+        filtered=0,
+        rows_read=0,
+        shard_size=sizes,
+        recipe=base.recipe,
+    )
+    job.writing = Writing(
+        reader=job.source.reader,
+        source_schema=PAYLOADS,
+        chain=Chain(
+            spec, PAYLOADS, derives=False, chunks=lambda: iter(()), input_splits={}, saved=lambda _: None, encodings={}
+        ),
+        output=replace(job.manifest, schema=PAYLOADS, shards=(), recipe=None),
+        path=place.path,
+        staging=run.staging,
+        sizes=sizes,
+        copies_records=True,
+        receipts=resume.Receipts.of(place.staging(run.home), sizes),
+    )
+    return job
+
+
+def _work(job: Compaction) -> Work[list[Copy], resume.Receipt]:
+    numbers = {shard.path: number for number, group in enumerate(job.groups) for shard in group.shards}
+    copies = []
+    for number, group in groupby(
+        job.source.sections, lambda each: numbers[files.relative(each.file.path, job.run.place.path)]
+    ):
+        own = list(group)
+        cuts = cut(np.array([section.weight for section in own]), *(job.writing.sizes or job.run.spec.sizes))
+        copies += [Copy(number, own[first:stop]) for first, stop in pairwise(cuts.tolist())]
+    return Work(
+        partial(_run, job.writing), in_groups(copies, [weight_of(each.sections) for each in copies]), job.source.weight
+    )
+
+
+def _run(writing: Writing, copies: list[Copy], advance: Advance) -> resume.Receipt:
+    def work() -> resume.Receipt:
+        pieces = []
+        for number, sections in copies:
+            writer = PieceWriter(writing, weight_of(sections))
+            for chunk in writing.reader.read_blocks(sections, PAYLOADS):
+                writer.add("", chunk.data)
+                advance(chunk.weight)
+            pieces += [replace(piece, group=f"{number}/") for piece in writer.close()]
+        return resume.Receipt(pieces)
+
+    return writing.recalled(
+        [[number, [(each.file, each.start) for each in sections]] for number, sections in copies], work
+    )
+
+
+def _merge(job: Compaction, receipts: list[resume.Receipt]) -> None:
+    job.pieces = [piece for receipt in receipts for piece in receipt.pieces]
+
+
+COPY = Stage("copy", _work, _merge)
+
+
+def finish(job: Compaction) -> Outcome:
+    if job.outcome is not None:
+        return job.outcome
+    names = []
+    for label, shards in groupby(job.shards, lambda each: each[0]):
+        group = job.groups[int(label.rstrip("/"))]
+        names += [
+            f"{group.folder}part-{number}-{job.run.id}{job.manifest.suffix}"
+            for number in group.numbers(len(list(shards)))
+        ]
+    target = replace(job.run.target, replaces=frozenset(shard.path for group in job.groups for shard in group.shards))
+    return Outcome(publish(job, target, with_shards(job, names), {}, lambda _: False), job.source.notes, job.run.id)

@@ -1,0 +1,145 @@
+"""Intake: identifies each input file by its content, leaves out what the dataset already has, and opens the rest."""
+
+import pickle
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from itertools import groupby
+from typing import NamedTuple
+
+from shardmill.dataset import ledger
+from shardmill.dataset.manifest import Manifest, Taken
+from shardmill.dataset.ownership import file_checksum
+from shardmill.dataset.recipe import Dataset
+from shardmill.errors import StorageError
+from shardmill.formats.base import Advance
+from shardmill.job import resume
+from shardmill.job.inheriting import recorded
+from shardmill.job.plan import Job, Outcome
+from shardmill.job.source import in_groups, open_source
+from shardmill.job.spec import JobSpec
+from shardmill.job.stages import Stage, Work
+from shardmill.options.reading import ParseOptions
+from shardmill.options.writing import ADDING_MODES
+from shardmill.storage import files
+from shardmill.storage.files import File
+
+_STRETCH_BYTES = 64 << 20  # a large file is summed in stretches, so that all the workers share it
+_FILE_WEIGHT = 1 << 14  # what opening one costs
+
+
+class Check(NamedTuple):
+    file: File
+    start: int
+    size: int
+    known: Taken | None  # as the dataset took it, where an unchanged stamp may stand for reading it again
+
+
+Found = tuple[str, str]  # the file's stamp, and the stretch's checksum
+
+
+def keeps_ledger(spec: JobSpec) -> bool:
+    return spec.output_format.has_records and not spec.is_single_file
+
+
+def _checks(job: Job) -> Iterator[Check]:
+    spec, inputs = job.run.spec, job.destination.inputs
+    if not (inputs and keeps_ledger(spec)) or (spec.dry_run and spec.mode not in ADDING_MODES):
+        return
+    held = ledger.ledger_of(job.destination.base) if spec.new_files else {}
+    for file in (entry.file for entry in inputs.entries):
+        known = held[file.path][0].file if file.path in held else None
+        stretch = file.size if known else _STRETCH_BYTES
+        yield from (Check(file, start, stretch, known) for start in range(0, file.size or 1, stretch or 1))
+
+
+def _weight(check: Check) -> int:
+    return _FILE_WEIGHT + (0 if check.known else min(check.size, check.file.size - check.start))
+
+
+def _work(job: Job) -> Work[list[Check], list[tuple[File, Found]]]:
+    weights = list(map(_weight, checks := list(_checks(job))))
+    return Work(partial(_run, job.run.spec.mode in ADDING_MODES), in_groups(checks, weights), sum(weights))
+
+
+def _run(is_adding: bool, checks: list[Check], advance: Advance) -> list[tuple[File, Found]]:
+    def found(check: Check) -> tuple[File, Found]:
+        file, stamp = check.file, files.stamp(check.file.path)
+        advance(_weight(check))
+        if check.known and (check.known.stamp, check.known.size) == (stamp, file.size) and stamp:
+            return file, (stamp, check.known.checksum)
+        if "://" in file.path and stamp and not is_adding:  # a store's own tag spares a first write a second download
+            return file, (stamp, "")
+        starts = range(check.start, min(check.start + check.size, file.size) or 1, _STRETCH_BYTES)
+        sums = (file_checksum(file.path, start, min(_STRETCH_BYTES, file.size - start)) for start in starts)
+        return file, (stamp, "".join(f"{each:08x}" for each in sums))
+
+    is_remote = "://" in checks[0].file.path
+    return files.in_parallel(found, checks) if is_remote else list(map(found, checks))
+
+
+def _merge(job: Job, results: list[list[tuple[File, Found]]]) -> None:
+    spec, inputs, base = job.run.spec, job.destination.inputs, job.destination.base
+    if inputs is None:
+        return
+    for file, own in groupby((each for result in results for each in result), lambda each: each[0]):
+        stamps, sums = zip(*(found for _, found in own), strict=True)
+        job.taken.append(Taken(file.path, file.size, stamps[0], "".join(sums)))
+    held = ledger.ledger_of(base) if spec.mode == "append" or spec.source_field else {}
+    wanted, notes = _wanted(spec, held, job.taken), []
+    if base and not wanted:
+        note = "The dataset already has every input file."
+        job.outcome = Outcome(base.manifest, [note + " A new --run-id would add them again." * (not spec.new_files)])
+        return
+    if skipped := len(job.taken) - len(wanted):
+        notes.append(f"Left out {skipped:,} file(s) that the dataset already has.")
+        paths = {file.path for file in wanted}
+        inputs, job.taken = (
+            replace(inputs, entries=[each for each in inputs.entries if each.file.path in paths]),
+            wanted,
+        )
+    elif spec.mode == "append" and (again := ledger.count_held(held, wanted)):
+        notes.append(f"The dataset had already taken {again:,} of these files. --new-files leaves such files out.")
+    job.read_from(open_source(spec, inputs, job.run.section_bytes, earlier=held))
+    job.source.notes += notes
+
+
+def _wanted(spec: JobSpec, held: ledger.Ledger, inputs: list[Taken]) -> list[Taken]:
+    if spec.new_files:
+        return ledger.new_files(held, inputs)
+    is_repeat = spec.mode == "append" and spec.run_id is None and ledger.is_repeat(held, inputs, options_digest(spec))
+    return [] if is_repeat else inputs
+
+
+def options_digest(spec: JobSpec) -> str:
+    """Stands for the options that decide which rows a file gives. The schema's part is last, as it may be absent."""
+    roles = {option.name: option.role for option in spec.described()}
+    filters = {name: value for name, value in recorded(spec).items() if roles[name] in ("filter", None)}
+    parsing = {each.name: getattr(spec, each.field) for each in ParseOptions.described() if not each.role}
+    if spec.transform:
+        with suppress(pickle.PicklingError, TypeError):  # two functions may share a name
+            filters["transform"] = pickle.dumps(spec.transform).hex()
+    schema = resume.digest(spec.given_schema)[:8] if "given_schema" in spec.model_fields_set else ""
+    return resume.digest(filters, {name: value for name, value in parsing.items() if value is not None})[:16] + schema
+
+
+def is_repeat(job: Job, current: Manifest) -> bool:
+    """Asked at the commit: whether another job has added this one's rows since it began."""
+    spec, base = job.run.spec, job.destination.base
+    if spec.mode not in ADDING_MODES or (base and base.manifest.runs == current.runs):
+        return False
+    if spec.mode == "append" and spec.run_id in current.run_ids and not spec.new_files:
+        return True
+    dataset = Dataset(job.run.place, current)
+    wanted = _wanted(spec, ledger.ledger_of(dataset), job.taken) if job.taken else []
+    if job.taken and not wanted:
+        return True
+    numbers_rows = any(feature.derive == "row_number" for feature in job.manifest.schema.features.values())
+    if len(wanted) < len(job.taken) or (numbers_rows and dataset.rows_read != job.writing.first_row):
+        cause = "another job has meanwhile taken some of its files, or its rows' numbers"
+        raise StorageError(cause, "Run this job again.", path=spec.output)
+    return False
+
+
+STAGE = Stage("intake", _work, _merge)
