@@ -165,12 +165,12 @@ class Assembler:
 
     def steps(self, node: Node, type_: pa.DataType) -> pa.Array:
         parts = {leaf: _slots_and_values(self._leaves[leaf]) for leaf in node.leaves()}
-        rows = next(iter(parts.values()))[0]
+        rows = _widest([own for leaf, (own, _) in parts.items() if not leaf.is_companion])
         counts = np.diff(rows.offsets)
         cells = {}
         for leaf, (own, steps) in parts.items():
             own_counts = np.diff(own.offsets)
-            omitted = (own_counts == 0) & leaf.is_companion
+            omitted = (own_counts == 0) & (leaf.is_companion or (own.present is not None and ~own.present))
             arrays.refuse((own_counts != counts) & ~omitted, f"{leaf.key!r} has another number of steps", _MISFIT)
             cells[leaf] = steps if len(steps) == rows.offsets[-1] else arrays.spread(steps, np.repeat(~omitted, counts))
         with arrays.inside_lists(rows.offsets):
@@ -198,10 +198,8 @@ class Assembler:
             rows, array = self._inner_lists(node)
         else:
             parts = [self._repeated(child) for child in node.children]
-            rows = parts[0][0]
-            for other, _ in parts[1:]:
-                arrays.refuse((other.offsets != rows.offsets)[1:], "its fields differ in length", _MISFIT)
-            fields = [array for _, array in parts]
+            rows = _widest([own for own, _ in parts])
+            fields = [_padded(*part, rows, child) for part, child in zip(parts, node.children, strict=True)]
             array = pa.Array.from_buffers(node.type, len(fields[0]), [None], children=fields)
         nulls = self._companion(node.nulls, rows)
         if nulls is not None and node.nullable:
@@ -277,6 +275,26 @@ class Assembler:
                     theirs = pc.if_else(pc.is_nan(theirs), None, theirs)
                 array = pc.if_else(foreign, cast(theirs, type_), array)
             return array if is_double else arrays.checked(_validated, array, type_, _MISFIT)
+
+
+def _widest(parts: list[Slots]) -> Slots:
+    """The slots of a struct, given those of its fields. Records from before a field was added lack its keys."""
+    first = parts[0]
+    if first.present is None or all(np.array_equal(part.present, first.present) for part in parts[1:]):  # type: ignore[arg-type]
+        return first
+    counts = np.maximum.reduce([np.diff(part.offsets) for part in parts])
+    masks = [part.present for part in parts if part.present is not None]
+    return Slots(arrays.offsets_from(counts), np.logical_or.reduce(masks) if len(masks) == len(parts) else None)
+
+
+def _padded(own: Slots, values: pa.Array, rows: Slots, node: Node) -> pa.Array:
+    """A field's values, with nulls for the rows that lack its keys."""
+    if np.array_equal(own.offsets, rows.offsets):
+        return values
+    counts = np.diff(rows.offsets)
+    present = np.ones(len(counts), bool) if own.present is None or not node.nullable else own.present
+    arrays.refuse(np.diff(own.offsets) != counts * present, "its fields differ in length", _MISFIT)
+    return arrays.spread(values, np.repeat(present, counts))
 
 
 def _outer_list(type_: pa.DataType, rows: Slots, values: pa.Array) -> pa.Array:

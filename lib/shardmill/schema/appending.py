@@ -4,7 +4,7 @@ import pyarrow as pa
 
 from shardmill.errors import SchemaError
 from shardmill.schema import types
-from shardmill.schema.layout import Node, lay_out
+from shardmill.schema.layout import Kind, Node, kind_of, lay_out
 from shardmill.schema.merging import merge_types
 from shardmill.schema.model import Feature, Schema
 
@@ -18,10 +18,11 @@ def appended(old: Schema, new: Schema, path: str) -> Schema:
         raise SchemaError(f"it holds {old.record} records, not {new.record}", _REMEDY, path=path)
     features = dict(old.features)
     for name in old.features.keys() - new.features.keys():
-        if features[name].required:
+        if features[name].required or features[name].derive:
             raise SchemaError("the dataset requires it, but the input lacks it", _REMEDY, path=path, column=name)
     for name, feature in new.features.items():
         known = features.get(name)
+        _check_values(name, known, feature, path)
         if known is None or known.value_type == pa.null():
             features[name] = feature.changed(required=False)
         elif (joined := _joined(known, feature)) is not None:
@@ -33,13 +34,30 @@ def appended(old: Schema, new: Schema, path: str) -> Schema:
     schema = Schema.of(features, record=old.record)
     after = lay_out(schema)
     for name, node in lay_out(old).items():
-        if node.type != pa.null() and not _keys(node) <= _keys(after[name]):
+        if not _keeps_keys(node, after[name]):
             raise SchemaError("a new column would take one of its keys", "Rename that column.", path=path, column=name)
     return schema
 
 
-def _keys(node: Node) -> set[str]:
-    return {leaf.key for leaf in node.leaves()}
+def _check_values(name: str, old: Feature | None, new: Feature, path: str) -> None:
+    """Refuse settings under which the old rows would have got other values."""
+    if new.value_type == pa.null():
+        return
+    for setting in ("derive", "fill", "delimiter") if old else ("derive",):
+        if (was := getattr(old, setting, None)) != (now := getattr(new, setting)):
+            was, now = ("not set" if value is None else repr(value) for value in (was, now))
+            cause = f"its `{setting}` is {was} in the dataset, and {now} for the input"
+            raise SchemaError(cause, _REMEDY, path=path, column=name)
+
+
+def _keeps_keys(old: Node, new: Node) -> bool:
+    """Whether each of the old keys stands for what it did."""
+    if old.type == pa.null() and not old.repeated:  # it was never written
+        return True
+    for role in ("values", "lengths", "nulls", "rest", "present"):
+        if (was := getattr(old, role)) and was.key != getattr(getattr(new, role), "key", None):
+            return False
+    return all(map(_keeps_keys, old.children, new.children))
 
 
 def _joined(old: Feature, new: Feature) -> Feature | None:
@@ -72,13 +90,15 @@ def _joined(old: Feature, new: Feature) -> Feature | None:
 
 def _fits(narrow: pa.DataType, wide: pa.DataType, *, keeps_records: bool, in_list: bool = False) -> bool:
     """Whether every value fits the wider type with the same kind and, if asked, with the very same bytes."""
-    if narrow == wide or (narrow == pa.null() and not (keeps_records and in_list)):
+    if narrow == wide:
         return True
+    if narrow == pa.null():  # a list of nulls is written as integers
+        return not (keeps_records and in_list) or (not types.is_nested(wide) and kind_of(wide) == Kind.INT64)
     if types.is_list(narrow) and types.is_list(wide):
         same_size = types.list_size(narrow) == types.list_size(wide)
         return same_size and _fits(narrow.value_type, wide.value_type, keeps_records=keeps_records, in_list=True)
     if isinstance(narrow, pa.StructType) and isinstance(wide, pa.StructType):
-        if keeps_records and (not narrow.num_fields or (in_list and len(narrow) != len(wide))):
+        if keeps_records and not narrow.num_fields:
             return False
         return all(
             field.name in wide.names
@@ -87,6 +107,8 @@ def _fits(narrow: pa.DataType, wide: pa.DataType, *, keeps_records: bool, in_lis
         )
     if any(is_kind(narrow) and is_kind(wide) for is_kind in (types.is_text, types.is_bytes)):
         return types.is_text(wide) or not pa.types.is_fixed_size_binary(wide)
+    if pa.types.is_integer(narrow) and wide == pa.float64():  # the cast is checked
+        return not keeps_records
     others = [] if keeps_records else [pa.types.is_floating, pa.types.is_decimal, pa.types.is_timestamp]
     kinds = [pa.types.is_integer, *others]
     return any(is_kind(narrow) and is_kind(wide) for is_kind in kinds) and merge_types(narrow, wide) == wide
