@@ -130,19 +130,9 @@ class ColumnFacts(NamedTuple):
         return [*by_point.values(), *(format for format in self.formatted if format not in _NUMBER_FORMATS)]
 
     @property
-    def has_decimal_commas(self) -> bool:
-        return [number_marks(format)[1] for format in self.formats() if format in _NUMBER_FORMATS] == [","]
-
-    @property
     def may_have_points_for_thousands(self) -> bool:
         """Whether each cell with a point is like 1.234."""
         return bool(self.plain.readings & cell_kernel.THOUSANDS and self.plain.fraction_digits)
-
-    def type(self, format: str) -> pa.DataType:
-        facts = self.formatted[format]
-        # 192.168.100.200 and 555 123 456 are seldom numbers.
-        is_doubtful = format in _NUMBER_FORMATS and number_marks(format)[0] in (".", " ") and not facts.has_fraction
-        return pa.string() if is_doubtful else facts.type()
 
 
 def _sample(strings: pa.Array) -> list[str]:

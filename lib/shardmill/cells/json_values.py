@@ -21,7 +21,7 @@ from shardmill.schema import types
 from shardmill.schema.model import MOST_COLUMNS
 
 _MOST_CELLS = 1 << 24
-_KIND_NAMES = ("null", "a boolean", "a number", "a string", "an array", "an object")
+KIND_NAMES = ("null", "a boolean", "a number", "a string", "an array", "an object")
 _FAULTS = {
     json_tape.SYNTAX: "it is not valid JSON",
     json_tape.BAD_ESCAPE: "it has an escape that stands for no character",
@@ -51,7 +51,7 @@ class JsonFacts:
     def type(self) -> pa.DataType:
         if len(self.kinds) > 1:
             raise DataError(
-                "it holds " + " but ".join(f"{_KIND_NAMES[kind]} at {place}" for kind, place in self.kinds.items()),
+                "it holds " + " but ".join(f"{KIND_NAMES[kind]} at {place}" for kind, place in self.kinds.items()),
                 "Give a schema that declares it as string, if all are scalars, or that leaves it out.",
             )
         if self.is_too_wide:
@@ -134,7 +134,7 @@ class Documents:
         kinds = self._kinds[self.roots]
         arrays.refuse(
             (kinds != OBJECT) & (self.roots >= 0),
-            lambda row: f"it holds {_KIND_NAMES[kinds[row]]}, not an object",
+            lambda row: f"it holds {KIND_NAMES[kinds[row]]}, not an object",
             "Write one JSON object on each line.",
         )
 
@@ -142,7 +142,7 @@ class Documents:
         kinds = self._kinds[nodes]
         arrays.refuse(
             ~np.isin(kinds, (NULL, *allowed)),
-            lambda row: f"it holds {_KIND_NAMES[kinds[row]]} where {wanted} belongs",
+            lambda row: f"it holds {KIND_NAMES[kinds[row]]} where {wanted} belongs",
             "Mend the value, or the feature's type and shape.",
         )
 

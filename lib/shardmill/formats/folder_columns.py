@@ -1,15 +1,19 @@
 """Columns that an input has only in the names of its `column=value` folders."""
 
+import re
 from collections.abc import Iterator, Mapping
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from shardmill import arrays
 from shardmill.arrays.plain import from_plain
+from shardmill.cells import agreement, joining
+from shardmill.cells.agreement import Group, Groups
 from shardmill.cells.casting import parse_cells
-from shardmill.cells.inference import CellFacts
+from shardmill.cells.inference import CellFacts, ColumnFacts
 from shardmill.errors import in_column
 from shardmill.formats.base import BadRow, Batches, Chunk, Reader, Section, located
 from shardmill.schema import types
@@ -47,18 +51,61 @@ def extend(
     if own.schema.record == "bytes" or not (asked or extra):
         return reader, own
     for column in extra:
-        texts = pa.array(list({dict(section.folders).get(column) for section in sections}), pa.string())
-        features[column] = known.get(column) or Feature.from_arrow(pa.field(column, CellFacts.of(texts).type()))
+        features[column] = known.get(column) or _inferred(reader, sections, column)
     schema = Schema.of(features, record=own.schema.record)
-    return _WithFolders(reader, own.schema, asked + extra), Binding(schema, own.left_out)
+    if reader.known:
+        schema = _in_order(schema, [*(given.features if given else ()), *reader.known.schema.features])
+    return _WithFolders(reader, own.schema, asked + extra, set(extra) - set(known)), Binding(schema, own.left_out)
+
+
+def _in_order(schema: Schema, first: list[str]) -> Schema:
+    features = {name: schema.features[name] for name in first if name in schema.features}
+    return Schema.of(features | schema.features, record=schema.record)
+
+
+def _groups(reader: Reader, sections: list[Section], column: str) -> tuple[Groups, Groups]:
+    """What the dataset's rows and the input's folders hold. A folder's name has only the plain spelling."""
+    old: Groups = {}
+    if reader.known and column in reader.known.undecided:
+        old = agreement.from_json(reader.known.undecided[column])
+    elif reader.known and column in reader.known.schema.features:
+        old = joining.old_groups(reader.known.schema.features[column])
+    paths = {dict(section.folders).get(column): section.file.path for section in sections}
+    facts = CellFacts.of(pa.array(list(paths), pa.string()))
+    text = None
+    if old and not facts.readings:  # name a folder that is not a number
+        text = next((each for each in paths if each and not re.fullmatch("-?[1-9][0-9]*|0", each)), None)
+    path = paths[text] if text else sections[0].file.path
+    return old, {agreement.PLAIN: Group(ColumnFacts(facts, example=text), path)}
+
+
+def _inferred(reader: Reader, sections: list[Section], column: str) -> Feature:
+    old, new = _groups(reader, sections, column)
+    feature = reader.known.schema.features.get(column) if reader.known else None
+    if feature is None or feature.value_type == pa.null():
+        return Feature.from_arrow(pa.field(column, new[agreement.PLAIN].facts.plain.type()))
+    with in_column(column):
+        joining.check_column(feature.value_type, old, new, set())
+    return feature
+
+
+def undecided(reader: Reader, sections: list[Section], own: Schema) -> dict[str, Any]:
+    """What `Reader.undecided` gives, for the columns that are not among the files' `own`."""
+    columns = [column for column in names(sections) if column not in own.sources()]
+    groups = {column: agreement.pooled(_groups(reader, sections, column)) for column in columns}
+    saved = reader.known.undecided if reader.known else {}
+    return {name: agreement.to_json(each) for name, each in groups.items() if name in saved or agreement.is_open(each)}
 
 
 class _WithFolders(Batches):
-    def __init__(self, inner: Batches, inner_schema: Schema, columns: list[str]) -> None:
+    def __init__(self, inner: Batches, inner_schema: Schema, columns: list[str], inferred: set[str]) -> None:
         self._inner, self._inner_schema, self._columns = inner, inner_schema, columns
+        self._inferred = sorted(inferred)
 
     def with_dictionaries(self, columns: frozenset[str]) -> Batches:
-        return _WithFolders(self._inner.with_dictionaries(columns), self._inner_schema, self._columns)
+        return _WithFolders(
+            self._inner.with_dictionaries(columns), self._inner_schema, self._columns, set(self._inferred)
+        )
 
     def read(self, sections: list[Section], schema: Schema) -> Iterator[Chunk]:
         givers = schema.givers()
@@ -67,9 +114,10 @@ class _WithFolders(Batches):
             values = {}
             for column in self._columns:
                 field, name = givers[column]
+                format = None if column in self._inferred else schema.features[name].format
                 with located(own[0].file.path, lambda _: "its folder"), in_column(column):
                     text = pa.array([dict(folders).get(column)], pa.string())
-                    values[column] = parse_cells(text, types.plain(field.type), schema.features[name].format)
+                    values[column] = parse_cells(text, types.plain(field.type), format)
                     values[column] = from_plain(values[column], field.type)
             for chunk in self._inner.read(own, self._inner_schema):
                 if isinstance(chunk.data, BadRow):

@@ -22,7 +22,8 @@ from shardmill.errors import DataError
 from shardmill.formats import base, without_codec
 from shardmill.formats.base import Chunk, LineStyle, Reader, ReadSettings, Section, Writer
 from shardmill.formats.compression import whole_rows
-from shardmill.schema.model import Schema
+from shardmill.schema.binding import Binding, is_one_column, like_known, with_made_features
+from shardmill.schema.model import Feature, Schema
 from shardmill.schema.types import axes, plain, shaped
 from shardmill.storage import files
 from shardmill.storage.files import File
@@ -188,6 +189,29 @@ class LineReader(Reader):
                 yield Chunk(rows, weight, section.file.path, rows.place, rows.original)
 
         return base.within_limit(base.converted(chunks(), convert, sifts=self.sifts), self.most_bad_rows)
+
+
+class InferringReader(LineReader):
+    """Lines whose types are inferred, together with those of the dataset that they are to join."""
+
+    @property
+    def known_features(self) -> dict[str, Feature]:
+        features = self.known.schema.features if self.known else {}
+        return {name: feature for name, feature in features.items() if is_one_column(name, feature)}
+
+    def completed(self, schema: Schema | None) -> Schema | None:
+        return with_made_features(schema, self.known.schema) if self.known else schema
+
+    def resolve(self, sections: list[Section], facts: Any, schema: Schema | None) -> Binding:
+        if self.known is None:
+            return super().resolve(sections, facts, schema)
+        known, schema = self.known.schema, self.completed(schema)
+        bound, left_out = super().resolve(sections, facts, schema)
+        bound = bound if schema else bound.as_record(self.options.record_type or known.record)
+        return Binding(like_known(bound, schema, known), left_out)
+
+    def undecided(self, sections: list[Section], facts: Any) -> dict[str, Any]:
+        return dict(self.known.undecided) if self.known else {}
 
 
 class _LazyLines:

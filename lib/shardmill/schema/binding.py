@@ -58,6 +58,36 @@ def bind(schema: Schema, found: Schema, path: str | None) -> Binding:
     return Binding(Schema.of(features, record=schema.record), extra)
 
 
+def is_one_column(name: str, feature: Feature) -> bool:
+    """Whether the feature is just the column of its name, as an inferred one is."""
+    return not (feature.derive or feature.pack) and feature.column_names(name) == [name]
+
+
+def with_made_features(schema: Schema | None, known: Schema) -> Schema | None:
+    """Add the known features that are made from other columns, which inference would never find."""
+    made = {name: feature for name, feature in known.features.items() if not is_one_column(name, feature)}
+    if not made or (schema is not None and schema.extra_columns != "include"):
+        return schema
+    read = Schema.of(made, record=known.record).sources()
+    made |= {name: feature for name, feature in known.features.items() if name in read}
+    if schema is None:
+        return Schema.of(made, record=known.record, extra_columns="include")
+    more = {name: feature for name, feature in made.items() if name not in schema.features}
+    return schema.model_copy(update={"features": schema.features | more})
+
+
+def like_known(bound: Schema, given: Schema | None, known: Schema) -> Schema:
+    """Give the inferred features the order and the settings that they have in `known`."""
+    declared = given.features if given else {}
+    features = {name: bound.features[name] for name in (*declared, *known.features) if name in bound.features}
+    for name, feature in features.items():
+        if name not in declared and (old := known.features[name]).value_type != pa.null():
+            if old.value_type != feature.value_type:
+                old = old.changed(type=feature.type, shape=feature.shape, categories=None)
+            features[name] = old.changed(sequence=False) if old.sequence and bound.record == "example" else old
+    return Schema.of(features | {k: v for k, v in bound.features.items() if k not in features}, record=bound.record)
+
+
 def refuse_extra(schema: Schema, extra: list[str], path: str | None) -> None:
     if extra and schema.extra_columns == "error":
         raise SchemaError(

@@ -1,11 +1,11 @@
 """CSV. Cells are read as strings and cast by the schema, since Arrow's own guesses change data."""
 
 import unicodedata
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
@@ -16,16 +16,18 @@ from pyarrow import csv
 from shardmill.arrays.text import count_line_feeds, follow_quotes
 from shardmill.cells.casting import parse_cells
 from shardmill.cells.inference import ColumnFacts
-from shardmill.errors import DataError, SchemaError
+from shardmill.cells.joining import check_documents
+from shardmill.cells.json_values import Documents
+from shardmill.errors import DataError, SchemaError, in_column
 from shardmill.formats import base
 from shardmill.formats.base import Advance, BadRow, Chunk, Section, Wanted
 from shardmill.formats.compression import whole_rows
 from shardmill.formats.csv import dialects
-from shardmill.formats.csv.facts import CsvFacts, Guess
-from shardmill.formats.lines import BOM, LineReader, Lines, Readings, RowBounds, line_start, with_readings
+from shardmill.formats.csv.facts import CsvFacts, FileFacts, Findings
+from shardmill.formats.lines import BOM, InferringReader, Lines, Readings, RowBounds, line_start, with_readings
 from shardmill.schema.binding import Binding, needs_types
 from shardmill.schema.model import Schema
-from shardmill.schema.types import spell
+from shardmill.schema.types import is_nested, plain
 from shardmill.storage.files import File
 
 _PROBE_BYTES = 1 << 16
@@ -38,7 +40,20 @@ class Scan(NamedTuple):
     ends_quoted: bool
 
 
-class CsvReader(LineReader):
+@dataclass(frozen=True)
+class _Spelt(dialects.Dialect):
+    """The dialect of a file that spells some columns otherwise than the schema does."""
+
+    formats: tuple[tuple[str, str | None], ...] = ()
+
+
+class CsvReader(InferringReader):
+    _findings: Findings | None = None  # once resolved
+    _checked: tuple[str, ...] = ()  # known nested columns, whose JSON no survey looks into
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_findings": None}  # they name files, and workers need only their sections
+
     def sections(self, file: File) -> list[Section]:
         size = 1 << 16
         while True:
@@ -140,6 +155,8 @@ class CsvReader(LineReader):
             return False
         if _has_semicolons(own):  # where decimal commas are usual, the first may come at any row
             return True
+        if self.known and self.known.undecided:
+            return True
         # Elsewhere the first rows tell, so that plain files are read once.
         columns = [column for columns in features.values() for column in columns]
         names = _matched(own[0], set(columns), _spellings(list(schema.sources())))
@@ -148,50 +165,80 @@ class CsvReader(LineReader):
         return batch is not None and any(ColumnFacts.of(cells).formatted for cells in batch.columns)
 
     def survey(self, section: Section, advance: Advance) -> tuple[int, Any]:
-        rows, facts = 0, CsvFacts(dict.fromkeys(section.detail.names, ColumnFacts()))
+        rows, path, dialect = 0, section.file.path, section.detail
+        facts = FileFacts(dialect.delimiter, dict.fromkeys(dialect.names, ColumnFacts()))
         for chunk in self._cells(section, list(facts.columns)):
             if not isinstance(chunk.data, BadRow):
-                facts.add(chunk.data, section.file.path)
+                facts.add(chunk.data)
             rows += chunk.rows
             advance(chunk.weight)
-        return rows, facts
+        return rows, CsvFacts(parts={path: facts}) if self.needs_scan(section) else CsvFacts.of_whole(path, facts)
 
     def count(self, section: Section, advance: Advance) -> tuple[int, None]:
         return base.counted(self._cells(section, []), advance)
 
+    def _names(self, sections: list[Section], schema: Schema | None) -> dict[str, str]:
+        """The column of each header: a declared one, a known one, or its own."""
+        headers = dict.fromkeys(section.detail.names for section in sections)
+        names = {name: name for header in headers for name in header}
+        if known := self.known_features:
+            spellings = _spellings([*(known | (schema.sources() if schema else {}))])
+            # Where one file has two spellings of a name, they are two columns.
+            twice = {name for header in headers for name, count in Counter(map(_folded, header)).items() if count > 1}
+            names = {name: name if _folded(name) in twice else spellings.get(_folded(name), name) for name in names}
+        if schema is not None:
+            sources = schema.sources()
+            declared = _columns_of([name for name in names if name not in known or name in sources], schema)
+            names |= {name: column for name, column in declared.items() if column in sources}
+        return names
+
     def found(self, sections: list[Section], facts: Any, wanted: Wanted) -> Schema:
-        found_dialects = dict.fromkeys(section.detail for section in sections)
-        found = {name: Guess(pa.string()) for dialect in found_dialects for name in dialect.names}
-        if facts is not None:
-            unnamed = {name for dialect in found_dialects for name in dialect.unnamed}
-            found = {name: facts.guess(name) for name in found}
-            # A spreadsheet's stray delimiters make columns with neither a name nor a value.
-            found = {name: guess for name, guess in found.items() if name not in unnamed or guess.type != pa.null()}
-        return Schema.of({name: {"type": spell(guess.type), "format": guess.format} for name, guess in found.items()})
+        findings = self._findings
+        names = findings.names if findings else self._names(sections, None)
+        if findings is None:
+            return Schema.of(dict.fromkeys(names.values(), "string"))
+        unnamed = {name for dialect in {section.detail for section in sections} for name in dialect.unnamed}
+        found = {column: findings.type(column) for column in names.values()}
+        # A spreadsheet's stray delimiters make columns with neither a name nor a value.
+        kept = {name: type_ for name, type_ in found.items() if name not in unnamed or type_ != pa.null()}
+        return Schema.from_arrow(pa.schema(kept))
 
     def resolve(self, sections: list[Section], facts: Any, schema: Schema | None) -> Binding:
-        binding = super().resolve(sections, facts, schema)
-        if facts is None or all(section.stored for section in sections):
-            return binding
-        bound, headers = binding.schema, defaultdict(list)
-        for header, column in _columns_of(facts.columns, bound).items():
-            headers[column].append(header)
-        declared = schema.features if schema else {}
-        facts.inferred = [header for name in bound.features if name not in declared for header in headers[name]]
-        has_semicolons = _has_semicolons(sections)
+        """It also notes in `sections` the formats of each file that has its own."""
+        if facts is None:
+            return super().resolve(sections, facts, schema)
+        schema = self.completed(schema)
+        declared = {*schema.features, *schema.sources()} if schema else set()
+        infers = schema is None or schema.extra_columns == "include"
+        known = {name: each for name, each in self.known_features.items() if infers and name not in declared}
+        undecided = self.known.undecided if self.known else {}
+        findings = self._findings = Findings(facts, self._names(sections, schema), known, undecided)
+        bound, left_out = super().resolve(sections, facts, schema)
+        features, open_to_formats = dict(bound.features), _open_to_formats(bound)
+        are_ours = all(section.stored for section in sections)
         with base.located(sections[0].file.path):
-            formatted = {
-                name: facts.with_format(
-                    bound.features[name],
-                    [header for column in columns for header in headers[column]],
-                    has_semicolons=has_semicolons,
-                )
-                for name, columns in _open_to_formats(bound).items()
-                if name in declared
-            }
-        return binding._replace(schema=Schema.of(bound.features | formatted, record=bound.record))
+            for column in known:
+                findings.check(column)
+            for name, feature in bound.features.items():
+                if name not in declared:
+                    features[name] = findings.inferred(name, feature)
+                elif name in open_to_formats and not are_ours:
+                    features[name] = findings.declared(feature, open_to_formats[name])
+        self._checked = tuple(name for name, each in known.items() if is_nested(plain(each.value_type)))
+        if formats := findings.own_formats():
+            spelt = cache(lambda dialect, own: _Spelt(**vars(dialect) | {"formats": own}))
+            sections[:] = [
+                replace(each, detail=spelt(each.detail, formats.get(each.file.path, formats[None])))
+                for each in sections
+            ]
+        return Binding(Schema.of(features, record=bound.record), left_out)
+
+    def undecided(self, sections: list[Section], facts: Any) -> dict[str, Any]:
+        return self._findings.undecided() if self._findings else super().undecided(sections, facts)
 
     def renamed(self, found: Schema, schema: Schema) -> Schema:
+        if self._findings:  # which has matched the names already
+            return found
         names = _columns_of(found.features, schema)
         return Schema.of({names[name]: feature for name, feature in found.features.items()})
 
@@ -209,7 +256,7 @@ class CsvReader(LineReader):
             for dialect, path in found_dialects.items()
             if dialect.skipped
         ]
-        return sorted(notes) + titled[:3] + (facts.notes() if facts else [])
+        return sorted(notes) + titled[:3] + (self._findings.notes() if self._findings else [])
 
     def read(self, sections: list[Section], schema: Schema) -> Iterator[Chunk]:
         wanted = list(schema.sources())
@@ -218,17 +265,20 @@ class CsvReader(LineReader):
         def typed(names: Iterable[str], readings: Readings, chunk: Chunk) -> pa.RecordBatch:
             columns = {}
             for name, cells in zip(names, chunk.data.columns, strict=False):
-                try:
+                with in_column(name):
                     columns[name] = parse_cells(cells, *readings[name])
-                except DataError as error:
-                    error.column = name
-                    raise
+                    if name in self._checked:
+                        documents = Documents(cells.fill_null(""))
+                        facts = documents.facts(documents.roots, lambda _: chunk.path)
+                        check_documents(schema.features[name].value_type, facts)
             return base.batch_of(columns, wanted, chunk.rows)
 
         for section, readings in with_readings(sections, schema):
-            names = _matched(section, readings.keys(), spellings)
+            names, own = _matched(section, readings.keys(), spellings), dict(readings)
+            if isinstance(section.detail, _Spelt) and section.stored is None:
+                own |= {name: (own[name][0], format) for name, format in section.detail.formats if name in own}
             chunks = self._cells(section, list(names.values()))
-            yield from base.converted(chunks, partial(typed, names, readings), sifts=self.sifts)
+            yield from base.converted(chunks, partial(typed, names, own), sifts=self.sifts)
 
 
 def _has_semicolons(sections: list[Section]) -> bool:

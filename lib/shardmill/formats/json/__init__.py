@@ -10,10 +10,11 @@ import pyarrow as pa
 
 from shardmill.arrays import Ints
 from shardmill.arrays.text import split_lines
+from shardmill.cells.joining import joined_type
 from shardmill.cells.json_values import Documents, JsonFacts, json_objects, to_json
 from shardmill.errors import DataError, in_column
 from shardmill.formats.base import Advance, Chunk, LineStyle, Section, Surveying, Wanted, batch_of, converted, located
-from shardmill.formats.lines import BOM, LineReader, Lines, LineWriter, Readings, RowBounds, with_readings
+from shardmill.formats.lines import BOM, InferringReader, Lines, LineWriter, Readings, RowBounds, with_readings
 from shardmill.schema.binding import Binding, needs_types, no_columns
 from shardmill.schema.model import MOST_COLUMNS, Schema
 from shardmill.storage.files import File
@@ -21,7 +22,7 @@ from shardmill.storage.files import File
 _WHOLE_DOCUMENT = re.compile(rb"\s*(?:\[\s*\{|[\[{][ \t]*\r?\n)")
 
 
-class JsonReader(LineReader):
+class JsonReader(InferringReader):
     def sections(self, file: File) -> list[Section]:
         head = self.head(file, 1 << 16)
         if _WHOLE_DOCUMENT.match(head.removeprefix(BOM)):
@@ -57,11 +58,11 @@ class JsonReader(LineReader):
         return rows, facts
 
     def found(self, sections: list[Section], facts: Any, wanted: Wanted) -> Schema:
-        fields = {}
+        fields, known = {}, {name: feature.value_type for name, feature in self.known_features.items()}
         Schema.refuse_width(MOST_COLUMNS + bool(facts and facts.is_too_wide))
         for key, member in facts.members.items() if facts else ():
             with in_column(key):
-                fields[key] = member.type() if wanted(key) else pa.null()
+                fields[key] = joined_type(known.get(key, pa.null()), member) if wanted(key) else pa.null()
         return Schema.from_arrow(pa.schema(fields))
 
     def resolve(self, sections: list[Section], facts: Any, schema: Schema | None) -> Binding:
