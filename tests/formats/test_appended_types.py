@@ -53,6 +53,7 @@ JOINED = [
     ),
     (['{"v":{"a":null}}', '{"v":{"a":{"b":"x"}}}'], [{"a": None}, {"a": {"b": "x"}}]),
     (['{"v":[]}|{"v":[null]}', '{"v":[1]}'], [[], [None], [1]]),
+    (['{"v":[]}|{"v":[null]}', '{"v":[{"a":"x"}]}'], [[], [None], [{"a": "x"}]]),
     (['{"v":1.5}', '{"v":3}'], [1.5, 3.0]),
     (["v|abc", "v|123|007"], ["abc", "123", "007"]),
     (["v|1.5", "v|3"], [1.5, 3.0]),
@@ -75,7 +76,6 @@ def test_an_append_equals_one_job(tmp_path, texts, values):
     assert_as_at_once(out, paths)
 
 
-@pytest.mark.xfail(strict=True, reason="a struct with fields does not read the key of an empty one")
 @pytest.mark.parametrize("shape", ["%s", "[%s,null]", '{"a":%s}', '[{"a":[%s]}]'])
 def test_keys_are_added_to_an_empty_struct(tmp_path, shape):
     texts = [f'{{"v":{shape % "{}"}}}|{{}}', f'{{"v":{shape % json.dumps({"b": "x"})}}}']

@@ -183,7 +183,7 @@ class Codec:
 
     @cached_property
     def _decoder(self) -> Decoder:
-        return Decoder([leaf for name in self._read for leaf in self._nodes[name].leaves()])
+        return Decoder([leaf for name in self._read for leaf in self._nodes[name].leaves_read()])
 
     def _pending(self, batch: pa.RecordBatch | pa.Table, first_row: int) -> records.Pending:
         if isinstance(batch, pa.Table):

@@ -164,7 +164,7 @@ class Assembler:
         self._are_all_ours = bool(marked.all())
 
     def steps(self, node: Node, type_: pa.DataType) -> pa.Array:
-        parts = {leaf: _slots_and_values(self._leaves[leaf]) for leaf in node.leaves()}
+        parts = {leaf: _slots_and_values(self._leaves[leaf]) for leaf in node.leaves_read()}
         rows = _widest([own for leaf, (own, _) in parts.items() if not leaf.is_companion])
         counts = np.diff(rows.offsets)
         cells = {}
@@ -186,7 +186,8 @@ class Assembler:
         if types.is_list(node.type):
             return _outer_list(node.type, *self._repeated(node.children[0]))
         fields = [self.feature(child) for child in node.children]
-        masks = [arrays.valid_mask(array) for array in (*fields, self._leaves[node.present])]  # type: ignore[index]
+        marks = [self._leaves[leaf] for leaf in (node.present, node.bare) if leaf]
+        masks = [arrays.valid_mask(array) for array in (*fields, *marks)]
         valid = None if any(mask is None for mask in masks) else np.logical_or.reduce(masks)  # type: ignore[arg-type]
         return arrays.make_struct(node.type, fields, len(self._marked), valid)
 
@@ -198,7 +199,8 @@ class Assembler:
             rows, array = self._inner_lists(node)
         else:
             parts = [self._repeated(child) for child in node.children]
-            rows = _widest([own for own, _ in parts])
+            bare = [_slots_and_values(self._leaves[node.bare])] if node.bare else []
+            rows = _widest([own for own, _ in parts + bare])
             fields = [_padded(*part, rows, child) for part, child in zip(parts, node.children, strict=True)]
             array = pa.Array.from_buffers(node.type, len(fields[0]), [None], children=fields)
         nulls = self._companion(node.nulls, rows)

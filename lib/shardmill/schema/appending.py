@@ -55,7 +55,8 @@ def _keeps_keys(old: Node, new: Node) -> bool:
     if old.type == pa.null() and not old.repeated:  # it was never written
         return True
     for role in ("values", "lengths", "nulls", "rest", "present"):
-        if (was := getattr(old, role)) and was.key != getattr(getattr(new, role), "key", None):
+        now = new.bare if role == "values" and new.bare else getattr(new, role)
+        if (was := getattr(old, role)) and was.key != getattr(now, "key", None):
             return False
     return all(map(_keeps_keys, old.children, new.children))
 
@@ -93,13 +94,11 @@ def _fits(narrow: pa.DataType, wide: pa.DataType, *, keeps_records: bool, in_lis
     if narrow == wide:
         return True
     if narrow == pa.null():  # a list of nulls is written as integers
-        return not (keeps_records and in_list) or (not types.is_nested(wide) and kind_of(wide) == Kind.INT64)
+        return not (keeps_records and in_list) or (not types.is_list(wide) and kind_of(wide) == Kind.INT64)
     if types.is_list(narrow) and types.is_list(wide):
         same_size = types.list_size(narrow) == types.list_size(wide)
         return same_size and _fits(narrow.value_type, wide.value_type, keeps_records=keeps_records, in_list=True)
     if isinstance(narrow, pa.StructType) and isinstance(wide, pa.StructType):
-        if keeps_records and not narrow.num_fields:
-            return False
         return all(
             field.name in wide.names
             and _fits(field.type, wide.field(field.name).type, keeps_records=keeps_records, in_list=in_list)

@@ -52,6 +52,14 @@ class Node:
     nulls: Leaf | None = None  # 1 for each null, where repeated
     rest: Leaf | None = None  # what float32 loses of a double or decimal
     present: Leaf | None = None  # a struct that is not null although all its fields are
+    bare: Leaf | None = None  # only read: a struct as it was written before an append gave it fields
+
+    def leaves_read(self) -> Iterator[Leaf]:
+        yield from self.leaves()
+        level = [self]
+        while level:
+            yield from (node.bare for node in level if node.bare)
+            level = [child for node in level for child in node.children]
 
     def leaves(self) -> Iterator[Leaf]:
         yield from filter(None, [self.values])
@@ -102,7 +110,7 @@ class _KeyClaims:
             return Leaf(self._claim(f"{path}#{word}"), Kind.INT64, form, is_companion=True)
 
         children: tuple[Node, ...] = ()
-        values = lengths = rest = present = None
+        values = lengths = rest = present = bare = None
         if types.is_list(type_):
             children = (self.node(type_.value_field, path, depth + 1, in_steps),)
             if repeated and not types.list_size(type_):
@@ -110,6 +118,7 @@ class _KeyClaims:
         elif type_.num_fields:
             children = tuple(self.node(child, self._claim(f"{path}/{child.name}"), depth, in_steps) for child in type_)
             present = None if repeated else companion("present")
+            bare = Leaf(path, Kind.INT64, form)
         else:
             values = Leaf(path, kind_of(type_), form)
             if type_ == pa.float64():
@@ -117,4 +126,4 @@ class _KeyClaims:
             elif pa.types.is_decimal(type_):
                 rest = companion("digits", max(form, Form.LIST))
         nulls = companion(f"nulls{depth}") if repeated else None
-        return Node(type_, field.nullable, repeated, children, values, lengths, nulls, rest, present)
+        return Node(type_, field.nullable, repeated, children, values, lengths, nulls, rest, present, bare)
