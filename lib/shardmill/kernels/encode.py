@@ -43,6 +43,10 @@ _MOST_SHORT_LENGTH = 127
 _INNER_HEADERS = 3 * 2
 _LONGEST_NUMBER = 10  # a negative int64
 
+# Parsers take at most five bytes for a length, so one from here on has no room for the mark.
+_LEAST_UNMARKABLE = 1 << 28
+_EMPTY_MARKED_MAP = 3
+
 # A table has more columns than a CPU prefetches by itself, so each is prefetched this many bytes ahead.
 _NEAR = 192
 
@@ -249,14 +253,18 @@ def _write_feature_list(leaf: int, row: int, at: int, end: int) -> int:
 def _close_map(field: int, tag: int, guess: int, stop: int, marked: int) -> tuple[int, int]:
     """Put a header before a map that was written `guess` bytes after `field`. Return (stop, header size)."""
     size = stop - field - guess
-    header = 1 + varint_size(size) + marked
+    # A map that is too long to mark comes after an empty one that is marked. Parsers merge the two.
+    before = _EMPTY_MARKED_MAP if marked and size >= _LEAST_UNMARKABLE else 0
+    header = 1 + varint_size(size) + (before if before else marked)
     if header != guess:
         memory.copy(field + header, field + guess, size)
-    store8(field, 0, tag)
+    if before:
+        store32(field, 0, tag | 128 << 8)
+    store8(field, before, tag)
     # A marked length has one byte more than it needs: a final zero, which parsers accept.
-    for index in range(1, header):
+    for index in range(1, header - before):
         short_loop()
-        store8(field, index, (size >> (7 * index - 7)) & 127 | (128 if index < header - 1 else 0))
+        store8(field + before, index, (size >> (7 * index - 7)) & 127 | (128 if index < header - before - 1 else 0))
     return field + header + size, header
 
 
