@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from shardmill import arrays
+from shardmill.arrays.soundness import refuse_unsound
 from shardmill.cells.casting import cast
 from shardmill.codec import records
 from shardmill.codec.decoder import DECODED_TYPES, Decoder
@@ -74,6 +75,8 @@ class Codec:
             batch: The rows, with the columns that the schema reads.
             first_row: The number that `derive: row_number` gives to the first row.
         """
+        for each in batch.to_batches() if isinstance(batch, pa.Table) else [batch]:
+            refuse_unsound(each)
         return self._pending(batch, first_row).buffer()
 
     def encode_blocks(self, batch: pa.RecordBatch | pa.Table, size: int, first_row: int = 0) -> Iterator[records.Block]:

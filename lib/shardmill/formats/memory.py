@@ -1,19 +1,22 @@
 """Reads data that a Python program holds: Arrow, pandas, polars, NumPy arrays, or rows as dicts."""
 
+import os
 import sys
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from datetime import datetime
 from functools import reduce
 from itertools import chain, islice
 from operator import iadd, itemgetter
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
 
 from shardmill.arrays.python_lists import number_lists
-from shardmill.errors import DataError, UsageError
+from shardmill.arrays.soundness import refuse_unsound
+from shardmill.errors import DataError, StorageError, UsageError
 from shardmill.formats import base
 from shardmill.formats.base import Advance, Chunk, Reader, ReadSettings, Section, Wanted
 from shardmill.formats.typed import Categories, size_of, slices
@@ -46,6 +49,7 @@ class _TableReader(_MemoryReader):
     def __init__(self, settings: ReadSettings, table: pa.Table) -> None:
         categories = Categories()
         for batch in table.select(Categories.columns(table.schema)).to_batches():
+            refuse_unsound(batch)
             categories.add(batch)
         super().__init__(settings, categories.applied(Schema.from_arrow(table.schema)))
         self._table = table
@@ -79,13 +83,23 @@ class StreamReader(_MemoryReader):
 
 def chunks(tables: Iterable[pa.Table | pa.RecordBatch], wanted: list[str], first: int) -> Iterator[Chunk]:
     for batch in chain.from_iterable(map(slices, tables)):
-        yield Chunk(base.with_columns(batch, wanted), 0, None, base.rows_from(first))
+        refuse_unsound(chosen := base.with_columns(batch, wanted))
+        yield Chunk(chosen, 0, None, base.rows_from(first))
         first += batch.num_rows
 
 
 def named_columns(schema: Schema) -> Schema:
     """Return the columns that a stream is assumed to have until its end shows its real ones."""
     return Schema.of(dict.fromkeys(schema.sources(), "null"))
+
+
+def spool_file(folder: str | None) -> IO[bytes]:
+    """An empty file for `open_data`, which is gone once it is closed."""
+    try:
+        return tempfile.TemporaryFile(dir=folder and os.path.expanduser(folder))
+    except OSError as error:
+        remedy = "Give a --temp-dir that exists on this machine, and that you may write to."
+        raise StorageError(f"cannot keep a temporary file here: {error.strerror}", remedy, path=folder) from None
 
 
 def open_data(
