@@ -80,7 +80,9 @@ def _batches(handle: parquet.ParquetFile, section: Section, columns: list[str]) 
     leaves = [index for index, path in enumerate(handle.reader.column_paths) if path[0] in chosen]
     encoded = None
     for group in range(section.start, section.stop):  # one at a time, as Arrow cannot join nested dictionaries
+        rows = 0
         for batch in handle.reader.iter_batches(size, [group], leaves, use_threads=False):
+            rows += batch.num_rows
             if encoded is None:
                 encoded = [index for index, column in enumerate(batch.columns) if list(_arrays(column))]
             shared, expanded = checked_sizes(map(batch.column, encoded))
@@ -88,6 +90,13 @@ def _batches(handle: parquet.ParquetFile, section: Section, columns: list[str]) 
             if batch.num_rows == size:
                 fitting = max(target, shared) * size // max(batch.get_total_buffer_size() - shared + expanded, 1)
                 handle.reader.set_batch_size(size := max(1, min(fitting, 16 * size, 1 << 18)))
+        if leaves and rows != (stated := handle.metadata.row_group(group).num_rows):
+            raise _miscounted(f"row group {group + 1} holds", rows, stated, section.file)
+
+
+def _miscounted(subject: str, rows: int, stated: int, file: File) -> DataError:
+    cause = f"it is damaged: {subject} {rows:,} rows, but its footer says {stated:,}"
+    return DataError(cause, "Restore it from its source.", path=file.path)
 
 
 def _is_far(milliseconds: pa.Array) -> bool:
@@ -149,6 +158,8 @@ class ParquetReader(Reader):
             }
         footer = _footer(schema.serialize().to_pybytes(), tuple(int96))
         groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
+        if (rows := sum(group.num_rows for group in groups)) < metadata.num_rows:  # some writers leave the total at 0
+            raise _miscounted("its row groups hold", rows, metadata.num_rows, file)
         sections = [
             Section(file, index, index + 1, max(group.total_byte_size, group.num_rows), group.num_rows, footer)
             for index, group in enumerate(groups)
