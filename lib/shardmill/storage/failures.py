@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import pyarrow as pa
 
-from shardmill.errors import StorageFailedError
+from shardmill.errors import StorageError, StorageFailedError
 
 _SECRETS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 _SHORTEST_SECRET = 8  # stand-ins such as "test" are also ordinary words
@@ -45,6 +45,16 @@ def reporting(path: str, action: str) -> Iterator[None]:
         if not str(error).startswith("google::cloud::Status"):  # some of GCS's refusals are no OSError
             raise
         raise _store_failure(error, "gs", path, action) from None
+    except UnicodeDecodeError as error:
+        if action != "list":  # it is about a file's content
+            raise
+        name = bytes(error.object).rpartition(b"/")[2]
+        raise StorageError(f"it holds a name that is not UTF-8: {name!r}", "Rename that file.", path=path) from None
+    except UnicodeEncodeError as error:
+        if error.object != path:
+            raise
+        shown = os.fsencode(path).decode(errors="backslashreplace")
+        raise StorageError("this name is not UTF-8", "Rename it, or use a UTF-8 locale.", path=shown) from None
 
 
 def is_denied(error: Exception) -> bool:
