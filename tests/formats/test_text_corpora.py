@@ -96,7 +96,7 @@ def test_any_input_can_name_its_files(saved):
     assert columns(source, source_field="from") == {"id": [1], "from": ["007.csv"]}
     with pytest.raises(UsageError, match="already has this column"):
         columns(source, source_field="id")
-    with pytest.raises(UsageError, match="`text_unit` is for text"):
+    with pytest.raises(UsageError, match="`text_unit`: it is for text"):
         columns(source, text_unit="file")
 
 

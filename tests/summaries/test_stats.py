@@ -234,7 +234,7 @@ def test_every_engine_gives_the_same_report_and_the_same_error(engine, saved, tm
         saved(f"{index}.csv", "x,word\n" + "".join(f"{x},w{int(x * 300)}\n" for x in own))
         for index, own in enumerate(numbers)
     ]
-    report = shardmill.stats(paths, engine=engine, temp_dir=tmp_path / "temp")
+    report = shardmill.stats(paths, engine=engine, temp_dir=tmp_path / "temp" if engine == "beam" else None)
     assert (report["records"], report) == (24_000, shardmill.stats(paths, workers=1))
     assert not list(tmp_path.glob("temp/*"))
     shardmill.write({"id": range(9)}, tmp_path / "out")

@@ -1,9 +1,13 @@
 """The table of formats, and what file names say. A format's own module is imported only when it is used."""
 
+import re
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
 from shardmill.options.writing import Compression
+
+_OF_FILES = ("from", "input_manifest", "input_split", "source_field", "new_files")
+_OF_LINES = (*_OF_FILES, "encoding")
 
 
 class Format(NamedTuple):
@@ -14,6 +18,7 @@ class Format(NamedTuple):
     magic: bytes = b""  # what its files start with
     is_text: bool = False  # its values have no types of their own
     has_records: bool = False  # it holds Examples, in shards that can be sized, partitioned, shuffled and added to
+    options: tuple[str, ...] = _OF_FILES  # those that its input obeys, among the options that not every input does
 
     @property
     def has_blocks(self) -> bool:
@@ -34,15 +39,37 @@ RECORDS = Format(
 )
 _TABLE = (
     RECORDS,
-    Format("csv", (".csv", ".tsv", ".tab", ".psv"), "csv.reader:CsvReader", "csv.writer:CsvWriter", is_text=True),
+    Format(
+        "csv",
+        (".csv", ".tsv", ".tab", ".psv"),
+        "csv.reader:CsvReader",
+        "csv.writer:CsvWriter",
+        is_text=True,
+        options=(*_OF_LINES, "delimiter", "header", "skip_rows"),
+    ),
     Format("parquet", (".parquet", ".parq", ".pq"), "parquet:ParquetReader", "parquet:ParquetWriter", b"PAR1"),
-    Format("jsonl", (".jsonl", ".ndjson", ".json"), "json:JsonReader", "json:JsonWriter", is_text=True),
-    Format("text", (".txt", ".text"), "text:reader_for_unit", "text:TextWriter", is_text=True),
+    Format(
+        "jsonl", (".jsonl", ".ndjson", ".json"), "json:JsonReader", "json:JsonWriter", is_text=True, options=_OF_LINES
+    ),
+    Format(
+        "text",
+        (".txt", ".text"),
+        "text:reader_for_unit",
+        "text:TextWriter",
+        is_text=True,
+        options=(*_OF_LINES, "text_field", "text_unit"),
+    ),
     Format("arrow", (".arrow", ".arrows", ".feather", ".ipc"), "arrow:ArrowReader", "arrow:ArrowWriter", b"ARROW1"),
     Format("orc", (".orc",), "orc:OrcReader", magic=b"ORC"),
 )
 FORMATS = {format.name: format for format in _TABLE}
-IN_MEMORY = Format("memory")
+IN_MEMORY = Format("memory", options=("temp_dir",))
+
+# What others write. An output with such a name would be a folder of TFRecords in disguise.
+_FOREIGN = re.compile(
+    r"\.(array_?record|riegeli|bagz?|avro|lance|mds|xls[xmb]?|ods|np[yz]|h5|hdf5?|nc|zarr|mat|pkl|pickle|pth?|safetensors"
+    r"|sqlite3?|duckdb|lmdb|sav|dta|sas7bdat|rds|xml|html?|ya?ml|msgpack|bson|zip|tar|tgz|7z|rar|xz|lz4|br|snappy)$"
+)
 
 COMPRESSED_SUFFIXES: dict[Compression, str] = {"none": "", "gzip": ".gz", "zlib": ".deflate"}
 _CODECS = {
@@ -68,6 +95,17 @@ def without_codec(path: str) -> tuple[str, str | None]:
 def by_name(path: str) -> Format | None:
     name, _ = without_codec(path)
     return next((format for format in _TABLE if name.endswith(format.suffixes)), None)
+
+
+def foreign_suffix(path: str) -> str | None:
+    """The end of a name, if it is that of a format which is not in the table."""
+    match = _FOREIGN.search(without_codec(path)[0])
+    return match[0] if match else None
+
+
+def takers(option: str) -> list[Format]:
+    """The only inputs that obey an option, or none if it does not depend on the input."""
+    return [format for format in (*_TABLE, IN_MEMORY) if option in format.options]
 
 
 def by_start(head: bytes) -> Format | None:

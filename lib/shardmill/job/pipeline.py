@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from pydantic import Field
+from pydantic import Field, ValidationError
 
 from shardmill.errors import SchemaError, UsageError, did_you_mean
 from shardmill.job.spec import JobSpec
@@ -40,10 +40,31 @@ def load_jobs(path: str, chosen: list[str], settings: Mapping[str, str]) -> dict
     specs: dict[str, JobSpec] = {}
     for name, options in pipeline.jobs.items():
         own = _filled_in(options, ("jobs", name), values, document)
-        document.inherit(("jobs", name), own, ("defaults",), defaults)
-        specs[name] = _resolved(document, name)
+        fitting = _fitting(defaults, own)
+        document.inherit(("jobs", name), own, ("defaults",), fitting)
+        specs[name] = _resolved(document, name).with_defaulted(list(map(_name, fitting)))
     _check_order(specs, document)
     return {name: spec for name, spec in specs.items() if name in chosen or not chosen}
+
+
+def _name(key: str) -> str:
+    return key.replace("-", "_").removesuffix("_")
+
+
+def _fitting(defaults: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    """The defaults that a job takes: not those that it gives itself, nor those that do not apply to it."""
+    left_out = set(map(_name, own))
+    while True:
+        fitting = {key: value for key, value in defaults.items() if _name(key) not in left_out}
+        names = set(map(_name, fitting))
+        try:
+            JobSpec.model_validate(fitting | own)
+            return fitting
+        except ValidationError as error:
+            unfit = names.intersection(error.errors()[0].get("ctx", {}).get("unfit", ()))
+        if len(unfit) != 1:  # a true mistake, which is reported with its line
+            return fitting
+        left_out |= unfit
 
 
 def _filled_in(value: Any, location: Location, variables: Mapping[str, str | None], document: Document) -> Any:

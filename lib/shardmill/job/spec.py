@@ -8,6 +8,7 @@ from shardmill import formats
 from shardmill.errors import UsageError
 from shardmill.formats import FORMATS, Format
 from shardmill.job import ENGINES
+from shardmill.options.base import unfit
 from shardmill.options.commands import CompactOptions, ConvertOptions, StatsOptions
 from shardmill.options.reading import ReadOptions
 from shardmill.options.writing import ADDING_MODES, DEFAULT_SIZES, Compression
@@ -38,22 +39,24 @@ class JobSpec(ConvertOptions):
         format = self.output_format
         if not format.writer:
             raise mistake(f"{format.name} can be read, but not written. Choose another name, or add --to", "output")
+        if not (self.to or self.single_file) and (suffix := formats.foreign_suffix(self.output)):
+            remedy = "Choose another name, or add `--to tfrecord` for a folder of shards by this one"
+            raise mistake(f"its name ends with {suffix}, a format that is not written. {remedy}", "output")
         if self.is_single_file or not format.has_records:
             if self.partition_by:
-                raise mistake("only a folder of TFRecord shards has partitions. Leave this option out", "partition_by")
+                raise unfit("only a folder of TFRecord shards has partitions. Leave this option out", "partition_by")
             if self.mode in ADDING_MODES:
                 raise mistake("only a folder of TFRecord shards can be added to. Choose another mode", "mode")
         is_sized = self.shard_size != DEFAULT_SIZES
         for option in ("shard_size", "num_shards", "split", "split_column", "tfds") if self.is_single_file else ():
             if is_sized if option == "shard_size" else getattr(self, option):
-                raise mistake("the output is one file. Name a folder, or leave this option out", option)
+                error = mistake if option.startswith("split") else unfit  # no default may join splits unasked
+                raise error("the output is one file. Name a folder, or leave this option out", option)
         if self.num_shards and not format.has_records:
-            raise mistake(
-                "only TFRecord output has a count of shards. Leave it out, or use --single-file", "num_shards"
-            )
+            raise unfit("only TFRecord output has a count of shards. Leave it out, or use --single-file", "num_shards")
         for option in ("shuffle", "index", "tfds"):
             if getattr(self, option) and not format.has_records:
-                raise mistake("it is for TFRecord output. Leave it out, or write TFRecord first", option)
+                raise unfit("it is for TFRecord output. Leave it out, or write TFRecord first", option)
         if self.tfds and (self.partition_by or self.manifest or self.mode in ADDING_MODES):
             raise mistake(
                 "it describes one run's plain folder. Leave out --partition-by, --manifest and append", "tfds"
@@ -72,12 +75,22 @@ class JobSpec(ConvertOptions):
         if self.output_compression == "none":
             return self
         if not format.has_blocks:
-            raise mistake(f"{format.name} files are not compressed as a whole. Leave this option out", "compression")
+            cause = f"{format.name} files are not compressed as a whole"
+            if named:
+                raise mistake(f"{cause}. End the name with {format.suffixes[0]}", "output")
+            raise unfit(f"{cause}. Leave this option out", "compression")
         if self.is_single_file and not named and format.is_text:
             suffix = formats.COMPRESSED_SUFFIXES[self.output_compression]
             raise mistake(f"readers tell compressed text by its name. End the output's with {suffix}", "compression")
         if self.index:
             raise mistake("a compressed shard has no offsets to seek to. Leave out --compression", "index")
+        return self
+
+    @model_validator(mode="after")
+    def _check_purposes(self) -> Self:
+        for option in self.asked_for():
+            if option.when and not formats.takers(option.name) and not option.when.holds(self):
+                raise unfit(f"it is for {option.when.purpose}. Add that, or leave this option out", option.name)
         return self
 
     @property
@@ -101,7 +114,21 @@ class JobSpec(ConvertOptions):
 
 def refuse_unused(spec: ReadOptions, format: Format) -> None:
     """Refuse the options that the user gave, but that nothing would obey for an input in this format."""
-    if "text_unit" in spec.model_fields_set and spec.text_unit != "line" and format is not FORMATS["text"]:
-        raise UsageError(
-            f"--text-unit is for text, and the input is {format.name}", "Add `--from text`, or leave it out."
-        )
+    for option in spec.described():
+        if cause := spec.lack_of(option):  # by now, any dataset has supplied its own
+            raise UsageError(f"{option.flag}: {cause}", "Add that, or leave this option out.")
+    for option in spec.asked_for():
+        takers = formats.takers(option.name)
+        if takers and format not in takers and not (option.when and option.when.holds(spec)):
+            purposes = [_inputs(takers), *([option.when.purpose] if option.when else [])]
+            cause = f"it is for {', or for '.join(purposes)}, and this job reads {_inputs([format])}"
+            remedy = "Leave this option out"
+            if formats.IN_MEMORY not in (format, *takers):
+                remedy += ", or name the input's true format with --from"
+            raise UsageError(f"{option.flag}: {cause}", f"{remedy}.")
+
+
+def _inputs(chosen: list[Format]) -> str:
+    if chosen == [formats.IN_MEMORY]:
+        return "data in memory"
+    return "input files" if len(chosen) == len(FORMATS) else f"{' or '.join(each.name for each in chosen)} input"

@@ -5,15 +5,30 @@ import keyword
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, get_args, get_origin
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, TypeVar, get_args, get_origin
 
 from pydantic import BeforeValidator, ValidationError, model_validator
+from pydantic_core import PydanticCustomError
 
 from shardmill.errors import UsageError, did_you_mean, excerpt, in_python
 from shardmill.schema.yaml_file import Model, mistake, mistakes
 
 F = TypeVar("F", bound=Callable[..., Any])
 G = TypeVar("G", bound="Options")
+
+_DEFAULTED = "_defaulted"
+
+
+class When(NamedTuple):
+    """What else a job must ask for, if an option is to govern anything."""
+
+    holds: Callable[[Any], object]  # is given all the options
+    purpose: str  # goes on from "it is for"
+
+
+def unfit(message: str, *options: str) -> PydanticCustomError:
+    """The mistake of an option that does not apply, or of rivals. A pipeline's job does without such a default."""
+    return PydanticCustomError("mistake", "{message}", {"below": options[:1], "message": message, "unfit": options})
 
 
 @dataclass(frozen=True)
@@ -29,6 +44,8 @@ class Option:
     role: Literal["meaning", "layout", "filter"] | None = None
     is_flag: bool = True  # whether the command line has a flag for it
     python_type: str = ""  # what Python may pass, where the field's own type does not tell
+    # Where it applies. An option that the table of formats lists applies to those formats, and also where this holds.
+    when: When | None = None
     # `Options.described` fills in the rest.
     field: str = ""
     name: str = ""
@@ -56,11 +73,14 @@ class Options(Model):
     heading: ClassVar[str]
     choices: ClassVar[Mapping[str, Collection[str]]] = {}  # for the options whose values a table elsewhere lists
 
+    _defaulted: frozenset[str] = frozenset()  # the names that only a pipeline's defaults gave
+
     @classmethod
     def of(cls, **options: Any) -> Self:
         """Check the options, and raise UsageError for the first mistake."""
+        defaulted = options.pop(_DEFAULTED, ())
         try:
-            return cls.model_validate(options)
+            return cls.model_validate(options).with_defaulted(defaulted)
         except ValidationError as error:
             location, message = next(mistakes(error))
             cause, _, remedy = message.partition(". ")
@@ -99,16 +119,46 @@ class Options(Model):
             value = getattr(self, option.field)
             if option.choices and value not in (None, *option.choices):
                 raise mistake(f"{excerpt(value)} is not allowed. {did_you_mean(value, option.choices)}", option.name)
-            if value and option.needs and not getattr(self, option.needs):
-                needed = option.needs.replace("_", "-")
-                raise mistake(f"it needs --{needed}. Add that, or leave this option out", option.name)
+            if not self.inherits and (cause := self.lack_of(option)):
+                raise unfit(f"{cause}. Add that, or leave this option out", option.name)
         return self
 
+    @property
+    def inherits(self) -> bool:
+        """Whether a dataset may yet supply more options."""
+        return False
+
+    def lack_of(self, option: Option) -> str | None:
+        if option.needs and getattr(self, option.field) and not getattr(self, option.needs):
+            return f"it needs --{option.needs.replace('_', '-')}"
+        return None
+
+    def asked_for(self) -> Iterator[Option]:
+        """The options that differ from their defaults, and that the user surely gave for this very job."""
+        fields = type(self).model_fields
+        for option in self.described():
+            is_own = option.name not in self._defaulted and not (option.role and self.inherits)
+            is_set = option.field in self.model_fields_set
+            if is_own and is_set and getattr(self, option.field) != fields[option.field].default:
+                yield option
+
+    def refuse(self, name: str, cause: str, remedy: str = "Leave this option out.") -> None:
+        """Raise UsageError if the user asked for an option that the caller cannot obey."""
+        for option in self.asked_for():
+            if option.name == name:
+                raise UsageError(f"{option.flag}: {cause}", remedy)
+
+    def with_defaulted(self, names: Collection[str]) -> Self:
+        copy = self.model_copy()
+        copy._defaulted = frozenset(names)
+        return copy
+
     def given(self) -> dict[str, Any]:
-        """The options that were set, by their public names."""
-        return {
+        """The options that were set, by their public names, from which `of` makes the same again."""
+        options = {
             each.name: getattr(self, each.field) for each in self.described() if each.field in self.model_fields_set
         }
+        return options | {_DEFAULTED: self._defaulted} if self._defaulted else options
 
     def only(self, group: type[G]) -> G:
         """One group of these options, without the others."""

@@ -5,11 +5,13 @@ from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from shardmill.options.base import Option
+from shardmill.options.base import Option, When
 from shardmill.options.reading import ReadOptions, WorkerOptions
 from shardmill.options.steps import StepOptions
-from shardmill.options.writing import SizeText, WriteOptions
+from shardmill.options.writing import ADDING_MODES, SizeText, WriteOptions
 from shardmill.schema.yaml_file import mistake
+
+_BEAM_STATS = When(lambda options: isinstance(options, StatsOptions) and options.engine == "beam", "stats on Beam")
 
 
 def cores() -> int:
@@ -26,7 +28,12 @@ class EngineOptions(WorkerOptions):
     ] = ()
     temp_dir: Annotated[
         str | None,
-        Option("A folder for data that can be read only once, and for Beam's statistics.", "DIR", python_type="Path"),
+        Option(
+            "A folder for data that can be read only once, and for Beam's statistics.",
+            "DIR",
+            python_type="Path",
+            when=_BEAM_STATS,
+        ),
     ] = None
 
     @model_validator(mode="after")
@@ -38,6 +45,10 @@ class EngineOptions(WorkerOptions):
 
 class ConvertOptions(EngineOptions, StepOptions, WriteOptions, ReadOptions):
     """All that a conversion takes."""
+
+    @property
+    def inherits(self) -> bool:
+        return self.like is not None or self.mode in ADDING_MODES
 
 
 class StatsOptions(EngineOptions, ReadOptions):

@@ -5,8 +5,10 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 
-from shardmill.options.base import Option, Options
+from shardmill.options.base import Option, Options, When
 from shardmill.schema import RecordType
+
+_TOKENISED = When(lambda options: getattr(options, "tokenizer", None), "a job with --tokenizer")
 
 
 class ParseOptions(Options):
@@ -17,7 +19,7 @@ class ParseOptions(Options):
     record_type: Annotated[RecordType | None, Option("The kind of record, for an inferred schema.", role="meaning")] = (
         None
     )
-    text_field: Annotated[str, Option("The column that holds the text.", role="meaning")] = "text"
+    text_field: Annotated[str, Option("The column that holds the text.", role="meaning", when=_TOKENISED)] = "text"
     text_unit: Annotated[
         Literal["line", "paragraph", "file"], Option("What one row of text holds.", role="meaning")
     ] = "line"

@@ -10,12 +10,17 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from shardmill.options import conditions
-from shardmill.options.base import PAIRS, Names, Option, Options, pairs_in, spelt
+from shardmill.options.base import PAIRS, Names, Option, Options, When, pairs_in, spelt
 from shardmill.schema.yaml_file import mistake
 
 SPLIT_NAME = r"[A-Za-z0-9][A-Za-z0-9_-]{0,99}"
 MOST_SPLITS = 100
 EVERY = "*"
+_INHERITING = When(lambda options: options.inherits, "an append, or a job with --like")
+_RANDOM = When(
+    lambda options: options.shuffle or options.sample or options.rebalance or options.like,
+    "--shuffle, --sample and --rebalance, as nothing else is random",
+)
 
 Share = Annotated[float, Field(gt=0, le=1)]
 Shares = Annotated[dict[str, Share], PAIRS]
@@ -47,9 +52,9 @@ class StepOptions(Options):
     like: Annotated[
         str | None, Option("Prepare the rows as that dataset's were, learning nothing anew.", "DATASET", is_path=True)
     ] = None
-    no_filters: Annotated[bool, Option("Do without the dataset's --where, --sample, --rebalance and transform.")] = (
-        False
-    )
+    no_filters: Annotated[
+        bool, Option("Do without the dataset's --where, --sample, --rebalance and transform.", when=_INHERITING)
+    ] = False
     where: Annotated[
         str | None, Option("Keep the rows that meet a condition, as in SQL.", "CONDITION", role="filter")
     ] = None
@@ -65,7 +70,7 @@ class StepOptions(Options):
     non_finite: Annotated[
         dict[str, str],
         Option(
-            "For NaN and infinity: keep, fail, or a number to fill in.",
+            "For NaN and infinity: keep, fail, fill (with 0), or a number to fill in.",
             "[NAME=]RULE,...",
             python_type="Pairs | float",
             role="meaning",
@@ -118,7 +123,7 @@ class StepOptions(Options):
         bool, Option("Drop the windows that would need padding.", needs="sequence_length", role="meaning")
     ] = False
     shuffle: Annotated[bool, Option("Shuffle all the records, within each split and partition.")] = False
-    seed: Annotated[NonNegativeInt, Option("For shuffling, sampling and rebalancing. Default: 0.")] = 0
+    seed: Annotated[NonNegativeInt, Option("For shuffling, sampling and rebalancing. Default: 0.", when=_RANDOM)] = 0
     index: Annotated[bool, Option("Write a .tfindex file of offsets beside each shard.", role="layout")] = False
     tfds: Annotated[bool, Option("Write the metadata that tfds.builder_from_directory needs.", role="layout")] = False
 
@@ -146,7 +151,7 @@ class StepOptions(Options):
         for rule in rules.values():
             is_number = re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", rule) and math.isfinite(float(rule))
             if rule not in ("keep", "fail", "fill") and not is_number:
-                raise ValueError(f"{rule!r} is not a rule. Give keep, fail or a number, as in price=fail,score=0")
+                raise ValueError(f"{rule!r} is not a rule. Give keep, fail, fill or a number, as in price=fail,score=0")
         return rules
 
     @field_validator("vocabulary", mode="before")

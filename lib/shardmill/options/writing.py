@@ -5,8 +5,9 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
-from shardmill.options.base import Names, Option, Options
+from shardmill.options.base import Names, Option, Options, When, unfit
 from shardmill.schema.yaml_file import mistake
+from shardmill.storage import uris
 
 Mode = Literal["error", "overwrite", "overwrite-partitions", "append", "ignore"]
 Compression = Literal["none", "gzip", "zlib"]
@@ -16,6 +17,8 @@ _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "
 _SIZE = r"\s*([0-9]+(?:\.[0-9]+)?)\s*(?:([kmg]i?)b?|(b))?\s*"
 _SMALLEST_SHARD = 1000
 DEFAULT_SIZES = "100MB-200MB"
+_OVERWRITING = When(lambda options: options.mode == "overwrite", "`--mode overwrite`")
+_QUARANTINING = When(lambda options: options.on_bad_rows == "quarantine", "`--on-bad-rows quarantine`")
 
 
 class SizeRange(NamedTuple):
@@ -70,14 +73,18 @@ class WriteOptions(Options):
     compression: Annotated[Compression | None, Option("Default: none, or what a file's name says.")] = None
     mode: Annotated[Mode, Option("What to do where the output exists.")] = "error"
     partition_by: Annotated[Names, Option("Write a column=value folder for each value.", "COL,...")] = ()
-    drop_other_partitions: Annotated[bool, Option("Let overwrite drop partitions that it does not write.")] = False
+    drop_other_partitions: Annotated[
+        bool, Option("Let overwrite drop partitions that it does not write.", when=_OVERWRITING)
+    ] = False
     run_id: Annotated[
         str | None, Field(min_length=1), Option("An append repeated under one id adds nothing.", "ID")
     ] = None
     new_files: Annotated[bool, Option("Append only the input files that the dataset has not yet taken.")] = False
     min_rows: Annotated[NonNegativeInt, Option("Fail, keeping the old dataset, with fewer rows than this.")] = 0
     on_bad_rows: Annotated[Literal["fail", "quarantine"], Option("quarantine sets bad rows aside in a file.")] = "fail"
-    max_bad_rows: Annotated[NonNegativeInt, Option("Fail with more quarantined rows than this.")] = 1000
+    max_bad_rows: Annotated[
+        NonNegativeInt, Option("Fail with more quarantined rows than this.", when=_QUARANTINING)
+    ] = 1000
     manifest: Annotated[str | None, Option("Keep the manifest here, outside the output.", "FILE", is_path=True)] = None
     dry_run: Annotated[bool, Option("Plan and check the job, but write nothing.")] = False
 
@@ -93,10 +100,10 @@ class WriteOptions(Options):
             raise mistake("it names a column twice. Name each once", "partition_by")
         if self.new_files and self.mode != "append":
             raise mistake("it chooses what an append adds. Leave out --mode, or make it append", "new_files")
-        if self.manifest and f"{self.manifest}/".startswith(f"{self.output.rstrip('/')}/"):
+        if self.manifest and uris.is_inside(self.manifest, self.output):
             raise mistake("it lies inside the output. Leave it out, or name a file elsewhere", "manifest")
         if self.num_shards and self.shard_size != DEFAULT_SIZES:
-            raise mistake("a count and a size exclude each other. Leave out --shard-size", "num_shards")
+            raise unfit("a count and a size exclude each other. Leave out --shard-size", "num_shards", "shard_size")
         return self
 
     @property

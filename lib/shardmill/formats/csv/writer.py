@@ -1,5 +1,7 @@
 """Writing CSV."""
 
+from posixpath import splitext
+
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -13,13 +15,15 @@ from shardmill.formats.csv.dialects import DELIMITERS, header_line
 from shardmill.formats.lines import LineWriter
 from shardmill.schema.types import is_number
 
+_BY_SUFFIX = {".tsv": "\t", ".tab": "\t", ".psv": "|"}
+
 
 class CsvWriter(LineWriter):
     def __init__(self, codec: Codec, path: str, style: LineStyle) -> None:
         super().__init__(codec, path, style)
         if not self.formats:
             raise SchemaError("there are no columns to write", "Check the input.")
-        self._delimiter = "\t" if without_codec(path)[0].endswith((".tsv", ".tab")) else ","
+        self._delimiter = _BY_SUFFIX.get(splitext(without_codec(path)[0])[1], ",")
         self.header = header_line(list(self.formats), self._delimiter).encode()
 
     def lines(self, columns: dict[str, pa.Array], rows: int) -> pa.Array:
