@@ -1,18 +1,25 @@
 """Entry points: arguments in, an exit status out."""
 
 import argparse
+import io
 import logging
 import signal
 import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import copy
+from typing import Any
+
+import typer
 
 from shardmill.cli import rendering
 from shardmill.cli.commands import Overrides, app, run_and_report
 from shardmill.errors import ShardmillError, UsageError
 from shardmill.job.spec import JobSpec
 from shardmill.summaries.wording import printable
+
+_WITHOUT_ENGINE = ("inspect", "schema", "verify")
 
 
 def main(arguments: list[str] | None = None, engine: str | None = None) -> None:
@@ -21,7 +28,28 @@ def main(arguments: list[str] | None = None, engine: str | None = None) -> None:
     cut = arguments.index("--") if "--" in arguments else len(arguments)
     overrides = Overrides(engine, arguments[cut + 1 :])
     with _reporting("--verbose" in arguments[:cut]):
-        app([each for each in arguments[:cut] if each != "--verbose"], "shardmill", obj=overrides)
+        own = [each for each in arguments[:cut] if each != "--verbose"]
+        if overrides.engine_args and own and own[0] in _WITHOUT_ENGINE:
+            raise UsageError(f"arguments after -- go to an engine, and {own[0]} has none", "Leave them out.")
+        _prepare_output(is_data="--json" in own or own[:1] == ["schema"])
+        _command()(own, "shardmill", obj=overrides)
+
+
+def _command() -> Any:
+    """The application, with --verbose in each command's help."""
+    root: Any = typer.main.get_command(app)
+    verbose = copy(next(each for each in root.params if each.name == "verbose"))
+    verbose.expose_value = False
+    for command in root.commands.values():
+        for leaf in getattr(command, "commands", {"": command}).values():
+            leaf.params.append(verbose)
+    return root
+
+
+def _prepare_output(*, is_data: bool) -> None:
+    """JSON and schemas are UTF-8 in any locale. Text for people escapes what the locale lacks."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8" if is_data else None, errors="backslashreplace")
 
 
 def launch(engine: str) -> None:
@@ -34,13 +62,15 @@ def launch(engine: str) -> None:
     if not any(argument.partition("=")[0] == "--output" for argument in arguments):
         return main(arguments if arguments[:1] in (["convert"], ["run"]) else ["convert", *arguments], engine)
     parser = argparse.ArgumentParser(allow_abbrev=False, argument_default=argparse.SUPPRESS)
-    for name in (option.name for option in JobSpec.described()):
+    for name in (option.name for option in JobSpec.described() if option.name != "engine_args"):
         spellings = dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"])
         parser.add_argument(
             *spellings, dest=name, nargs="?", const="true", action="append" if name == "input" else "store"
         )
-    options, engine_args = parser.parse_known_args(arguments)
-    with _reporting(is_verbose=False):
+    options, engine_args = parser.parse_known_args([each for each in arguments if each != "--verbose"])
+    with _reporting("--verbose" in arguments):
+        _prepare_output(is_data=False)
+        engine_args = [each for each in engine_args if each != "--"]
         spec = JobSpec.of(**{"engine": engine, **vars(options), "engine_args": engine_args})
         run_and_report(spec, as_json=False)
     return None
