@@ -1,6 +1,5 @@
 """`shardmill.convert`, `write`, `read` and `stats`."""
 
-import tempfile
 from collections.abc import Sequence
 from typing import Any, Unpack
 
@@ -9,7 +8,7 @@ import pyarrow as pa
 from shardmill.codec import Codec
 from shardmill.dataset.manifest import Manifest
 from shardmill.errors import UsageError, in_python
-from shardmill.formats.memory import open_data
+from shardmill.formats.memory import open_data, spool_file
 from shardmill.job import Progress, driver, engine, local
 from shardmill.job.plan import Run, tidied
 from shardmill.job.source import Source, open_source, settings_of
@@ -44,7 +43,7 @@ def write(data: Any, path: Path, **options: Unpack[JobKeywords]) -> Manifest:
     spec = JobSpec.of(input=path, output=path, **options)
     if spec.engine != "local":
         raise UsageError("data in memory is written by the local engine", "Leave out --engine.")
-    with tidied(Run.of(spec, reads_files=False)) as run, tempfile.TemporaryFile(dir=spec.temp_dir) as spool:
+    with tidied(Run.of(spec, reads_files=False)) as run, spool_file(spec.temp_dir) as spool:
         schema = chain.reading_schema(run.spec, run.spec.given_schema)
         rereads = chain.may_learn(spec) or spec.transform is not None
         reader, sections = open_data(data, schema, settings_of(spec, run.section_bytes), spool, rereads=rereads)

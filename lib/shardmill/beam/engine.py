@@ -16,6 +16,7 @@ import apache_beam as beam
 from apache_beam.options.pipeline_options import GoogleCloudOptions, PipelineOptions, StandardOptions
 
 from shardmill import errors
+from shardmill.beam.arguments import refuse_unknown
 from shardmill.dataset.manifest import Manifest
 from shardmill.errors import ShardmillError, StorageError, UsageError
 from shardmill.job import engine as jobs
@@ -80,6 +81,7 @@ _LOCAL_RUNNERS = ("fnapirunner", "directrunner", "direct")
 
 def run(program: jobs.Program[Any, jobs.Answer], progress: jobs.Progress) -> jobs.Answer | None:
     options = _options(program.options)
+    refuse_unknown(program.options, is_local=_is_local(options))
     cloud = options.view_as(GoogleCloudOptions)
     with _shared_folder(program, options) as folder:
         report = None if cloud.template_location else files.join(folder, "outcome.json")

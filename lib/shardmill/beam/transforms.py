@@ -50,7 +50,7 @@ class WriteTFRecords(beam.PTransform):  # type: ignore[misc]
             path: The dataset's folder.
         """
         super().__init__()
-        JobSpec.of(input=path, output=path, **options)
+        JobSpec.of(input=path, output=path, **options).refuse("workers", "the pipeline's workers do the work")
         self._path, self._options = path, options
 
     def expand(self, elements: Any) -> Any:

@@ -15,6 +15,7 @@ from shardmill.dataset.manifest import Manifest
 from shardmill.errors import ShardmillError, StorageFailedError, UsageError, listing
 from shardmill.formats import FORMATS, IN_MEMORY, Format, folder_columns
 from shardmill.formats.base import Batches, LineStyle, Reader, ReadSettings, Section
+from shardmill.job.checksums import checked
 from shardmill.job.spec import refuse_unused
 from shardmill.options.reading import ParseOptions, ReadOptions
 from shardmill.schema.binding import no_columns, with_float32
@@ -81,6 +82,7 @@ class Source:
                 raise UsageError("the input already has this column", "Give --source-field another name.", column=named)
             typed[named] = Feature(type="string")
         self.batches, (schema, left_out) = folder_columns.extend(self.reader, self.sections, self.schema, own, typed)
+        self.batches = checked(self.batches, self.sections, self.format)
         self.schema = with_float32(schema) if self.spec.floats == "float32" else schema
         self.undecided = self.reader.undecided(self.sections, facts)
         self.notes += self.reader.notes(self.sections, facts)

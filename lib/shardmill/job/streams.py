@@ -28,6 +28,7 @@ def stream_run(path: Any, options: Mapping[str, Any]) -> Run:
     spec = JobSpec.of(input=path, output=path, **options)
     if not spec.output_format.has_records or spec.engine != "local":
         raise UsageError("this writes TFRecords, on the engine that holds the data", "Leave out `to` and `engine`.")
+    spec.refuse("temp_dir", "the engine holds these rows, and no copy of them is kept")
     run = Run.of(spec, reads_files=False)
     schema = run.spec.given_schema
     if schema is not None and any(feature.derive == "row_number" for feature in schema.features.values()):
@@ -45,7 +46,10 @@ def stream_job(destination: Destination, columns: pa.Schema | None, *, keeps_par
     reader = memory.StreamReader(settings_of(spec, 0), found, ())
     job = start(destination, Source(spec, reader, reader.sections(memory.NOWHERE), spec.given_schema))
     job.keeps_partitions = keeps_partitions
-    return drive(job, driver.before_write(spec), local.in_threads(1))
+    drive(job, driver.before_write(spec), local.in_threads(1))
+    if spec.dry_run and not job.has_ended:
+        job.outcome = Outcome(job.manifest, [*job.source.notes, "A dry run writes nothing."])
+    return job
 
 
 def received(job: Job, receipts: list[Receipt]) -> Job:

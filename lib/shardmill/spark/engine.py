@@ -85,6 +85,8 @@ def _session(spec: EngineOptions) -> Iterator[SparkSession]:
         given, unknown = argparse.Namespace(conf=[]), [str(error.argument_name)]
     if wrong := unknown + [setting for setting in given.conf if "=" not in setting]:
         raise UsageError(f"Spark does not take {wrong[0]!r} here", "Pass '--master URL' and '--conf KEY=VALUE'.")
+    if given.master or "PYSPARK_GATEWAY_PORT" in os.environ or SparkSession.getActiveSession():
+        spec.refuse("workers", "Spark's master decides how many cores there are")
     if (active := SparkSession.getActiveSession()) is not None:
         if spec.engine_args:
             raise UsageError("a Spark session is already active", "Configure it, and pass no engine arguments.")

@@ -35,6 +35,7 @@ def write_tfrecords(
         vectors: "dense" stores ML vectors as flat lists, and "sparse" as their indices and values.
     """
     with tidied(jobs.stream_run(path, options)) as run:
+        run.spec.refuse("workers", "the session's executors do the work")
         plan, receipts = WritePlan(run, df.schema, vectors, keeps_partitions=True), []
         if not plan.job.has_ended:
             # Only the attempt that Spark accepts returns a receipt, so retries add no rows.
@@ -65,6 +66,7 @@ def read_tfrecords(
         columns: The columns to read. Default: all.
         schema: A Schema, a schema file or a StructType. Default: the manifest's, else inferred.
     """
+    ReadSpec.of(input=path, **options).refuse("workers", "the session's executors do the work")
     plan = ReadPlan({"input": path, **options}, schema, columns, engine.runner(spark, None, Progress()))
     work = partial(_read, plan.read, list(map(pickle.dumps, plan.tasks)))
     return engine.indices(spark, len(plan.tasks)).mapInArrow(work, plan.struct)

@@ -69,7 +69,8 @@ class TFRecordSource(DataSource):
         if asked is not None or options.get("record_type") == "bytes":
             schema = _JARS_PAYLOADS if asked is None else asked
         # There is no session here, so any survey runs on the driver's cores.
-        return ReadPlan({"input": paths, **options}, schema, columns, local.in_threads(None))
+        options = {"input": paths, **options}
+        return ReadPlan(options, schema, columns, local.in_threads(ReadSpec.of(**options).workers))
 
     def schema(self) -> StructType:
         self._plan = self._read_plan(None)

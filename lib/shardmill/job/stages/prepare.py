@@ -20,6 +20,10 @@ def _prepare(job: Job, _: list[None]) -> None:
     chain = _chain(job, source_schema)
     schema, folder_columns = destination.schemas(chain.schema, keeps_partitions=job.keeps_partitions)
     splits = (chain.splitting and chain.splitting.split_names) or ()
+    if chain.splitting is None:
+        spec.refuse("train_split", "the rows have no splits", "Add --split or --split-column, or leave it out.")
+    if not (format.has_records or source.batches.can_reread):
+        spec.refuse("shard_size", f"data that is read only once becomes one {format.name} file")
     if spec.tfds:
         tfds.check(schema, destination.compression, splits)
     is_unchanged = spec.given_schema is None and spec.floats == "exact" and schema == source_schema and not partition_by
