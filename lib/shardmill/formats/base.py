@@ -272,7 +272,7 @@ class Reader(Batches):
 
     def undecided(self, sections: list[Section], facts: Any) -> dict[str, Any]:
         """What a later append must know about inferred columns beyond their types, as JSON by column."""
-        return {}
+        return dict(self.known.undecided) if self.known else {}
 
     def notes(self, sections: list[Section], facts: Any) -> list[str]:
         """Return notes on what was detected, for the summary."""

@@ -25,6 +25,7 @@ from shardmill.dataset.recipe import Dataset, refuse_mixed
 from shardmill.errors import ShardmillError, StorageFailedError, UsageError, listing
 from shardmill.formats import FORMATS, IN_MEMORY, RECORDS, Format, by_name, folder_columns
 from shardmill.formats.base import Batches, LineStyle, Reader, ReadSettings, Section
+from shardmill.job.checksums import checked
 from shardmill.job.spec import refuse_unused
 from shardmill.options.reading import ParseOptions, ReadOptions
 from shardmill.schema.binding import no_columns, with_float32
@@ -96,9 +97,11 @@ class Source:
                 raise UsageError("the input already has this column", "Give --source-field another name.", column=named)
             typed[named] = Feature(type="string")
         self.batches, (schema, left_out) = folder_columns.extend(self.reader, self.sections, self.schema, own, typed)
+        self.batches = checked(self.batches, self.sections, self.format)
         self.schema = with_float32(schema) if self.spec.floats == "float32" else schema
         refuse_mixed(self.datasets, self._is_read)
         self.undecided = self.reader.undecided(self.sections, facts)
+        self.undecided |= folder_columns.undecided(self.reader, self.sections, own.schema)
         self.notes += self.reader.notes(self.sections, facts)
         if left_out:
             self.notes.append(f"The schema leaves out {len(left_out)} column(s): {listing(left_out)}.")

@@ -31,6 +31,7 @@ def stream_run(path: Any, options: Mapping[str, Any]) -> Run:
     spec = JobSpec.of(input=path, output=path, **options)
     if not spec.output_format.has_records or spec.engine != "local":
         raise UsageError("this writes TFRecords, on the engine that holds the data", "Leave out `to` and `engine`.")
+    spec.refuse("temp_dir", "the engine holds these rows, and no copy of them is kept")
     run = Run.of(spec, reads_files=False)
     _check_streamable(run.spec, may_learn=chain.may_learn(spec) and not may_inherit(spec))
     return run
@@ -65,6 +66,8 @@ def stream_job(destination: Destination, columns: pa.Schema | None, *, keeps_par
     job.keeps_partitions = keeps_partitions
     drive(job, driver.PREPARING, local.in_threads(1))
     _check_streamable(spec, may_learn=not job.has_ended and bool(job.writing.chain.learners))
+    if spec.dry_run and not job.has_ended:
+        job.outcome = Outcome(job.manifest, [*job.source.notes, "A dry run writes nothing."])
     return job
 
 

@@ -25,6 +25,10 @@ def _prepare(job: Job, _: list[None]) -> None:
     chain = _chain(job, source_schema, read)
     schema, folder_columns = _schemas(job, chain.schema)
     splits = (chain.splitting and chain.splitting.split_names) or ()
+    if chain.splitting is None:
+        spec.refuse("train_split", "the rows have no splits", "Add --split or --split-column, or leave it out.")
+    if not (format.has_records or source.batches.can_reread):
+        spec.refuse("shard_size", f"data that is read only once becomes one {format.name} file")
     if spec.tfds:
         tfds.check(schema, spec.output_compression, splits)
     if job.run.is_piped and (chain.encodings() or spec.index or spec.manifest or spec.most_bad_rows is not None):
