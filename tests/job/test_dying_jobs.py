@@ -1,6 +1,5 @@
 """A job that dies leaves the old dataset, the new one or "incomplete", and the same command finishes it."""
 
-import errno
 import itertools
 import os
 import signal
@@ -17,9 +16,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import shardmill
+from faults import Killed, failing
 from shardmill import DataError, ShardmillError, StorageError
 from shardmill.dataset import commit
-from shardmill.dataset.pieces import StagedFile
 from shardmill.job.driver import conversion, drive
 from shardmill.job.plan import Run
 from shardmill.job.spec import JobSpec
@@ -38,10 +37,6 @@ CASES = {
 }
 
 
-class Killed(BaseException):
-    pass
-
-
 def rows(ids, odd):
     return pa.table({"id": ids, "odd": odd})
 
@@ -52,30 +47,6 @@ def found_in(path):
     except ShardmillError as error:
         assert "incomplete" in str(error) or "no file, folder" in str(error) or "no data files" in str(error)
         return "incomplete" if "incomplete" in str(error) else None
-
-
-@contextmanager
-def failing(number, how):
-    """Fails one storage call or, as a dead process makes none, that call and all after it. Yields the calls made."""
-    calls, counter = [], itertools.count()
-
-    def guarded(real):
-        def call(*arguments):
-            calls.append(index := next(counter))
-            if index == number or (how is Killed and index > number):
-                raise Killed if how is Killed else OSError(errno.ENOSPC, "No space left on device")
-            return real(*arguments)
-
-        return call
-
-    def write(file, data, real=StagedFile.write):
-        with files.reporting(file.path, "write"):
-            guarded(real)(file, data)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(stores, "locate", guarded(stores.locate))
-        patch.setattr(StagedFile, "write", write)
-        yield calls
 
 
 @pytest.fixture

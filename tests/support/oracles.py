@@ -36,6 +36,10 @@ def shards(path):
     return [path] if path.is_file() else sorted(path.rglob("part-*"))
 
 
+def snapshot(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
 def payloads_in(path):
     inflate = {b"\x1f\x8b\x08": gzip.decompress}
     contents = [(shard.name, shard.read_bytes()) for shard in shards(Path(path))]

@@ -12,7 +12,7 @@ _NUMBER = re.compile(r"part-([0-9]+(?:\.[0-9]+)*)-")
 _TOLERANCE = 0.98  # a job itself may miss the minimum by about a hundredth, and rewriting would not mend that
 
 
-class Group(NamedTuple):
+class Neighbours(NamedTuple):
     """Neighbouring shards of one folder, which are rewritten together."""
 
     folder: str
@@ -39,7 +39,7 @@ def _size(shards: list[Shard]) -> int:
     return sum(shard.bytes for shard in shards)
 
 
-def groups_to_rewrite(manifest: Manifest, least: int, most: int) -> list[Group]:
+def groups_to_rewrite(manifest: Manifest, least: int, most: int) -> list[Neighbours]:
     def is_misfit(shard: Shard) -> bool:
         return shard.bytes < least * _TOLERANCE or (shard.bytes > most and shard.records > 1)
 
@@ -60,7 +60,7 @@ def groups_to_rewrite(manifest: Manifest, least: int, most: int) -> list[Group]:
         for first, stop in _stretches(chosen):
             own = [shard for unit in units[first:stop] for shard in unit]
             if any(shard.records for shard in own) and (len(own) > 1 or own[0].bytes > most):
-                groups.append(Group(folder, own))
+                groups.append(Neighbours(folder, own))
     return groups
 
 

@@ -53,7 +53,8 @@ def ledger_of(dataset: Dataset | None) -> Ledger:
         gone = replaced.get(intake.partition_by, set())
         is_traceable = replaced.keys() <= {intake.partition_by}
         for file in _files_of(dataset, intake) if dataset else ():
-            if not (file.partitions and gone.issuperset(file.partitions)):
+            # An empty file gave no rows, and may only have been waiting for its writer.
+            if file.size and not (file.partitions and gone.issuperset(file.partitions)):
                 is_whole = is_traceable and gone.isdisjoint(file.partitions)
                 ledger.setdefault(file.path, []).append(Holding(file, intake.options, is_whole))
         if intake.replaced:
@@ -85,6 +86,7 @@ def _partly_replaced(path: str) -> StorageError:
 
 def is_repeat(ledger: Ledger, inputs: list[Taken], options: str) -> bool:
     """Whether the dataset already has all these files, converted with the same options."""
+    inputs = [file for file in inputs if file.size] or inputs
     held = [[each for each in _holdings(ledger, file) if each.options.startswith(options)] for file in inputs]
     for file, own in zip(inputs, held, strict=True):
         if own and not any(each.is_whole for each in own):
@@ -104,7 +106,7 @@ def new_files(ledger: Ledger, inputs: list[Taken]) -> list[Taken]:
             raise DataError("the dataset has taken this file, and it has changed since", remedy, path=file.path)
         if not any(each.is_whole for each in own):
             raise _partly_replaced(file.path)
-    return [file for file in inputs if file.path not in ledger]
+    return [file for file in inputs if file.size and file.path not in ledger]
 
 
 def check_known(dataset: Dataset) -> None:

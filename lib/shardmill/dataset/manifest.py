@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -180,7 +180,8 @@ class Manifest:
 
     @classmethod
     def from_dict(cls, content: Any) -> "Manifest":
-        return _adapter().validate_python(content)
+        manifest = _adapter().validate_python(content)
+        return replace(manifest, options={}) if manifest.recipe else manifest
 
     @classmethod
     def load(cls, path: str) -> "Manifest":

@@ -128,7 +128,7 @@ class Target:
             runs=base.runs + new.runs,
             run_ids=tuple(dict.fromkeys(base.run_ids + new.run_ids)),
             shards=tuple(shards),
-            line_style=new.line_style if self.replaces else None,
+            line_style=new.line_style if self.replaces or not new.shards else None,
             side_files=tuple(dict.fromkeys(base.side_files + new.side_files)),
             quarantined=base.quarantined + new.quarantined,
             filtered=base.filtered + new.filtered,

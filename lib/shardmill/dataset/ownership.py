@@ -44,20 +44,21 @@ def strangers(place: Place, present: dict[str, int], format: Format) -> list[str
         raise
     except DataError:
         manifest, is_damaged = None, True
+    shards = [shard.path for shard in manifest.shards] if manifest else []
+    others = list(manifest.side_files) if manifest else []
+    # Without a lock, a stalled job may write its manifest after another has replaced all its shards.
+    is_stale = manifest is not None and present.keys().isdisjoint(shards)
 
     def is_shard(name: str) -> bool:
-        # A damaged manifest no longer names the splits, but shows that Shardmill wrote the folder.
-        is_placed = name == partitions.partition_of(name) + files.name(name) or (
-            is_damaged and OUR_SHARD.search(name) and name.count("/") == partitions.partition_of(name).count("/") + 1
-        )
-        is_named = is_placed and _SHARD.fullmatch(files.name(name))
+        # Such a manifest no longer names the splits, but shows that Shardmill wrote the folder.
+        is_ours, depth = OUR_SHARD.search(name), partitions.partition_of(name).count("/")
+        is_placed = name.count("/") == depth or ((is_damaged or is_stale) and is_ours and name.count("/") == depth + 1)
+        is_named = is_placed and (is_ours if is_stale else _SHARD.fullmatch(files.name(name)))
         return bool(is_named) and _is_in(format, File(files.join(place.folder, name), present[name]))
 
-    if manifest:
-        shards, others = [shard.path for shard in manifest.shards], list(manifest.side_files)
-    else:
-        shards = [name for name, is_own in zip(present, files.in_parallel(is_shard, present), strict=True) if is_own]
-        others = list(filter(_SIDE_FILE.fullmatch, present)) if is_damaged else []
+    if manifest is None or is_stale:
+        shards += [name for name, is_own in zip(present, files.in_parallel(is_shard, present), strict=True) if is_own]
+        others += filter(_SIDE_FILE.fullmatch, present) if is_damaged or is_stale else ()
     own = {*shards, *map(index_name, shards), *others, *filter(_MARKER.fullmatch, present)}
     own |= set() if place.outside_manifest else {MANIFEST}
     own |= set(map(checksum_name, own))

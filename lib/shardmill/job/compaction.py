@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardmill import formats
 from shardmill.dataset import commit, modes
-from shardmill.dataset.compacting import Group, groups_to_rewrite
+from shardmill.dataset.compacting import Neighbours, groups_to_rewrite
 from shardmill.dataset.cutting import cut
 from shardmill.dataset.ownership import stored_manifest
 from shardmill.dataset.recipe import Dataset
@@ -31,7 +32,7 @@ from shardmill.storage import files
 
 @dataclass
 class Compaction(Job):
-    groups: list[Group] = field(default_factory=list)
+    groups: list[Neighbours] = field(default_factory=list)
 
 
 class Copy(NamedTuple):
@@ -47,8 +48,15 @@ def run_of(spec: CompactSpec) -> Run:
         include={*EngineOptions.model_fields, "manifest", "shard_size", "dry_run"}, exclude_unset=True
     )
     paths = {"input": spec.dataset, "input_manifest": spec.manifest, "output": spec.dataset}
+    if formats.by_name(spec.dataset):
+        raise _no_dataset(spec.dataset)
     run = Run.of(JobSpec.of(**shared, **paths, mode="append"))
     return replace(run, key=run.key and resume.digest("compact", run.key))
+
+
+def _no_dataset(path: str) -> StorageError:
+    remedy = "Name the dataset's own folder, give its --manifest, or convert it to a new folder."
+    return StorageError("it is not a folder of TFRecord shards with a manifest", remedy, path=path)
 
 
 def plan(run: Run) -> Compaction:
@@ -58,8 +66,7 @@ def plan(run: Run) -> Compaction:
     with commit.settled(place):
         present = modes.present_files(place)
         if (manifest := stored_manifest(place)) is None or not manifest.has_records:
-            remedy = "Give its --manifest, or convert it to a new folder."
-            raise StorageError("it is not a folder of TFRecord shards with a manifest", remedy, path=place.path)
+            raise _no_dataset(place.path)
         run.target.base(present)
     base = Dataset(place, manifest)
     sizes = (
@@ -69,16 +76,8 @@ def plan(run: Run) -> Compaction:
     )
     job = Compaction(Destination(run, present, base), groups=groups_to_rewrite(manifest, *sizes))
     names = {shard.path for group in job.groups for shard in group.shards}
-    if not names or spec.dry_run:
-        note = f"A real run would rewrite {len(names):,} shard(s)." if names else "No shard needs to be rewritten."
-        job.outcome = Outcome(manifest, [note])
-        return job
-    if "tfds" in base.recipe.options:
+    if names and "tfds" in base.recipe.options:
         raise StorageError("TFDS's metadata describes one run's shards", "Convert it to a new folder.", path=place.path)
-    inputs = find_inputs(spec)
-    inputs.entries = [entry for entry in inputs.entries if files.relative(entry.file.path, place.path) in names]
-    job.source = open_source(spec, inputs)
-    job.source.notes = [f"Rewrote {len(names):,} of {len(manifest.shards):,} shard(s)."]
     # The commit adds these to the dataset's own.
     job.manifest = replace(
         manifest,
@@ -91,6 +90,19 @@ def plan(run: Run) -> Compaction:
         shard_size=sizes,
         recipe=base.recipe,
     )
+    has_new_range = "shard_size" in spec.model_fields_set and sizes != manifest.shard_size
+    if has_new_range and not (names or spec.dry_run or "tfds" in base.recipe.options):
+        # Later appends take their range from the manifest.
+        only_range = replace(job.manifest, shards=(), side_files=())
+        manifest = commit.commit(run.target, manifest, commit.Staged(run.home, only_range, [], [], [], [], None))
+    if not names or spec.dry_run:
+        note = f"A real run would rewrite {len(names):,} shard(s)." if names else "No shard needs to be rewritten."
+        job.outcome = Outcome(manifest, [note])
+        return job
+    inputs = find_inputs(spec)
+    inputs.entries = [entry for entry in inputs.entries if files.relative(entry.file.path, place.path) in names]
+    job.source = open_source(spec, inputs)
+    job.source.notes = [f"Rewrote {len(names):,} of {len(manifest.shards):,} shard(s)."]
     job.writing = Writing(
         reader=job.source.reader,
         source_schema=PAYLOADS,

@@ -88,12 +88,13 @@ def _merge(job: Job, results: list[list[tuple[File, Found]]]) -> None:
         job.taken.append(Taken(file.path, file.size, stamps[0], "".join(sums)))
     held = ledger.ledger_of(base) if spec.mode == "append" or spec.source_field else {}
     wanted, notes = _wanted(spec, held, job.taken), []
+    wanted = wanted if base else job.taken
     if base and not wanted:
         note = "The dataset already has every input file."
         job.outcome = Outcome(base.manifest, [note + " A new --run-id would add them again." * (not spec.new_files)])
         return
     if skipped := len(job.taken) - len(wanted):
-        notes.append(f"Left out {skipped:,} file(s) that the dataset already has.")
+        notes.append(f"Left out {skipped:,} file(s) that are empty or that the dataset already has.")
         paths = {file.path for file in wanted}
         inputs, job.taken = (
             replace(inputs, entries=[each for each in inputs.entries if each.file.path in paths]),
@@ -136,7 +137,8 @@ def is_repeat(job: Job, current: Manifest) -> bool:
     if job.taken and not wanted:
         return True
     numbers_rows = any(feature.derive == "row_number" for feature in job.manifest.schema.features.values())
-    if len(wanted) < len(job.taken) or (numbers_rows and dataset.rows_read != job.writing.first_row):
+    has_lost_files = any(file.size for file in set(job.taken) - set(wanted))
+    if has_lost_files or (numbers_rows and dataset.rows_read != job.writing.first_row):
         cause = "another job has meanwhile taken some of its files, or its rows' numbers"
         raise StorageError(cause, "Run this job again.", path=spec.output)
     return False
