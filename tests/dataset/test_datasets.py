@@ -1,5 +1,6 @@
 """Shards, manifests and commits."""
 
+import gzip
 import json
 import pickle
 import zlib
@@ -131,14 +132,13 @@ def test_the_modes(tmp_path, name):
 
 
 def test_overwrite_removes_other_tools_shards_but_nothing_else(saved, tmp_path):
-    for name in (
-        "part-r-00000.gz",
-        "._SUCCESS.crc",
-        "day=x/.part-00000-c000.tfrecord.crc",
-        "a.tfrecord-00000-of-00002",
-    ):
+    shardmill.write({"id": [0]}, tmp_path / "old.tfrecord")
+    records = (tmp_path / "old.tfrecord").read_bytes()
+    saved("out/part-r-00000.gz", gzip.compress(records))
+    saved("out/a.tfrecord-00000-of-00002", records)
+    for name in ("_SUCCESS", "._SUCCESS.crc", ".part-r-00000.gz.crc"):
         saved(f"out/{name}", "old")
-    for name in ("notes.txt", "valid.tfrecord", "2024/part-00000-a.tfrecord"):
+    for name in ("notes.txt", "part-00001", "valid.tfrecord", "2024/part-00000-a.tfrecord"):
         precious = saved(f"out/{name}", "precious")
         with pytest.raises(StorageError, match=f"also holds '{name}'"):
             shardmill.write({"id": [1]}, tmp_path / "out", mode="overwrite")

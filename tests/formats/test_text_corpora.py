@@ -153,11 +153,15 @@ def test_mistakes(tmp_path, saved, tokenizer):
         shardmill.convert(source, out, tokenizer=tokenizer, sequence_length=4, end_of_text="<end>")
     with pytest.raises(SchemaError, match="`text_field`"):
         shardmill.write({"body": ["a"]}, out, tokenizer=tokenizer)
-    for mode in "error", "append":
-        shardmill.convert(source, out, tokenizer=tokenizer, sequence_length=4, mode=mode)
+    shardmill.convert(source, out, tokenizer=tokenizer, sequence_length=4)
+    shardmill.convert(saved("more.txt", "a\n"), out, mode="append")
     other = json.loads((out / "_tokenizer.json").read_text()) | {"post_processor": None}
     with pytest.raises(SchemaError, match="another tokenizer"):
         shardmill.convert(
-            source, out, tokenizer=saved("other.json", json.dumps(other)), sequence_length=4, mode="append"
+            saved("last.txt", "a\n"),
+            out,
+            tokenizer=saved("other.json", json.dumps(other)),
+            sequence_length=4,
+            mode="append",
         )
     assert documents(columns(out), tokenizer) == ["a", "a"]

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import shardmill
 from oracles import features_of, payloads_in, shards
-from shardmill.errors import DataError, SchemaError, StorageError, UsageError
+from shardmill.errors import DataError, SchemaError, UsageError
 
 PEOPLE = pa.table(
     {
@@ -226,10 +226,9 @@ def test_a_second_feature_of_the_column_keeps_the_text(out):
 
 def test_an_append_keeps_the_ids(out, saved):
     shardmill.convert(saved("1.csv", "code\n1.50\nx\nx\n"), out, vocabulary="code")
-    shardmill.convert(second := saved("2.csv", "code\n1.50\n1.50\n2\n"), out, vocabulary="code", mode="append")
+    shardmill.convert(saved("2.csv", "code\n1.50\n1.50\n2\n"), out, mode="append")
     assert columns(out) == {"code": [2, 1, 1, 2, 2, 0]}
-    with pytest.raises(StorageError, match="`vocabulary` is code"):
-        shardmill.convert(second, out, mode="append")
+    second = saved("3.csv", "code\n2\n")
     with pytest.raises(SchemaError, match="another vocabulary"):
         shardmill.convert(second, out, vocabulary={"code": ["2"]}, mode="append")
     shardmill.convert(second, out, mode="overwrite")

@@ -77,8 +77,8 @@ def test_no_key_leaks_as_data_is_appended(tmp_path, saved):
     shardmill.convert(saved("more.csv", "user\n" + "\n".join(map(str, range(300)))), out, **options)
     found = in_splits(out, "user")
     assert (len(found["train"] + found["test"]), set(found["train"]) & set(found["test"])) == (750, set())
-    for other in {"split": "train=0.5,test=0.5"}, {"split_by": None}, {"split": None, "split_by": None}:
-        with pytest.raises(StorageError, match="the dataset's `split"):
+    for other in {"split": "train=0.5,test=0.5"}, {"split_by": "user,other"}:
+        with pytest.raises(StorageError, match="it has `split"):
             shardmill.write({"user": [1]}, out, **options | other)
 
 

@@ -50,10 +50,10 @@ def _check(array: pa.Array) -> None:
     elif isinstance(array, pa.ExtensionArray):
         _check(array.storage)
     elif isinstance(array, pa.StructArray):
-        for index in range(type_.num_fields):
-            _check(array.field(index))
+        for child in array.flatten():  # beneath a null, Arrow's own builders leave any index
+            _check(child)
     elif isinstance(array, pa.FixedSizeListArray):
-        _check(array.values.slice(array.offset * type_.list_size, count * type_.list_size))
+        _check(array.flatten())
     elif type_.id in _VIEWS:
         array.view(pa.binary_view()).validate(full=True)
     elif type_.num_fields:

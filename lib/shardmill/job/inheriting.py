@@ -103,9 +103,7 @@ def changed(spec: JobSpec, options: Mapping[str, Any]) -> JobSpec:
         return spec
     checked = JobSpec.of(**spec.given() | dict(options))
     fields = (option.field for option in JobSpec.described() if option.name in options)
-    copy = spec.model_copy(update={name: getattr(checked, name) for name in fields})
-    copy.model_fields_set.intersection_update(spec.model_fields_set)
-    return copy
+    return spec.with_values(**{name: getattr(checked, name) for name in fields})
 
 
 def _agrees(option: Option, given: Any, stored: Any) -> bool:

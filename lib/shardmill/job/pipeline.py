@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import Field, ValidationError
 
 from shardmill.errors import SchemaError, UsageError, did_you_mean
+from shardmill.job.source import stored_schema
 from shardmill.job.spec import JobSpec
 from shardmill.schema.model import Schema
 from shardmill.schema.yaml_file import Document, Location, Model
@@ -42,7 +43,9 @@ def load_jobs(path: str, chosen: list[str], settings: Mapping[str, str]) -> dict
         own = _filled_in(options, ("jobs", name), values, document)
         fitting = _fitting(defaults, own)
         document.inherit(("jobs", name), own, ("defaults",), fitting)
-        specs[name] = _resolved(document, name).with_defaulted(list(map(_name, fitting)))
+        specs[name] = _resolved(document, name, {spec.output for spec in specs.values()}).with_defaulted(
+            list(map(_name, fitting))
+        )
     _check_order(specs, document)
     return {name: spec for name, spec in specs.items() if name in chosen or not chosen}
 
@@ -88,7 +91,9 @@ def _filled_in(value: Any, location: Location, variables: Mapping[str, str | Non
     return _VARIABLE.sub(replace, value) if isinstance(value, str) else value
 
 
-def _resolved(document: Document, name: str) -> JobSpec:
+def _resolved(document: Document, name: str, outputs: set[str]) -> JobSpec:
+    """`outputs` are those of the earlier jobs, which are not there to be checked yet."""
+
     def beside(relative: str) -> str:
         is_absolute = relative.startswith(("~", "file:/")) or posixpath.isabs(relative) or uris.parse(relative)
         return files.absolute(relative if is_absolute else files.join(files.parent(document.path), relative))
@@ -96,10 +101,10 @@ def _resolved(document: Document, name: str) -> JobSpec:
     spec = document.validate(JobSpec, ("jobs", name))
     schema = spec.given_schema
     if isinstance(schema, str):
-        schema = Schema.load(beside(schema))
+        schema = path if (path := beside(schema)) in outputs else stored_schema(path)
     elif schema is not None:
         schema = document.validate(Schema, ("jobs", name, "schema"))
-    return spec.with_paths(beside).model_copy(update={"given_schema": schema})
+    return spec.with_paths(beside).with_values(given_schema=schema)
 
 
 def _check_order(specs: dict[str, JobSpec], document: Document) -> None:
@@ -107,7 +112,10 @@ def _check_order(specs: dict[str, JobSpec], document: Document) -> None:
     names = list(specs)
     for index, name in enumerate(names):
         for later in names[index + 1 :]:
-            if specs[later].output in specs[name].input:
+            if (
+                specs[later].output in (*specs[name].input, specs[name].like)
+                and specs[later].output != specs[name].output
+            ):
                 raise SchemaError(
                     f"job {name!r} reads what {later!r} writes, but runs before it",
                     f"Move {later!r} up.",

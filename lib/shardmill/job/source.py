@@ -154,7 +154,7 @@ def in_groups(items: list[T], sizes: list[int]) -> list[list[T]]:
 
 def resolved(spec: R) -> R:
     """The options with absolute paths and a loaded schema, so that they mean the same on every worker."""
-    return spec.with_paths(files.absolute).model_copy(update={"given_schema": given_schema(spec)})
+    return spec.with_paths(files.absolute).with_values(given_schema=given_schema(spec))
 
 
 def settings_of(spec: ReadOptions, section_bytes: int) -> ReadSettings:

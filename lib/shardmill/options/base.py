@@ -178,7 +178,13 @@ class Options(Model):
             return resolve(value) if value and (is_path is True or is_path(value)) else value
 
         paths = (option for option in self.described() if option.is_path)
-        return self.model_copy(update={each.field: resolved(getattr(self, each.field), each.is_path) for each in paths})
+        return self.with_values(**{each.field: resolved(getattr(self, each.field), each.is_path) for each in paths})
+
+    def with_values(self, **values: Any) -> Self:
+        """A copy with other values in these fields, which does not make them count as given."""
+        copy = self.model_copy(update=values)
+        copy.model_fields_set.intersection_update(self.model_fields_set)
+        return copy
 
 
 def documented(group: type[Options], *left_out: str) -> Callable[[F], F]:

@@ -82,8 +82,8 @@ def _with_known(read: Schema, model: Dataset | None) -> Schema:
         return read
     columns, features = read.sources().keys() | read.givers().keys(), {}
     for name, feature in model.features_read.items():
-        if name in read.features:
-            features[name] = read.features[name]
+        if own := read.features.get(name):  # inheriting it lifted this rule for one job only
+            features[name] = own.changed(if_missing=feature.if_missing) if own.if_missing != feature.if_missing else own
         elif not (feature.required or feature.derive or feature.pack) and columns.isdisjoint(
             feature.column_names(name)
         ):
