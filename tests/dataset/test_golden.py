@@ -1,10 +1,12 @@
 """Datasets as released versions stored them. These files never change: a new format adds a folder."""
 
 import math
+import shutil
 from datetime import date
 from decimal import Decimal
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import shardmill
@@ -37,3 +39,22 @@ def test_version_1_opens_whole_and_is_still_what_we_write(tmp_path, name):
     assert_same(shardmill.read(golden).read_all(), TABLE)
     shardmill.write(TABLE, tmp_path / "out", **DATASETS[name])
     assert payloads_in(tmp_path / "out") == payloads_in(golden)
+
+
+@pytest.mark.parametrize("name", DATASETS)
+@pytest.mark.parametrize("compacts_first", [False, True])
+def test_version_1_takes_appends_and_is_compacted(tmp_path, name, compacts_first):
+    out = shutil.copytree(ROOT / "tests/golden/1" / name, tmp_path / "out")
+    if compacts_first:
+        assert shardmill.compact(out, shard_size=(500, 1000)).shard_size == (500, 1000)
+        assert_same(shardmill.read(out).read_all(), TABLE)
+    pq.write_table(TABLE, source := tmp_path / "new.parquet")
+    for _ in range(2):
+        shardmill.convert(source, out, mode="append")
+    order = [0, 1, 0, 1, 2, 2] if name == "partitioned" else [0, 1, 2] * 2
+    assert_same(shardmill.read(out).read_all(), TABLE.take(order))
+    manifest = shardmill.compact(out, shard_size="1MB-2MB")
+    assert (len(manifest.shards), manifest.run_ids) == ((2, ("first",)) if name == "partitioned" else (1, ()))
+    assert_same(shardmill.read(out).read_all(), TABLE.take(order))
+    with pytest.raises(shardmill.StorageError, match="which files the dataset has taken"):
+        shardmill.convert(source, out, mode="append", new_files=True)

@@ -224,7 +224,7 @@ def test_compaction_keeps_all_but_the_shards(out, options, cli):
 def test_compaction_keeps_an_outside_manifest(tmp_path, out):
     grown(out, [5] * 3, manifest=(path := tmp_path / "meta/m.json"), vocabulary=["city"])
     before = ids(out, input_manifest=path)
-    with pytest.raises(StorageError, match="--manifest"):
+    with pytest.raises(StorageError, match="give its `manifest`"):
         shardmill.compact(out)
     assert len(shardmill.compact(out, manifest=path).shards) == len(Manifest.load(str(path)).shards) == 1
     assert (ids(out, input_manifest=path), (out / "_manifest.json").exists()) == (before, False)
@@ -319,7 +319,7 @@ def test_every_option_of_compact_is_obeyed_or_refused(tmp_path, out):
     refused = {"temp_dir": tmp_path, "engine_args": ["--x"], "workers": 0, "mode": "append", "compression": "gzip"}
     obeyed_above = {"dataset", "engine", "manifest", "shard_size", "dry_run"}
     assert {option.name for option in CompactSpec.described()} <= refused.keys() | obeyed_above
-    grown(out, [2] * 2)
+    grown(out, [70])
     for name, value in refused.items():
         with pytest.raises(UsageError, match=name.removesuffix("_args")):
             shardmill.compact(out, **{name: value})
@@ -389,7 +389,7 @@ def test_new_files_reach_the_disk_before_old_ones_are_touched(tmp_path, disk_cal
         return {call[1] for call in disk_calls[start:stop] if call[0] == "sync"}
 
     first = next(at for at, call in enumerate(disk_calls) if call[0] != "sync" and call[-1] in old)
-    declared, ended = (at for at, call in enumerate(disk_calls) if call[-1].name == "intent.json")
+    declared, ended = (at for at, call in enumerate(disk_calls) if "intent.json" in (call[1].name, call[-1].name))
     assert disk_calls[declared][1] in synced(0, declared)
     assert disk_calls[declared][2].parent in synced(declared, first)
     changes = [(at, *call) for at, call in enumerate(disk_calls) if first <= at < ended and call[0] != "sync"]
@@ -401,3 +401,22 @@ def test_new_files_reach_the_disk_before_old_ones_are_touched(tmp_path, disk_cal
             assert {paths[0], *(each for each in paths[0].parents if each.is_relative_to(out))} <= synced(0, first)
             assert paths[0].parent in synced(0, first)
         assert paths[-1].parent in synced(at, ended)
+
+
+def test_an_overwrite_mends_a_stale_manifest_but_spares_what_was_copied_in(saved, tmp_path, out):
+    options = {"mode": "overwrite", "split": {"a": 0.5, "b": 0.5}, "index": True}
+    shard = out / shardmill.write(table_of(0, 9), out, **options).shards[0].path
+    stale, content = (out / "_manifest.json").read_bytes(), shard.read_bytes()
+    shardmill.write(table_of(10, 9), out, **options)
+    shard.write_bytes(content)
+    with pytest.raises(StorageError, match=shard.name):
+        shardmill.write(table_of(20, 9), out, **options)
+    shard.unlink()
+    saved("out/_manifest.json", stale)
+    for name, held in {"part-00000.tfrecord": content, "part-00000-0123456789ab.tfrecord": "some notes of mine"}.items():
+        stranger = saved(f"out/{name}", held)
+        with pytest.raises(StorageError, match=name):
+            shardmill.write(table_of(20, 9), out, **options)
+        stranger.unlink()
+    shardmill.write(table_of(20, 9), out, **options)
+    assert sorted(ids(out)) == list(range(20, 29))

@@ -20,11 +20,10 @@ from shardmill.job import resume
 from shardmill.job.converting import Writing
 from shardmill.job.plan import Destination, Job, Outcome, Run
 from shardmill.job.source import find_inputs, in_groups, open_source, weight_of
-from shardmill.job.spec import CompactSpec, JobSpec
+from shardmill.job.spec import CompactSpec, JobSpec, refuse_unused
 from shardmill.job.stages import Stage, Work
 from shardmill.job.stages.commit import publish, with_shards
 from shardmill.job.staging import PieceWriter
-from shardmill.options.commands import EngineOptions
 from shardmill.options.writing import SizeRange
 from shardmill.steps.chain import Chain
 from shardmill.storage import files
@@ -44,13 +43,12 @@ class Copy(NamedTuple):
 
 def run_of(spec: CompactSpec) -> Run:
     """To its commit, a compaction is an append that also removes the shards that it read."""
-    shared = spec.model_dump(
-        include={*EngineOptions.model_fields, "manifest", "shard_size", "dry_run"}, exclude_unset=True
-    )
+    shared = {name: value for name, value in spec.given().items() if name != "dataset" and value is not None}
     paths = {"input": spec.dataset, "input_manifest": spec.manifest, "output": spec.dataset}
     if formats.by_name(spec.dataset):
         raise _no_dataset(spec.dataset)
     run = Run.of(JobSpec.of(**shared, **paths, mode="append"))
+    refuse_unused(run.spec, formats.RECORDS)  # even if no shard will be read
     return replace(run, key=run.key and resume.digest("compact", run.key))
 
 
