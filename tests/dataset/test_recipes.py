@@ -274,3 +274,9 @@ def test_a_job_that_loads_files_publishes_their_present_bytes(saved, out, monkey
     picture.write_bytes(b"new")
     shardmill.convert(source, out, load_files="path")
     assert columns(out)["path"] == [b"new"]
+
+
+def test_resharding_keeps_a_lone_split(out, tmp_path):
+    shardmill.write({"id": [1], "set": ["test"]}, out, split_column="set")
+    assert shardmill.convert(out, tmp_path / "again").splits == ("test",)
+    assert shardmill.convert(out, tmp_path / "chosen", input_split="test").splits == ()

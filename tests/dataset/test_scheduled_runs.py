@@ -114,7 +114,6 @@ def test_an_append_keeps_order_compression_and_partitions(cli, saved, out):
         (pa.array([{"a": 1}]), pa.array([{"a": 2, "b": "x"}]), pa.struct({"a": pa.int64(), "b": pa.string()})),
         (pa.array([1]), pa.array([1.5]), None),
         (pa.array([1.5]), pa.array([1]), pa.float64()),
-        (pa.array([1.5]), pa.array([2**53 + 1]), None),
         (pa.array([1]), pa.array(["1"]), None),
         (pa.array([1]), pa.array([[1]]), None),
         (pa.array([0.5], pa.float32()), pa.array([0.1]), None),

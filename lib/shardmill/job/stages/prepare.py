@@ -21,7 +21,7 @@ def _prepare(job: Job, _: list[None]) -> None:
     spec, source, destination = job.run.spec, job.source, job.destination
     format, base, origin = spec.output_format, destination.base, destination.origin
     source_schema = _without_unused(job, source.settled)
-    read = _with_known(source_schema, destination.model)
+    read = _with_known(source_schema, destination.model, is_declared="given_schema" in spec.model_fields_set)
     chain = _chain(job, source_schema, read)
     schema, folder_columns = _schemas(job, chain.schema)
     splits = (chain.splitting and chain.splitting.split_names) or ()
@@ -76,20 +76,21 @@ def _prepare(job: Job, _: list[None]) -> None:
         chain.steps[-1].precede(job.writing.codec)
 
 
-def _with_known(read: Schema, model: Dataset | None) -> Schema:
+def _with_known(read: Schema, model: Dataset | None, *, is_declared: bool) -> Schema:
     """The features as converting all the inputs at once would read them: the dataset's first, null where absent."""
     if model is None or read.record == "bytes":
         return read
     columns, features = read.sources().keys() | read.givers().keys(), {}
     for name, feature in model.features_read.items():
         if own := read.features.get(name):  # inheriting it lifted this rule for one job only
-            features[name] = own.changed(if_missing=feature.if_missing) if own.if_missing != feature.if_missing else own
+            features[name] = own if is_declared else own.changed(if_missing=feature.if_missing)
         elif not (feature.required or feature.derive or feature.pack) and columns.isdisjoint(
             feature.column_names(name)
         ):
             features[name] = feature
     has_steps = any(feature.sequence for feature in features.values())
-    return Schema.of(features | read.features, record="sequence_example" if has_steps else read.record)
+    features |= {name: each for name, each in read.features.items() if name not in features}
+    return Schema.of(features, record="sequence_example" if has_steps else read.record)
 
 
 def _schemas(job: Job, rows: Schema) -> tuple[Schema, dict[str, Feature | None]]:
@@ -177,8 +178,10 @@ def _input_splits(job: Job) -> dict[str, str]:
     """Each file's split, where the output keeps them. Joining them would mix test rows into training."""
     spec = job.run.spec
     found = {section.file.path: section.stored and section.stored.split for section in job.source.sections}
-    joins_splits = job.destination.base and job.destination.base.manifest.splits and all(found.values())
-    if (len(set(found.values())) < 2 and not joins_splits) or spec.split or spec.split_column:
+    base, origin = job.destination.base, job.destination.origin
+    # One split by itself loses its folder, unless it joins others or is all that a dataset has.
+    has_folder = base.manifest.splits if base else origin.is_whole and spec.input_split is None
+    if (len(set(found.values())) < 2 and not (has_folder and all(found.values()))) or spec.split or spec.split_column:
         return {}
     if spec.is_single_file:
         job.source.notes.append("The input's splits are joined in the one file. Choose one with --input-split.")
