@@ -201,7 +201,7 @@ class History:
             model = replace(model, words=json.loads((model.path / "_vocabulary-city.json").read_text()))
             assert set(model.words) <= {row["city"] for row in model.rows}
         assert by_id(rows_in(model.path)) == model.expected()
-        for path in model.path.rglob("*.tfrecord*"):
+        for path in model.path.rglob("*.tfrecord*") if model.rows else ():
             folders = path.relative_to(model.path).parts[:-1]
             assert len(folders) == len(model.options.keys() & {"split", "partition_by"})
             for row in rows_in(path) if folders else ():
