@@ -413,7 +413,10 @@ def test_an_overwrite_mends_a_stale_manifest_but_spares_what_was_copied_in(saved
         shardmill.write(table_of(20, 9), out, **options)
     shard.unlink()
     saved("out/_manifest.json", stale)
-    for name, held in {"part-00000.tfrecord": content, "part-00000-0123456789ab.tfrecord": "some notes of mine"}.items():
+    for name, held in {
+        "part-00000.tfrecord": content,
+        "part-00000-0123456789ab.tfrecord": "some notes of mine",
+    }.items():
         stranger = saved(f"out/{name}", held)
         with pytest.raises(StorageError, match=name):
             shardmill.write(table_of(20, 9), out, **options)
