@@ -36,14 +36,11 @@ class InputFile:
     stored: Stored | None = None
     folders: tuple[tuple[str, str | None], ...] = ()
     name: str = ""  # its path below what was named
+    split: str | None = None  # train, test or the like
 
     @property
     def manifest(self) -> Manifest | None:
         return self.dataset.manifest if self.dataset else None
-
-    @property
-    def split(self) -> str | None:
-        return self.stored.split if self.stored else None
 
 
 @dataclass
@@ -169,7 +166,7 @@ class _Finder:
             file = File(files.join(place.folder, shard.path), shard.bytes)
             end = Mark(shard.bytes, shard.records, shard.crc32c)
             listed[file.path] = InputFile(
-                file, dataset, Stored(schema, end, marks=shard.marks, split=manifest.split_of(shard))
+                file, dataset, Stored(schema, end, marks=shard.marks), split=manifest.split_of(shard)
             )
         return listed
 

@@ -18,6 +18,7 @@ class Format(NamedTuple):
     magic: bytes = b""  # what its files start with
     is_text: bool = False  # its values have no types of their own
     has_records: bool = False  # it holds Examples, in shards that can be sized, partitioned, shuffled and added to
+    takes_any_file: bool = False  # a row is a whole file, so no name in a folder is passed over but a hidden one
     options: tuple[str, ...] = _OF_FILES  # those that its input obeys, among the options that not every input does
 
     @property
@@ -45,11 +46,16 @@ _TABLE = (
         "csv.reader:CsvReader",
         "csv.writer:CsvWriter",
         is_text=True,
-        options=(*_OF_LINES, "delimiter", "header", "skip_rows"),
+        options=(*_OF_LINES, "delimiter", "header", "skip_rows", "quote", "escape", "null"),
     ),
     Format("parquet", (".parquet", ".parq", ".pq"), "parquet:ParquetReader", "parquet:ParquetWriter", b"PAR1"),
     Format(
-        "jsonl", (".jsonl", ".ndjson", ".json"), "json:JsonReader", "json:JsonWriter", is_text=True, options=_OF_LINES
+        "jsonl",
+        (".jsonl", ".ndjson", ".json"),
+        "json:JsonReader",
+        "json:JsonWriter",
+        is_text=True,
+        options=(*_OF_LINES, "json_field"),
     ),
     Format(
         "text",

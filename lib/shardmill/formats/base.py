@@ -87,7 +87,6 @@ class Stored:
     end: Mark
     start: Mark = Mark(0, 0, 0)  # noqa: RUF009
     marks: tuple[Mark, ...] = ()
-    split: str | None = None  # train, test or the like
 
     @property
     def schema(self) -> Schema:
@@ -110,6 +109,7 @@ class Section:
     detail: Any = None  # the same for all of a file's sections
     stored: Stored | None = None
     folders: tuple[tuple[str, str | None], ...] = ()  # what the `column=value` folders above it say
+    split: str | None = None  # train, test or the like
 
 
 Surveying = Callable[[Section, Advance], tuple[int, Any]]

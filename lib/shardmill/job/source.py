@@ -235,8 +235,9 @@ def open_source(
     def sections_of(entry: InputFile) -> list[Section]:
         own = reader.sections(entry.file)
         stored = entry.stored if entry.manifest and entry.manifest.format == format.name else None
-        if stored or entry.folders:
-            own = [part for each in own for part in reader.divided(replace(each, stored=stored, folders=entry.folders))]
+        if stored or entry.folders or entry.split:
+            own = [replace(each, stored=stored, folders=entry.folders, split=entry.split) for each in own]
+            own = [part for each in own for part in reader.divided(each)]
         return own
 
     sections = [each for own in files.in_parallel(sections_of, entries) for each in own]

@@ -29,6 +29,10 @@ class ReadKeywords(TypedDict, total=False):
     delimiter: str | None
     header: bool | None
     skip_rows: int | None
+    quote: str | None
+    escape: str | None
+    null: Names | None
+    json_field: str | None
     workers: int | None
 
 

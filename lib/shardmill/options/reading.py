@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 
-from shardmill.options.base import Option, Options, When
+from shardmill.options.base import Names, Option, Options, When
 from shardmill.schema import RecordType
 
 _TOKENISED = When(lambda options: getattr(options, "tokenizer", None), "a job with --tokenizer")
@@ -27,6 +27,12 @@ class ParseOptions(Options):
     delimiter: Annotated[str | None, Option("What separates a CSV input's cells. Default: detected.", "CHAR")] = None
     header: Annotated[bool | None, Option("Whether a CSV input has a header. Default: it must.")] = None
     skip_rows: Annotated[NonNegativeInt | None, Option("Rows above a CSV's header. Default: detected.")] = None
+    quote: Annotated[str | None, Option("What encloses a CSV input's cells, or none. Default: detected.", "CHAR")] = (
+        None
+    )
+    escape: Annotated[str | None, Option("What makes the next character of a CSV input plain.", "CHAR")] = None
+    null: Annotated[Names, Option("The cells that stand for null in a CSV input.", "TEXT,...")] = ()
+    json_field: Annotated[str | None, Option("The key of the array of rows in a JSON document.", "KEY")] = None
 
     @field_validator("encoding")
     @classmethod

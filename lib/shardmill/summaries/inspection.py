@@ -35,22 +35,16 @@ class Inspection(NamedTuple):
     recipe: Recipe | None  # where the input is datasets of ours
 
 
-def split_name(section: Section) -> str | None:
-    return section.stored.split if section.stored else None
-
-
 def splits_read(source: Source) -> list[str]:
     """The splits that are read, in the order in which their job named them."""
-    read = set(map(split_name, source.sections))
+    read = {section.split for section in source.sections}
     return [name for name in split_names(source.entries) if name in read]
 
 
 def listed_files(source: Source) -> list[FileSummary]:
     last_sections = {section.file.path: section for section in source.sections}
     return [
-        FileSummary(
-            path, section.file.size, section.stored.end.records if section.stored else None, split_name(section)
-        )
+        FileSummary(path, section.file.size, section.stored.end.records if section.stored else None, section.split)
         for path, section in last_sections.items()
     ]
 

@@ -25,7 +25,7 @@ from shardmill.schema import types
 from shardmill.storage import files
 from shardmill.storage.globs import is_hidden
 from shardmill.summaries import page
-from shardmill.summaries.inspection import listed_files, split_name, splits_read
+from shardmill.summaries.inspection import listed_files, splits_read
 from shardmill.summaries.sketches import Commonest, Key, KeySummary, Spread, Summariser, Summary, merge_all
 from shardmill.summaries.wording import Report
 
@@ -53,7 +53,7 @@ def _work(state: _State) -> Work[ReadTask, BySplit]:
 
 def _summarise(tables: Tables, task: ReadTask, advance: Advance) -> BySplit:
     summariser, row, results = Summariser(tables.schema), task.first_row, []
-    for name, group in groupby(task.sections, split_name):
+    for name, group in groupby(task.sections, lambda section: section.split):
         parts = map(summariser.summary, _enlarged(_reported(tables, ReadTask(list(group), row), advance)))
         summary = merge_all(chain([next(parts, None) or summariser.empty()], parts))
         results.append((name, summary))

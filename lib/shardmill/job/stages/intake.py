@@ -122,7 +122,10 @@ def options_digest(spec: JobSpec) -> str:
         with suppress(pickle.PicklingError, TypeError):  # two functions may share a name
             filters["transform"] = pickle.dumps(spec.transform).hex()
     schema = resume.digest(spec.given_schema)[:8] if "given_schema" in spec.model_fields_set else ""
-    return resume.digest(filters, {name: value for name, value in parsing.items() if value is not None})[:16] + schema
+    return (
+        resume.digest(filters, {name: value for name, value in parsing.items() if value not in (None, ())})[:16]
+        + schema
+    )
 
 
 def is_repeat(job: Job, current: Manifest) -> bool:

@@ -177,7 +177,7 @@ def _chain(job: Job, schema: Schema, read: Schema) -> Chain:
 def _input_splits(job: Job) -> dict[str, str]:
     """Each file's split, where the output keeps them. Joining them would mix test rows into training."""
     spec = job.run.spec
-    found = {section.file.path: section.stored and section.stored.split for section in job.source.sections}
+    found = {section.file.path: section.split for section in job.source.sections}
     base, origin = job.destination.base, job.destination.origin
     # One split by itself loses its folder, unless it joins others or is all that a dataset has.
     has_folder = base.manifest.splits if base else origin.is_whole and spec.input_split is None
