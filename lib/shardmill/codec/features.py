@@ -14,6 +14,7 @@ from shardmill.arrays.plain import from_plain, to_plain
 from shardmill.cells import spelling
 from shardmill.cells.casting import cast, fold
 from shardmill.cells.json_values import from_json, to_json
+from shardmill.codec.tensors import from_tensors, to_tensors
 from shardmill.errors import DataError
 from shardmill.schema import types
 from shardmill.schema.model import Feature, scalar
@@ -61,6 +62,8 @@ class Conversion:
             return to_json(value).view(pa.large_binary())
         if feature.encoding == "raw":
             return _to_raw(value)
+        if feature.encoding == "tensor":
+            return to_tensors(value)
         return _sparsified(value, feature.stored_type) if feature.sparse else value
 
     def restore(self, stored: pa.Array) -> list[pa.Array]:
@@ -77,6 +80,8 @@ class Conversion:
             stored = from_json(cast(stored, spelling.TEXT), self._plain)
         elif feature.encoding == "raw":
             stored = _from_raw(stored, self._plain)
+        elif feature.encoding == "tensor":
+            stored = from_tensors(stored, self._plain)
         stored = self._check_required(stored if self._fill is None else _filled(stored, self._fill))
         return [from_plain(stored, feature.value_type, self._categories)]
 

@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from importlib import resources
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -141,6 +142,12 @@ def _printed(value: Any) -> str:
     return f"float({str(value)!r})" if isinstance(value, float) and not math.isfinite(value) else repr(value)
 
 
+def tensor_layout(feature: Feature) -> tuple[str, list[int | None]]:
+    """The dtype and the shape of a feature with `encoding: tensor`."""
+    element, shape = types.axes(types.plain(feature.value_type))
+    return types.tensor_dtype(element), list(shape)
+
+
 def to_python(schema: Schema) -> str:
     """Return Python source that parses the records, for a trainer that does not have Shardmill."""
     every = tensors(schema)
@@ -158,7 +165,16 @@ def to_python(schema: Schema) -> str:
     else:
         specs = f"{spec('CONTEXT_FEATURES', False)}\n{spec('SEQUENCE_FEATURES', True)}"
         parser = "parse_sequence_example(records, CONTEXT_FEATURES, SEQUENCE_FEATURES)"
-    function = f'def parse(records):\n    """Takes a batch of records."""\n    return tf.io.{parser}\n'
+    body, found = f"    return tf.io.{parser}\n", "parsed" if schema.record == "example" else "parsed[0]"
+    if encoded := {schema.key(name): each for name, each in schema.features.items() if each.encoding == "tensor"}:
+        source = (resources.files("shardmill") / "tensorflow" / "serialized.py").read_text("utf-8")
+        specs += f"\n\n{source[source.index('def ') :]}"
+        undoing = (
+            f"    {found}[{key!r}] = parse_tensors({found}[{key!r}], {', '.join(map(repr, tensor_layout(feature)))})\n"
+            for key, feature in encoded.items()
+        )
+        body = f"    parsed = tf.io.{parser}\n{''.join(undoing)}    return parsed\n"
+    function = f'def parse(records):\n    """Takes a batch of records."""\n{body}'
     return f"import tensorflow as tf\n\n{specs}\n\n{function}"
 
 

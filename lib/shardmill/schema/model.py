@@ -108,7 +108,9 @@ class Feature(Model):
     pack: tuple[Member, ...] | None = Field(default=None, min_length=1, description="Columns laid end to end.")
     derive: Literal["row_number", "field_count"] | None = Field(default=None, description="A computed value.")
     delimiter: str = Field(default=",", min_length=1, description="What separates the fields of field_count.")
-    encoding: Literal["raw", "json"] | None = Field(default=None, description="Stores a tensor as one bytes value.")
+    encoding: Literal["raw", "json", "tensor"] | None = Field(
+        default=None, description="Stores a tensor as one bytes value."
+    )
     sparse: bool | tuple[str, str] = Field(
         default=False, description="Stores indices and values: of a dense column, or from [indices, values] columns."
     )
@@ -156,7 +158,9 @@ class Feature(Model):
             "pack": (numeric and len(shape) < 2 and dense and self.source is None,
                      "a number type, at most one fixed axis, and no `from`"),
             "derive": (pa.types.is_integer(element) and self.shape in (None, (1,)), "an integer type"),
-            "encoding": (self.encoding == "json" or (numeric and None not in shape[1:]),
+            "encoding": (bool(types.tensor_dtype(element)), "numbers, bools or strings, to be a tensor")
+                        if self.encoding == "tensor" else
+                        (self.encoding == "json" or (numeric and None not in shape[1:]),
                          "a number type with only its first axis ragged, to be raw"),
             "sparse": (numeric and dense and len(shape) == 1, "a number type and a shape of [size]"),
             "categories": (pa.types.is_dictionary(types.axes(self.declared_type)[0]), "a dictionary type"),

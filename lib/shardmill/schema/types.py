@@ -359,3 +359,11 @@ class _Parser:
         self.expect(",")
         metadata = {"ARROW:extension:name": name, "ARROW:extension:metadata": base64.b64decode(self.word())}
         return pa.ipc.read_schema(pa.schema([pa.field("", storage, metadata=metadata)]).serialize()).types[0]
+
+
+def tensor_dtype(element: pa.DataType) -> str:
+    """TensorFlow's name for a plain type, or nothing if a tensor cannot hold it."""
+    if is_text(element) or is_bytes(element):
+        return "string"
+    is_held = pa.types.is_integer(element) or pa.types.is_floating(element) or element == pa.bool_()
+    return spell(element) if is_held else ""

@@ -50,7 +50,7 @@ def load(
         repeat: The number of passes, or True for no end.
         drop_remainder: Drops each pass's last batch if it is short.
         padded: Pads ragged features to the batch's longest: with 0 or "", or with a dict's value for their name.
-        decode: Undoes `pack` and `encoding`.
+        decode: Undoes `pack` and `encoding`. A serialized tensor is parsed even without it.
         worker_index: Which share to read, from 0. The `num_workers` shares hold every record once.
         num_workers: How many workers share the records.
         schema: A Schema or a schema file. Default: the manifest's, else inferred from all the records.

@@ -15,13 +15,15 @@ from shardmill.codec.features import Conversion
 from shardmill.errors import UsageError, did_you_mean, in_column, needs_extra
 from shardmill.loading.shares import payloads
 from shardmill.schema import types
-from shardmill.schema.exports import Repeated, Symbol, Tensor, call, tensors
+from shardmill.schema.exports import Repeated, Symbol, Tensor, call, tensor_layout, tensors
 from shardmill.schema.layout import lay_out
 from shardmill.schema.model import Feature, Schema
 from shardmill.summaries.inspection import schema_at
 
 with needs_extra("tensorflow"):
     import tensorflow as tf
+
+    from shardmill.tensorflow.serialized import parse_tensors
 
 
 def parse_spec(schema: Schema | str | os.PathLike[str]) -> Any:
@@ -57,9 +59,6 @@ def _made(value: Any) -> Any:
     return [_made(each) for each in value] if isinstance(value, list) else value
 
 
-with needs_extra("tensorflow"):
-    import tensorflow as tf
-
 Decoder = Callable[[Any], dict[str, Any]]
 
 
@@ -74,6 +73,8 @@ def decoder(schema: Schema, name: str) -> tuple[list[str], Decoder] | None:
         return list(dict.fromkeys(own)), lambda vectors: _unpacked(feature, vectors)
     if feature.encoding == "raw":
         return [name], lambda cells: {name: _from_raw(feature, cells)}
+    if feature.encoding == "tensor":
+        return [name], lambda cells: {name: parse_tensors(cells, *tensor_layout(feature))}
     return _json_decoder(name, feature) if feature.encoding == "json" else None
 
 
@@ -123,9 +124,6 @@ def _json_decoder(name: str, feature: Feature) -> tuple[list[str], Decoder]:
     return [tensor.name for tensor in tensors(plain)], decode
 
 
-with needs_extra("tensorflow"):
-    import tensorflow as tf
-
 Names = str | Sequence[str]
 Padding = Mapping[str, int | float | str | bytes]
 
@@ -144,7 +142,7 @@ def _origins(schema: Schema, decode: bool) -> dict[str, _Origin]:
     found = []
     for name, node in lay_out(schema).items():
         own = [by_key.get((leaf.key, schema.features[name].sequence)) for leaf in node.leaves()]
-        if decode and (decoding := decoder(schema, name)):
+        if (decode or schema.features[name].encoding == "tensor") and (decoding := decoder(schema, name)):
             found += [(inner, _Origin(name, own[0], decoding[1])) for inner in decoding[0]]
         else:
             found += [(name + each.name.removeprefix(schema.key(name)), _Origin(name, each)) for each in own if each]
