@@ -14,7 +14,7 @@ from measuring import Settings, at_most, heading, row
 from shardmill.dataset import packing
 from shardmill.dataset.pieces import MARK_BYTES, Piece
 from shardmill.formats.base import Mark
-from shardmill.job import sizing
+from shardmill.job import local, sizing
 from shardmill.job.driver import conversion, drive
 from shardmill.job.plan import Run
 from shardmill.job.resume import Receipt
@@ -74,7 +74,7 @@ class _Driver:
 def run(settings: Settings) -> None:
     source, shards = settings.file("clicks.parquet", 0.01), int(_SHARDS * settings.scale)
     program = conversion(run := Run.of(JobSpec.of(input=source, output=settings.output())))
-    job = program.start()
+    job = drive(program.start(), program.stages[:1], local.in_threads(1))  # the intake opens the source
     driver, start = _Driver(run.staging, settings.seed), time.perf_counter()
     section = replace(job.source.sections[0], weight=_SHARD_BYTES // _SECTIONS_IN_A_SHARD)
     job.source.sections = [
@@ -83,7 +83,7 @@ def run(settings: Settings) -> None:
     driver.seconds = time.perf_counter() - start
     storage = {name: driver.counted(name) for name in ("children", "size", "move")}
     with patch.multiple(files, **storage), patch.object(sizing, "_estimate", lambda *_: Estimate()):
-        manifest = program.finish(drive(job, program.stages, driver.map_tasks)).manifest
+        manifest = program.finish(drive(job, program.stages[1:], driver.map_tasks)).manifest
     elapsed, memory = time.perf_counter() - start - driver.seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     heading(
         "Simulated: planning, packing and committing", "shards", "TB", "driver's seconds", "peak MB", "storage calls"

@@ -130,6 +130,8 @@ class CsvReader(InferringReader):
             data = lines.data
             if data[:3].to_pybytes() == BOM:  # Arrow would drop it from this cell
                 data = pa.py_buffer(BOM + data.to_pybytes())
+            if data[-1:].to_pybytes() == dialect.delimiter.encode():  # Arrow would take the last cell for quoted
+                data = pa.py_buffer(data.to_pybytes() + b"\n")
             reading = csv.ReadOptions(use_threads=False, block_size=data.size + 1, column_names=dialect.names)
             try:
                 table = csv.read_csv(data, reading, parsing, converting) if lines.data.size else None
