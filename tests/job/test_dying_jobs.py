@@ -141,7 +141,7 @@ def test_a_dead_spark_worker_fails_the_job_and_another_engine_resumes(spark, slo
 
     monkeypatch.setattr(engine, "_run_tasks", dying)
     dying.__module__ = "__main__"  # so that it is sent by value
-    status, _, error = cli(*slow_job, "--engine=spark")
+    status, _, error = cli(*slow_job[:-1], "--engine=spark")
     assert (status, "resumes" in error, found_in(tmp_path / "out")) == (1, True, [0, 1])
     assert "Resumed" in cli(*slow_job)[1]
     assert len(found_in(tmp_path / "out")) == 400_000

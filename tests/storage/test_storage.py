@@ -85,10 +85,10 @@ def test_a_pipeline_in_a_bucket_goes_there_and_back(servers, scheme, runner):
 
 def test_overwrite_replaces_a_dataset_and_leaves_no_markers_in_it(bucket):
     source, out = bucket.put("in.csv.gz", gzip.compress(CSV)), f"{bucket.uri}/a/out"
-    bucket.put("a/out/day=1/part-00000-old.tfrecord", b"old")
+    bucket.put("a/out/day=1/part-00000-old.tfrecord.gz", gzip.compress(b""))
     with pytest.raises(StorageError, match="already exists"):
         shardmill.convert(source, out)
-    shardmill.convert(source, out, mode="overwrite", num_shards=3)
+    shardmill.convert(source, out, mode="overwrite", num_shards=3, drop_other_partitions=True)
     shardmill.convert(source, out, mode="overwrite", num_shards=2, compression="gzip")
     assert [len(unframed(gzip.decompress(shard))) for shard in bucket.shards("a/out/")] == [2500, 2500]
     assert bucket.strays("a/out/") == []

@@ -109,7 +109,8 @@ class Destination:
     def open(cls, run: Run) -> "Destination":
         spec, place = run.spec, run.place
         done = run.key and commit.unacknowledged(run.target, run.key, lambda: resume.inputs_now(spec))
-        if done and spec.mode == "error":  # other modes can simply run again, and an append goes by the files' content
+        # An append goes by its files' content, and no fingerprint covers the files that rows name.
+        if done and (spec.mode == "error" or not (spec.mode == "append" or spec.load_files)):
             return cls(run, {}, outcome=Outcome(done, ["An earlier run had already committed this."], done.runs[-1]))
         with nullcontext() if spec.dry_run else commit.settled(place):
             present = modes.present_files(place)
