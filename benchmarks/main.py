@@ -18,6 +18,7 @@ PARTS = {
     "dataframes": "adapter_speed.spark",
     "transforms": "adapter_speed.beam",
     "gzip": "job_speed.gzip",
+    "images": "image_speed.run",
     "steps": "training_speed.steps",
     "tokens": "training_speed.tokens",
     "load": "training_speed.load",

@@ -5,9 +5,12 @@ import pyarrow as pa
 import pytest
 import tensorflow as tf
 import tensorflow_datasets as tfds
+from PIL import Image
 
 import shardmill
-from shardmill import Schema, SchemaError, UsageError
+from oracles import ROOT
+from pictures import picture, tree
+from shardmill import DataError, Schema, SchemaError, UsageError
 from shardmill.dataset.tfds import check, metadata
 
 IDS = pa.table({"id": range(100)})
@@ -158,3 +161,40 @@ def test_split_names_that_tfds_cannot_select(split):
 def test_datasets_that_tfds_cannot_load(tmp_path, options, message):
     with pytest.raises(UsageError, match=message):
         metadata(shardmill.write(IDS[:2], tmp_path, **options), "sample")
+
+
+@pytest.mark.parametrize("is_resharded", [False, True])
+def test_images_and_their_labels(tmp_path, is_resharded):
+    source, out = tree(tmp_path / "in", "train/cat/a.jpg", "train/dog/a.jpg", "val/dog/a.jpg"), tmp_path / "out"
+    for format, mode in (("PNG", "RGBA"), ("PNG", "P"), ("JPEG", "L"), ("BMP", "RGB")):
+        (source / f"val/dog/{mode}.{format}").write_bytes(picture(mode, format, mode))
+    if is_resharded:
+        shardmill.convert(source, source := tmp_path / "first")
+    shardmill.convert(source, out, tfds=True)
+    built = tfds.builder_from_directory(out)
+    assert built.info.features["label"].names == ["cat", "dog"]
+    assert [(np.shape(row["data"]), row["label"]) for row in rows(built, "val")] == [((4, 6, 3), 1)] * 5
+    assert shardmill.read(out).read_all().num_rows == 7
+
+
+def test_the_imagenet_layout(tmp_path):
+    source, out = tree(tmp_path / "in", "cat/a.jpg", "dog/a.jpg"), tmp_path / "out"
+    shardmill.convert(source, out, schema=ROOT / "schemas/imagenet.yaml", tfds=True)
+    spec = {
+        "image/encoded": tf.io.FixedLenFeature([], tf.string),
+        "image/class/label": tf.io.FixedLenFeature([], tf.int64),
+    }
+    records = [
+        tf.io.parse_single_example(each, spec) for each in tf.data.TFRecordDataset([*map(str, out.glob("part-*"))])
+    ]
+    pixels = [tf.io.decode_jpeg(record["image/encoded"]).numpy() for record in records]
+    assert [int(record["image/class/label"]) for record in records] == [0, 1]
+    assert np.allclose(pixels, [Image.open(source / name / "a.jpg") for name in ("cat", "dog")], atol=3)
+    built = tfds.builder_from_directory(out)
+    assert built.info.features["image/class/label"].names == ["cat", "dog"]
+    assert np.array_equal([row["image/encoded"] for row in rows(built)], pixels)
+
+
+def test_an_image_that_tfds_cannot_decode_is_a_bad_row(tmp_path, saved):
+    with pytest.raises(DataError, match=r"a\.gif: it is a GIF image"):
+        shardmill.convert(saved("a.gif", picture("a", "GIF")), tmp_path / "out", tfds=True)

@@ -1,6 +1,7 @@
 """Which input files a dataset holds, so that no append takes one twice."""
 
 import gzip
+import io
 import json
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,6 +13,7 @@ from shardmill.errors import DataError, StorageError
 from shardmill.storage import files
 
 _MOST_LISTED = 64  # files of one run in the manifest itself, which every reader loads
+_SPELT_AT_ONCE = 4096  # the text of a million files would take hundreds of megabytes
 
 
 class Holding(NamedTuple):
@@ -30,9 +32,13 @@ def entered(intake: Intake) -> tuple[Intake, dict[str, bytes]]:
     if len(intake.files) <= _MOST_LISTED:
         return intake, {}
     name = f"{intake.run}.inputs.json.gz"
-    return replace(intake, files=(), side_file=name), {
-        name: gzip.compress(json.dumps(intake.files).encode(), 1, mtime=0)
-    }
+    content = io.BytesIO()
+    with gzip.GzipFile(fileobj=content, mode="wb", compresslevel=1, mtime=0) as stream:
+        for start in range(0, len(intake.files), _SPELT_AT_ONCE):
+            stream.write(b", " if start else b"[")
+            stream.write(json.dumps(intake.files[start : start + _SPELT_AT_ONCE])[1:-1].encode())
+        stream.write(b"]")
+    return replace(intake, files=(), side_file=name), {name: content.getvalue()}
 
 
 def _files_of(dataset: Dataset, intake: Intake) -> Iterator[Taken]:

@@ -91,7 +91,7 @@ class Target:
 
     def refuse_dropping(self, present: dict[str, int], new: Manifest | None) -> None:
         """Refuse an overwrite that would drop partitions. `new` is None for a job that writes none."""
-        if self.mode != "overwrite" or self.drops_partitions:
+        if self.mode != "overwrite" or self.drops_partitions or self.format.takes_any_file:
             return
         spelt = speller(new) if new else str
         written = {spelt(partition_of(shard.path)) for shard in new.shards} if new else set()

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from shardmill.dataset.manifest import Manifest
+from shardmill.formats import FORMATS
 from shardmill.storage import files
 
 MANIFEST = "_manifest.json"
@@ -62,6 +63,8 @@ class Place:
         """Name a shard for each folder given. Each split's shards are numbered by themselves, as TFDS needs."""
         if self.is_file:
             return [files.name(self.path)]
+        if FORMATS[manifest.format].takes_any_file:  # each row has named its own
+            return folders
         names, suffix = [], manifest.suffix
         for _, group in groupby(folders, lambda folder: manifest.splits and folder.partition("/")[0]):
             own = list(group)
@@ -70,6 +73,8 @@ class Place:
         return names
 
     def glob(self, manifest: Manifest, split: str = "*") -> str:
+        if FORMATS[manifest.format].takes_any_file:
+            return self.path
         folders = [split] * bool(manifest.splits) + ["*=*"] * len(manifest.partition_by)
         return self.path if self.is_file else files.join(self.path, *folders, f"part-*{manifest.suffix}")
 

@@ -1,18 +1,22 @@
 """A dataset's recipe: reading it from any release's manifest, and comparing those of datasets that are read as one."""
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 from urllib.parse import quote
 
+from pydantic import TypeAdapter
+
 from shardmill.dataset.manifest import Encoding, Manifest, Recipe
 from shardmill.dataset.places import Place
-from shardmill.errors import SchemaError
+from shardmill.errors import DataError, SchemaError
 from shardmill.schema.model import Feature, Schema
 from shardmill.storage import files
 
 TOKENS, TOKENIZER_FILE = "tokens", "tokenizer.json"
+CLASSES, CLASSES_FILE = "classes", "classes.json"  # the encoding of labels, and the names that they stand for
 INPUTS = "inputs"  # stands among a recipe's unknown options where the dataset does not know which files it took
 
 _UNRECORDED = ("floats", "source_field", "text_field", "text_unit", "record_type", "drop_remainder", "train_split")
@@ -33,6 +37,17 @@ def vocabulary_file(feature: str) -> str:
     return f"vocabulary-{quote(feature, safe='')}.json"
 
 
+def classes_content(classes: Sequence[str]) -> bytes:
+    return f"{json.dumps(list(classes), indent=0, ensure_ascii=False)}\n".encode()
+
+
+def parse_classes(content: bytes, path: str | None = None) -> list[str]:
+    try:
+        return TypeAdapter(list[str]).validate_json(content)
+    except ValueError as error:
+        raise DataError("this list of classes is damaged", "Restore it.", path=path) from error
+
+
 @dataclass(frozen=True, eq=False)
 class Dataset:
     """A manifest, together with the place of its side files."""
@@ -49,6 +64,11 @@ class Dataset:
         """Its features as they were read, before any step changed them."""
         manifest = self.manifest
         return {name: each for name, each in (manifest.schema.features | manifest.before_steps).items() if each}
+
+    @cached_property
+    def classes(self) -> list[str]:
+        """The names of the class folders that gave its labels, in the labels' order."""
+        return parse_classes(files.read_bytes(path), path) if (path := self.saved(CLASSES_FILE)) else []
 
     @property
     def rows_read(self) -> int:

@@ -1,13 +1,14 @@
-"""The two files with which `tfds.builder_from_directory` loads a dataset. Needs neither TFDS nor TensorFlow."""
+"""The files with which `tfds.builder_from_directory` loads a dataset. Needs neither TFDS nor TensorFlow."""
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
 
-from shardmill.dataset.manifest import Manifest, Shard
+from shardmill.dataset.manifest import Manifest, Recipe, Shard
+from shardmill.dataset.recipe import CLASSES
 from shardmill.errors import SchemaError, UsageError
 from shardmill.options.writing import Compression
 from shardmill.schema import types
@@ -25,6 +26,12 @@ _OR_LOAD = "Or leave out --tfds, and read it with shardmill.tensorflow.load."
 Json = dict[str, Any]
 Shape = tuple[int | None, ...]
 
+# With three channels, a grey or a transparent image is decoded as RGB too.
+_IMAGE: Json = {
+    "pythonClassName": f"{_CLASSES}.image_feature.Image",
+    "image": {"shape": {"dimensions": ["-1", "-1", "3"]}, "dtype": "uint8"},
+}
+
 
 def check(schema: Schema, compression: Compression = "none", splits: Iterable[str] = ()) -> None:
     """Raises for what TFDS could not load, or would load wrongly."""
@@ -34,10 +41,10 @@ def check(schema: Schema, compression: Compression = "none", splits: Iterable[st
         if split == "all" or not _SPLIT_NAME.fullmatch(split):
             remedy = "Name it with letters, digits, _ and -, and not 'all'."
             raise UsageError(f"TFDS cannot select a split named {split!r}", remedy)
-    _features(schema)
+    _features(schema, {})
 
 
-def metadata(manifest: Manifest, name: str) -> dict[str, bytes]:
+def metadata(manifest: Manifest, name: str, classes: Sequence[str] = ()) -> dict[str, bytes]:
     """Each file's content by its name, for the dataset's folder. `name` is respelt as TFDS needs it."""
     check(manifest.schema, manifest.compression, manifest.splits)
     splits: dict[str, list[Shard]] = {}
@@ -50,8 +57,25 @@ def metadata(manifest: Manifest, name: str) -> dict[str, bytes]:
         # One empty split would make TFDS fail for all of them.
         "splits": [_split(split, shards) for split, shards in splits.items() if any(each.records for each in shards)],
     }
-    contents = {INFO: info, FEATURES: _features(manifest.schema)}
-    return {file: f"{json.dumps(content, indent=2)}\n".encode() for file, content in contents.items()}
+    schema, recipe = manifest.schema, manifest.recipe or Recipe()
+    labels = [name for name, each in recipe.encodings.items() if each.option == CLASSES and classes]
+    labels = [name for name in labels if _is_single(schema, name, pa.types.is_integer)]
+    special = {name: _IMAGE for name in recipe.images if _is_single(schema, name, types.is_bytes)}
+    special |= dict.fromkeys(labels, _class_label(len(classes)))
+    contents = {INFO: info, FEATURES: _features(schema, special)}
+    texts = {file: json.dumps(content, indent=2) for file, content in contents.items()}
+    if all(each.splitlines() == [each.strip()] for each in classes):  # TFDS would misread other names
+        texts |= {f"{schema.key(name).replace('/', '.')}.labels.txt": "\n".join(classes) for name in labels}
+    return {file: f"{text}\n".encode() for file, text in texts.items()}
+
+
+def _is_single(schema: Schema, name: str, is_kind: Callable[[pa.DataType], bool]) -> bool:
+    feature = schema.features.get(name)
+    return feature is not None and not (feature.shape or feature.encoding) and is_kind(feature.value_type)
+
+
+def _class_label(count: int) -> Json:
+    return {"pythonClassName": f"{_CLASSES}.class_label_feature.ClassLabel", "classLabel": {"numClasses": str(count)}}
 
 
 def _split(name: str, shards: list[Shard]) -> Json:
@@ -72,23 +96,25 @@ def _split(name: str, shards: list[Shard]) -> Json:
     }
 
 
-def _features(schema: Schema) -> Json:
+def _features(schema: Schema, special: Mapping[str, Json]) -> Json:
     if schema.record != "example":
         cause = f"TFDS reads only Examples, and these records are of the kind {schema.record}"
         raise SchemaError(cause, f"Write them with `record: example`. {_OR_LOAD}")
-    found = _dictionary(_top_level(schema))
+    found = _dictionary(_top_level(schema, special))
     if found is None:
         raise SchemaError("TFDS needs a feature, and no column has a type", "Give the columns types with --schema.")
     return found
 
 
-def _top_level(schema: Schema) -> Iterator[tuple[str, Json | None]]:
+def _top_level(schema: Schema, special: Mapping[str, Json]) -> Iterator[tuple[str, Json | None]]:
     for name, node in lay_out(schema).items():
         feature, key = schema.features[name], schema.key(name)
         if feature.default is not None and feature.fill is None and not feature.required:
             remedy = f"Make it a `fill`, which is written in place of null. {_OR_LOAD}"
             raise SchemaError("TFDS cannot give a `default` for a null", remedy, column=name)
-        if feature.encoding == "raw":
+        if name in special:
+            yield key, special[name]
+        elif feature.encoding == "raw":
             yield key, _tensor(*types.axes(types.plain(feature.value_type)), is_raw=True)
         else:
             yield key, _connector(node, key, _outer_shape(feature), name)

@@ -38,6 +38,12 @@ RECORDS = Format(
     "tfrecord.examples:TFRecordWriter",
     has_records=True,
 )
+IMAGES = Format(
+    "images",
+    (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".gif", ".bmp", ".tif", ".tiff", ".webp", ".avif"),
+    "images:ImagesReader",
+    takes_any_file=True,
+)
 _TABLE = (
     RECORDS,
     Format(
@@ -67,6 +73,8 @@ _TABLE = (
     ),
     Format("arrow", (".arrow", ".arrows", ".feather", ".ipc"), "arrow:ArrowReader", "arrow:ArrowWriter", b"ARROW1"),
     Format("orc", (".orc",), "orc:OrcReader", magic=b"ORC"),
+    Format("files", (), "files:FilesReader", "files:FilesWriter", takes_any_file=True),
+    IMAGES,
 )
 FORMATS = {format.name: format for format in _TABLE}
 IN_MEMORY = Format("memory", options=("temp_dir",))

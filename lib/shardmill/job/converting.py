@@ -150,7 +150,7 @@ class Converter:
         if not self._writing.format.has_records:
             return [output for each in _by_split(rows) for output in self._tables(*each, chunk)], counts
         with traced(rows, chunk):
-            return self._records(rows), counts
+            return self._records(rows, chunk), counts
 
     def _of_each(self, windows: Iterable[Rows]) -> Iterator[tuple[str, Any]]:
         for rows in windows:
@@ -163,10 +163,12 @@ class Converter:
         writing = self._writing
         with traced(rows, chunk):
             table = writing.codec.conform(rows.batch) if writing.reader.derives or self._chain.steps else rows.batch
+            if writing.format.takes_any_file:
+                return writing.writer.named(table)
             parts = writing.writer.blocks(table, writing.block_bytes) if writing.format.has_blocks else [table]
             return [(folder, each) for each in parts]
 
-    def _records(self, rows: Rows) -> Outputs:
+    def _records(self, rows: Rows, chunk: Chunk | None = None) -> Outputs:
         writing, batch = self._writing, rows.batch
         if not len(rows):
             return ()
@@ -175,12 +177,22 @@ class Converter:
         size = _BLOCK_BYTES if is_regrouped else writing.block_bytes
         if self.companion_share is None and not writing.copies_records:
             self.companion_share = writing.codec.companion_share(batch.slice(0, _COMPANION_SAMPLE_ROWS))
-        if rows.encoded:
-            return self._routed(rows.encoded, rows, partitioned)
         if partitioned:  # in a block with memory of its own, as it is held
-            return self._routed([(Block(writing.codec.encode(batch), len(rows)), slice(None))], rows, partitioned)
+            encoded: Any = rows.encoded or [(Block(writing.codec.encode(batch), len(rows)), slice(None))]
+            self._note_partitions(rows, chunk, *partitioned)  # only now that no row can be refused
+            return self._routed(encoded, rows, partitioned)
+        if rows.encoded:
+            return self._routed(rows.encoded, rows, None)
         blocks = (records.smaller_blocks if writing.copies_records else writing.writer.blocks)(batch, size)
         return self._routed(_placed(blocks), rows, None)
+
+    def _note_partitions(self, rows: Rows, chunk: Chunk | None, names: list[str], which: Ints) -> None:
+        if chunk and chunk.paths and rows.is_traceable:
+            for row, index in zip((rows.numbers - chunk.first_row).tolist(), which.tolist(), strict=True):
+                self.partitions.setdefault(chunk.paths[row], set()).add(names[index])
+            return
+        for path in (chunk and chunk.paths) or [rows.path or ""]:
+            self.partitions.setdefault(path, set()).update(names)
 
     def _routed(
         self, blocks: Iterable[tuple[Block, Any]], rows: Rows, partitioned: tuple[list[str], Ints] | None
@@ -188,8 +200,6 @@ class Converter:
         seed = self._writing.shuffle_seed
         keys = None if seed is None else hashing.of_numbers(rows.numbers, f"shuffle {seed}")
         names, which = partitioned or ([""], 0)
-        if partitioned:
-            self.partitions.setdefault(rows.path or "", set()).update(names)
         folders = [split + name for split in _folders(rows.split_names) for name in names]
         groups = (np.zeros(len(rows), np.int64) if rows.splits is None else rows.splits * len(names)) + which
         for block, places in blocks:

@@ -90,7 +90,8 @@ def drive(state: S, stages: Stages, runner: Runner) -> S:
     """The loop for an engine that has a driver. One that lays out a graph calls `begin` and `end` itself."""
     for stage in stages:
         work = begin(stage, state)
-        end(stage, state, runner(stage.name, work) if work else [])
+        results, work = runner(stage.name, work) if work else [], None  # the tasks of many files take much memory
+        end(stage, state, results)
     return state
 
 

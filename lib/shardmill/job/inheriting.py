@@ -1,12 +1,12 @@
 """What a job takes from the recipes around it: the dataset's that it adds to, --like's, and its input's own."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 from shardmill.dataset.manifest import Encoding, Recipe
-from shardmill.dataset.recipe import INPUTS, TOKENIZER_FILE, Dataset
+from shardmill.dataset.recipe import CLASSES, INPUTS, TOKENIZER_FILE, Dataset
 from shardmill.errors import StorageError, UsageError, excerpt
 from shardmill.job.spec import JobSpec
 from shardmill.options.base import Option
@@ -17,6 +17,8 @@ _OPTIONS = {option.name: option for option in JobSpec.described() if option.role
 _SPLIT_RULE = ("split", "split_by", "split_column", "train_split")
 _FOR_OTHER_READERS = ("index", "tfds")
 _CARRIED_BY_LIKE = ("where", "transform")  # of the filters. An evaluation set is neither sampled nor rebalanced
+
+T = TypeVar("T")
 
 
 def recorded(spec: JobSpec) -> dict[str, Any]:
@@ -63,6 +65,7 @@ class Origin:
                 merged.undecided | other.undecided,
                 tuple(dict.fromkeys(merged.unknown + other.unknown)),
                 merged.is_repeatable and other.is_repeatable and is_alike,
+                tuple(name for name in merged.images if name in other.images),
             )
         return merged
 
@@ -77,10 +80,16 @@ class Origin:
 
     def encodings(self, schema: Schema) -> dict[str, Encoding]:
         """Those of the features in a schema, which finds each by its key."""
+        return self._by_key(schema, lambda recipe: recipe.encodings)
+
+    def images(self, schema: Schema) -> list[str]:
+        return list(self._by_key(schema, lambda recipe: dict.fromkeys(recipe.images)))
+
+    def _by_key(self, schema: Schema, facts: Callable[[Recipe], Mapping[str, T]]) -> dict[str, T]:
         by_key = {
-            dataset.manifest.schema.key(name): encoding
+            dataset.manifest.schema.key(name): fact
             for dataset in self.datasets
-            for name, encoding in dataset.recipe.encodings.items()
+            for name, fact in facts(dataset.recipe).items()
             if name in dataset.manifest.schema.features
         }
         return {name: by_key[key] for name in schema.features if (key := schema.key(name)) in by_key}
@@ -180,6 +189,7 @@ def _filters_of(like: Dataset, spec: JobSpec, origin: Origin) -> dict[str, Any]:
 
 def _looks_at_ids(spec: JobSpec, encodings: Mapping[str, Encoding]) -> bool:
     """Whether a step would choose rows or splits by ids, and so otherwise than by the values that they stand for."""
+    encodings = {name: each for name, each in encodings.items() if each.option != CLASSES}  # those are read as ids
     hashes_records = spec.split and not spec.split_by
     return bool(encodings and (hashes_records or spec.transform or chain.consulted(spec) & encodings.keys()))
 

@@ -4,7 +4,7 @@ import logging
 import re
 import secrets
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -126,7 +126,7 @@ class Destination:
             _check_layout(base, spec)
         like = None if spec.like is None else base if base and spec.like == place.path else dataset_at(spec.like)
         like = like and Dataset(like.place, like.manifest)  # never the same object as the base
-        inputs = find_inputs(spec, spec.output) if run.reads_files else None
+        inputs = find_inputs(spec, spec.output, base if base and base.classes else like) if run.reads_files else None
         origin = _origin(inputs.entries if inputs else [])
         run = replace(run, spec=inherited(spec, base, like, origin))
         if not run.spec.partition_by:
@@ -194,6 +194,12 @@ class Job:
     def has_ended(self) -> bool:
         return self.outcome is not None
 
+    @property
+    def classes(self) -> Sequence[str]:
+        """The names of the classes that the input's folders give, if the job reads labels from them."""
+        reader = self.source.whole_files
+        return reader.tree.classes if reader and reader.label_column in self.source.settled.sources() else ()
+
     def read_from(self, source: Source) -> None:
         spec, model = self.run.spec, self.destination.model
         if source.paths:
@@ -203,6 +209,8 @@ class Job:
             inferred = {name: each for name, each in model.features_read.items() if name not in declared}
             record = "sequence_example" if model.manifest.schema.record == "sequence_example" else "example"
             source.reader.known = Known(Schema.of(inferred, record=record), model.recipe.undecided)
+        if source.whole_files:
+            source.whole_files.is_for_tfds = spec.tfds
         source.schema = chain.reading_schema(spec, source.schema)
         source.numbers_rows = chain.needs_row_numbers(spec)
         self.source = source

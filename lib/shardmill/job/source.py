@@ -23,15 +23,17 @@ from shardmill.dataset.inputs import (
 from shardmill.dataset.manifest import Manifest
 from shardmill.dataset.recipe import Dataset, refuse_mixed
 from shardmill.errors import ShardmillError, StorageFailedError, UsageError, listing
-from shardmill.formats import FORMATS, IN_MEMORY, RECORDS, Format, by_name, folder_columns
+from shardmill.formats import FORMATS, IMAGES, IN_MEMORY, RECORDS, Format, by_name, folder_columns
 from shardmill.formats.base import Batches, LineStyle, Reader, ReadSettings, Section
+from shardmill.formats.files import FilesReader
 from shardmill.job.checksums import checked
 from shardmill.job.spec import refuse_unused
+from shardmill.job.whole_files import FilesInTree, file_sections, in_tree
 from shardmill.options.reading import ParseOptions, ReadOptions
 from shardmill.schema.binding import no_columns, with_float32
 from shardmill.schema.merging import merge_schemas
 from shardmill.schema.model import Feature, Schema
-from shardmill.storage import files
+from shardmill.storage import files, many
 
 SECTION_BYTES = 4 << 20
 _MOST_SECTIONS = 1_000_000
@@ -70,8 +72,13 @@ class Source:
         return [dataset.manifest for dataset in self.datasets]
 
     @property
+    def whole_files(self) -> FilesReader | None:
+        """The reader, where a row is a whole file."""
+        return cast(FilesReader, self.reader) if self.format.takes_any_file else None
+
+    @property
     def paths(self) -> set[str]:
-        return {section.file.path for section in self.sections} - {""}
+        return {section.file.path for section in self.sections if section.file.path}
 
     @property
     def files_schema(self) -> Schema | None:
@@ -122,8 +129,9 @@ def unchanged(sections: list[Section], *, checks_success: bool = True) -> Iterat
     """Fail if a file changes meanwhile, which would give a mixture of its versions or an error that misleads."""
 
     def check() -> None:
-        for file in dict.fromkeys(section.file for section in sections):
-            if file.path and files.described(file.path) != file:
+        before = list(dict.fromkeys(section.file for section in sections if section.file.path))
+        for file, now in zip(before, many.described([file.path for file in before]), strict=True):
+            if now != file:
                 raise StorageFailedError("it changed while the job ran", "Run the job again.", path=file.path)
 
     try:
@@ -183,21 +191,36 @@ def given_schema(spec: ReadOptions) -> Schema | None:
     return cast(Schema | None, given)
 
 
-def find_inputs(spec: ReadOptions, output: str | None = None) -> Inputs:
-    """Find the input's files. `output` is the job's, whose files are no input."""
+def find_inputs(spec: ReadOptions, output: str | None = None, model: Dataset | None = None) -> Inputs:
+    """Find the input's files. `output` is the job's, whose files are no input, and `model` has the classes to keep."""
     paths, salvages = map(files.absolute, spec.input), spec.most_bad_rows is not None
     inputs = discover(paths, output, spec.input_manifest, checks_sizes=not salvages)
+    if (format := _early_format(spec, inputs.entries)).takes_any_file:
+        inputs = in_tree(inputs, format, model.classes if model else ())
     if spec.input_split is not None:
         inputs.entries = of_split(inputs.entries, spec.input_split)
     if not inputs.entries:
         raise UsageError(f"the input has no file in the split {spec.input_split!r}", "Choose another split.")
     if inputs.in_output:
-        refuse_passed_over(inputs, _format(spec, inputs.entries))
+        refuse_passed_over(inputs, _format(spec, inputs))
     return inputs
 
 
-def _format(spec: ReadOptions, entries: list[InputFile]) -> Format:
-    return FORMATS[spec.input_format] if spec.input_format else common_format(entries)
+def _early_format(spec: ReadOptions, entries: list[InputFile]) -> Format:
+    """The format, as far as is needed to tell whether rows are whole files."""
+    if spec.input_format:
+        return FORMATS[spec.input_format]
+    if all(entry.file.path.lower().endswith(IMAGES.suffixes) for entry in entries):
+        return IMAGES
+    first = next((entry for entry in entries if entry.file.size), entries[0])
+    own = FORMATS[first.manifest.format] if first.manifest else by_name(first.file.path) or RECORDS
+    return common_format(entries) if own.takes_any_file else own
+
+
+def _format(spec: ReadOptions, inputs: Inputs) -> Format:
+    if isinstance(inputs, FilesInTree):
+        return inputs.format
+    return FORMATS[spec.input_format] if spec.input_format else common_format(inputs.entries)
 
 
 def _source_names(entries: list[InputFile], earlier: Iterable[str]) -> list[str]:
@@ -225,7 +248,7 @@ def open_source(
 ) -> Source:
     """Cut the input's files into sections. `earlier` has the paths of files whose rows these will join."""
     schema, inputs = given_schema(spec), inputs or find_inputs(spec)
-    entries, format = inputs.entries, _format(spec, inputs.entries)
+    entries, format = inputs.entries, _format(spec, inputs)
     if (named := spec.source_field) is not None:
         names = zip(entries, _source_names(entries, earlier), strict=True)
         entries = [replace(entry, folders=(*entry.folders, (named, name))) for entry, name in names]
@@ -240,7 +263,10 @@ def open_source(
             own = [part for each in own for part in reader.divided(each)]
         return own
 
-    sections = [each for own in files.in_parallel(sections_of, entries) for each in own]
+    if isinstance(inputs, FilesInTree):
+        sections, cast(FilesReader, reader).tree = file_sections(entries), inputs.tree
+    else:
+        sections = [each for own in files.in_parallel(sections_of, entries) for each in own]
     datasets = datasets_of(entries)
     are_ours = reader.reads_as_written and sections and all(each.stored for each in sections)
     if schema is None and are_ours and not format.has_records:  # a reader of records merges the schemas itself

@@ -47,6 +47,8 @@ class JobSpec(ConvertOptions):
                 raise unfit("only a folder of TFRecord shards has partitions. Leave this option out", "partition_by")
             if self.mode in ADDING_MODES:
                 raise mistake("only a folder of TFRecord shards can be added to. Choose another mode", "mode")
+        if format.takes_any_file:
+            self._check_whole_files()
         is_sized = self.shard_size != DEFAULT_SIZES
         for option in ("shard_size", "num_shards", "split", "split_column", "tfds") if self.is_single_file else ():
             if is_sized if option == "shard_size" else getattr(self, option):
@@ -64,6 +66,15 @@ class JobSpec(ConvertOptions):
         if self.sequence_length and self.partition_by:
             raise mistake("a window spans rows, so it has no column to partition by. Leave it out", "partition_by")
         return self
+
+    def _check_whole_files(self) -> None:
+        if self.is_single_file:
+            raise mistake("each row becomes a file, so the output is a folder. Name one", "output")
+        if self.shard_size != DEFAULT_SIZES:
+            raise unfit("each row becomes a file, whatever its size. Leave this option out", "shard_size")
+        for option in ("split", "split_column"):
+            if getattr(self, option):
+                raise mistake("a row's path alone says where its file goes. Leave this option out", option)
 
     @model_validator(mode="after")
     def _check_compression(self) -> Self:

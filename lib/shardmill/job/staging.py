@@ -19,7 +19,7 @@ from shardmill.cells.json_values import json_objects, to_json
 from shardmill.codec import records
 from shardmill.codec.records import Block
 from shardmill.dataset.packing import Span, read_spans
-from shardmill.dataset.pieces import Piece, PieceFile, StagedFile, stored_form
+from shardmill.dataset.pieces import Piece, PieceFile, StagedFile, staged_bytes, stored_form
 from shardmill.dataset.shuffling import SpillWriter
 from shardmill.errors import DataError
 from shardmill.formats.base import BadRow, Chunk, too_many
@@ -27,6 +27,7 @@ from shardmill.job.converting import Converter, Mixed, Outputs, Writing
 from shardmill.job.resume import Receipt
 from shardmill.options.writing import Compression, SizeRange
 from shardmill.steps.splitting import refuse_too_many
+from shardmill.storage import files
 
 _ROOMY_PIECES = 8
 
@@ -42,7 +43,9 @@ class TaskWriter:
         self.converter = Converter(writing, first_row)
         self._quarantine = Quarantine(writing.staging, writing.most_bad_rows or 0)
         self._sink: Sink
-        if not writing.format.has_blocks:
+        if writing.format.takes_any_file:
+            self._sink = _FileSink(writing.staging)
+        elif not writing.format.has_blocks:
             self._sink = _BySplit(partial(_TableSink, writing))
         elif writing.shuffle_seed is not None:
             self._sink = SpillWriter(writing.staging)
@@ -113,6 +116,33 @@ class _TableSink:
         return [self._file.close(self._rows)]
 
 
+class _FileSink:
+    """Stages a file for each row, with its path as its group. On a store, many are on their way at once."""
+
+    def __init__(self, staging: str) -> None:
+        self._staging = staging
+        self._held: list[tuple[str, Block]] = []
+        self._held_bytes = 0
+        self._pieces: list[Piece] = []
+
+    def add(self, path: str, block: Block) -> None:
+        self._held.append((path, block))
+        self._held_bytes += block.data.size + _BLOCK_OVERHEAD
+        if self._held_bytes >= _HELD_BYTES // 2 or "://" not in self._staging:
+            self._flush()
+
+    def _flush(self) -> None:
+        def staged(row: tuple[str, Block]) -> Piece:
+            return replace(staged_bytes(self._staging, row[1].data), rows=1, group=row[0])
+
+        self._pieces += files.in_parallel(staged, self._held)
+        self._held, self._held_bytes = [], 0
+
+    def close(self) -> list[Piece]:
+        self._flush()
+        return self._pieces
+
+
 class Quarantine:
     """One task's bad rows, as JSON Lines, which no spreadsheet runs."""
 
@@ -135,7 +165,13 @@ class Quarantine:
 
 def _line(bad: BadRow) -> str:
     error = bad.error
-    told = {"file": error.path, "place": error.place, "column": error.column, "reason": error.cause, "rows": bad.rows}
+    told = {
+        "file": error.path,
+        "place": error.place,
+        "column": error.column,
+        "reason": error.cause,
+        "rows": bad.rows,
+    }
     return f"{json.dumps(told)[:-1]}{_content(bad.content)}}}\n"
 
 

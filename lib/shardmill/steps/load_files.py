@@ -11,7 +11,7 @@ from shardmill.errors import BatchTooLongError, DataError, SchemaError, excerpt
 from shardmill.schema import types
 from shardmill.schema.model import Schema
 from shardmill.steps.base import Context, Replacing, Rows, Step
-from shardmill.storage import files
+from shardmill.storage import files, many
 
 _BATCH_BYTES = 64 << 20
 
@@ -43,13 +43,13 @@ class LoadFiles(Replacing):
             valid, present = arrays.valid_mask(names), names.drop_null().to_pylist()
             places = np.arange(len(names)) if valid is None else np.flatnonzero(valid)
             paths = [_under(root, name, int(row)) for name, row in zip(present, places, strict=True)]
-            sizes = files.in_parallel(files.size, paths)
+            sizes = [file and file.size for file in many.described(paths)]
             for path, size, row in zip(paths, sizes, places, strict=True):
                 if size is None:
                     raise DataError(f"there is no file {path}", "Mend the path, or --files-root.", row=int(row))
             if (total := sum(filter(None, sizes))) > _BATCH_BYTES and len(rows) > 1:
                 raise BatchTooLongError("the files are too large to load together")
-            contents = pa.array(files.in_parallel(files.read_bytes, paths), pa.large_binary())
+            contents = pa.array(many.contents(paths), pa.large_binary())
             return contents if valid is None else arrays.spread(contents, valid)
 
         return self.replaced(rows, loaded).counted(bytes_loaded=total)

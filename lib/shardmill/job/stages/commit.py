@@ -13,6 +13,7 @@ from shardmill.dataset.modes import Target
 from shardmill.dataset.partitions import partition_of, speller
 from shardmill.dataset.pieces import staged_bytes
 from shardmill.dataset.places import QUARANTINE
+from shardmill.dataset.recipe import CLASSES_FILE, classes_content, parse_classes
 from shardmill.job import resume
 from shardmill.job.plan import Job, Outcome
 from shardmill.job.stages import intake
@@ -32,6 +33,7 @@ def commit(job: Job) -> Outcome:
     contents: dict[str, bytes] = {}
     if new.has_records or not spec.is_single_file:
         new = _with_history(job, new, contents)
+        contents |= _classes(job)
     if intake.keeps_ledger(spec) and (job.taken or spec.mode == "overwrite-partitions"):
         replaced = {partition_of(shard.path) for shard in new.shards if spec.mode == "overwrite-partitions"} - {""}
         taken = Intake(
@@ -44,8 +46,9 @@ def commit(job: Job) -> Outcome:
         )
         taken, listed = ledger.entered(taken)
         new, contents = replace(new, intakes=(*new.intakes, taken)), contents | listed
+    classes = parse_classes(contents[CLASSES_FILE]) if CLASSES_FILE in contents else ()
     contents = {run.place.side_name(name): content for name, content in contents.items()}
-    contents |= tfds.metadata(new, files.name(spec.output)) if spec.tfds else {}
+    contents |= tfds.metadata(new, files.name(spec.output), classes) if spec.tfds else {}
     manifest = publish(job, run.target, new, contents, partial(intake.is_repeat, job))
     if run.id not in manifest.runs:
         return Outcome(manifest, ["Another job has added the same rows meanwhile."])
@@ -54,6 +57,13 @@ def commit(job: Job) -> Outcome:
         if (count := sum(len(group.shards) for group in groups)) > _MOST_SMALL_SHARDS:
             notes = [*notes, f"{count:,} shards lie outside the size range. `shardmill compact` brings them back."]
     return Outcome(manifest, notes, run.id)
+
+
+def _classes(job: Job) -> dict[str, bytes]:
+    """The side file of class names, unless the dataset has it. It is kept even where a transform renamed the labels."""
+    base, known = job.destination.base, {tuple(each.classes) for each in job.destination.origin.datasets} - {()}
+    classes = job.classes or (known.pop() if len(known) == 1 else ())
+    return {CLASSES_FILE: classes_content(classes)} if classes and not (base and base.classes) else {}
 
 
 def with_shards(job: Job, names: list[str]) -> Manifest:
@@ -85,6 +95,8 @@ def publish(
 
 def _folders(job: Job) -> list[str]:
     """Each shard's folder. A value that the dataset already has a folder for goes there, however that spells it."""
+    if job.writing.format.takes_any_file:
+        return [path for path, _ in job.shards]
     base, spelt = job.destination.base, speller(job.manifest)
     known = {spelt(own): own for own in {partition_of(shard.path) for shard in (base.manifest.shards if base else ())}}
     folders = []

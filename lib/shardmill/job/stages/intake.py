@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from itertools import groupby
 from typing import NamedTuple
+
+import crc32c
 
 from shardmill.dataset import ledger
 from shardmill.dataset.manifest import Manifest, Taken
@@ -22,10 +23,12 @@ from shardmill.job.spec import JobSpec
 from shardmill.job.stages import Stage, Work
 from shardmill.options.reading import ParseOptions
 from shardmill.options.writing import ADDING_MODES
-from shardmill.storage import files
+from shardmill.storage import files, many
 from shardmill.storage.files import File
 
 _STRETCH_BYTES = 64 << 20  # a large file is summed in stretches, so that all the workers share it
+_SMALL_FILE_BYTES = 1 << 19
+_CHECKS_AT_ONCE = 256
 _FILE_WEIGHT = 1 << 14  # what opening one costs
 
 
@@ -34,9 +37,6 @@ class Check(NamedTuple):
     start: int
     size: int
     known: Taken | None  # as the dataset took it, where an unchanged stamp may stand for reading it again
-
-
-Found = tuple[str, str]  # the file's stamp, and the stretch's checksum
 
 
 def keeps_ledger(spec: JobSpec) -> bool:
@@ -50,42 +50,56 @@ def _checks(job: Job) -> Iterator[Check]:
     held = ledger.ledger_of(job.destination.base) if spec.new_files else {}
     for file in (entry.file for entry in inputs.entries):
         known = held[file.path][0].file if file.path in held else None
-        stretch = file.size if known else _STRETCH_BYTES
-        yield from (Check(file, start, stretch, known) for start in range(0, file.size or 1, stretch or 1))
+        stretch = file.size if known else min(file.size, _STRETCH_BYTES)
+        for start in range(0, file.size or 1, stretch or 1):
+            yield Check(file, start, stretch, known)
 
 
 def _weight(check: Check) -> int:
     return _FILE_WEIGHT + (0 if check.known else min(check.size, check.file.size - check.start))
 
 
-def _work(job: Job) -> Work[list[Check], list[tuple[File, Found]]]:
+def _work(job: Job) -> Work[list[Check], list[Taken]]:
     weights = list(map(_weight, checks := list(_checks(job))))
     return Work(partial(_run, job.run.spec.mode in ADDING_MODES), in_groups(checks, weights), sum(weights))
 
 
-def _run(is_adding: bool, checks: list[Check], advance: Advance) -> list[tuple[File, Found]]:
-    def found(check: Check) -> tuple[File, Found]:
-        file, stamp = check.file, files.stamp(check.file.path)
-        advance(_weight(check))
+def _run(is_adding: bool, checks: list[Check], advance: Advance) -> list[Taken]:
+    """Each check's file, with the checksum of that stretch alone."""
+
+    def checksum(check: Check, stamp: str) -> str:
+        file = check.file
         if check.known and (check.known.stamp, check.known.size) == (stamp, file.size) and stamp:
-            return file, (stamp, check.known.checksum)
+            return check.known.checksum
         if "://" in file.path and stamp and not is_adding:  # a store's own tag spares a first write a second download
-            return file, (stamp, "")
+            return ""
+        if file.size <= _SMALL_FILE_BYTES:
+            return f"{crc32c.crc32c(many.content(file.path)):08x}"
         starts = range(check.start, min(check.start + check.size, file.size) or 1, _STRETCH_BYTES)
         sums = (file_checksum(file.path, start, min(_STRETCH_BYTES, file.size - start)) for start in starts)
-        return file, (stamp, "".join(f"{each:08x}" for each in sums))
+        return "".join(f"{each:08x}" for each in sums)
 
-    is_remote = "://" in checks[0].file.path
-    return files.in_parallel(found, checks) if is_remote else list(map(found, checks))
+    def taken(pair: tuple[Check, str]) -> Taken:
+        return Taken(pair[0].file.path, pair[0].file.size, pair[1], checksum(*pair))
+
+    results: list[Taken] = []
+    step = _CHECKS_AT_ONCE if "://" in checks[0].file.path or checks[0].size <= _SMALL_FILE_BYTES else 1
+    for own in (checks[start : start + step] for start in range(0, len(checks), step)):
+        pairs = zip(own, many.stamps([check.file.path for check in own]), strict=True)
+        results += files.in_parallel(taken, pairs) if "://" in own[0].file.path else map(taken, pairs)
+        advance(sum(map(_weight, own)))
+    return results
 
 
-def _merge(job: Job, results: list[list[tuple[File, Found]]]) -> None:
+def _merge(job: Job, results: list[list[Taken]]) -> None:
     spec, inputs, base = job.run.spec, job.destination.inputs, job.destination.base
     if inputs is None:
         return
-    for file, own in groupby((each for result in results for each in result), lambda each: each[0]):
-        stamps, sums = zip(*(found for _, found in own), strict=True)
-        job.taken.append(Taken(file.path, file.size, stamps[0], "".join(sums)))
+    for each in (each for result in results for each in result):
+        if job.taken and (last := job.taken[-1]).path == each.path:
+            job.taken[-1] = last._replace(checksum=last.checksum + each.checksum)
+        else:
+            job.taken.append(each)
     held = ledger.ledger_of(base) if spec.mode == "append" or spec.source_field else {}
     wanted, notes = _wanted(spec, held, job.taken), []
     wanted = wanted if base else job.taken

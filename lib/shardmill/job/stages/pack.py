@@ -12,9 +12,14 @@ from shardmill.job.plan import Job
 from shardmill.job.resume import Receipt
 from shardmill.job.source import in_groups
 from shardmill.job.stages import Stage, Work
+from shardmill.job.whole_files import refuse_clashes
 
 
 def _work(job: Job) -> Work[list[list[Span]], list[Piece]]:
+    if job.writing.format.takes_any_file:
+        refuse_clashes(job.pieces, job.run.spec.output)
+        job.shards, job.pieces = [(piece.group, piece) for piece in job.pieces], []
+        return Work(partial(_run, job.writing), [], 0)
     first = "".join(f"{split}/" for split in job.manifest.splits[:1])
     # With no rows, there is still one file: an empty shard, or a table that has only its columns.
     groups = by_group(job.pieces) or {first: [] if job.writing.format.has_blocks else job.pieces[:1]}

@@ -1,10 +1,11 @@
 """Prepare: once the input's schema is settled, makes the steps and decides all about the output. It has no tasks."""
 
 from dataclasses import replace
+from typing import cast
 
 from shardmill.dataset import tfds
 from shardmill.dataset.manifest import Encoding, Manifest
-from shardmill.dataset.recipe import Dataset, ids_text
+from shardmill.dataset.recipe import CLASSES, CLASSES_FILE, Dataset, classes_content, ids_text
 from shardmill.errors import SchemaError, StorageError, UsageError, did_you_mean, listing
 from shardmill.job.converting import Writing
 from shardmill.job.inheriting import new_recipe
@@ -55,7 +56,7 @@ def _prepare(job: Job, _: list[None]) -> None:
         splits=splits,
         shard_size=sizes,
         before_steps=before_steps,
-        recipe=replace(recipe, encodings=encodings, undecided=undecided),
+        recipe=replace(recipe, encodings=encodings, undecided=undecided, images=_images(job, chain.schema)),
     )
     job.writing = Writing(
         reader=source.batches,
@@ -72,6 +73,8 @@ def _prepare(job: Job, _: list[None]) -> None:
         shuffle_seed=spec.seed if spec.shuffle else None,
         most_bad_rows=spec.most_bad_rows,
     )
+    if format.takes_any_file:
+        job.writing.writer  # noqa: B018  # which refuses the wrong columns before any row is read
     if chain.steps and format.has_records:
         chain.steps[-1].precede(job.writing.codec)
 
@@ -114,10 +117,28 @@ def _schemas(job: Job, rows: Schema) -> tuple[Schema, dict[str, Feature | None]]
     return appended(model.manifest.schema, schema, model.place.path) if model else schema, left_out
 
 
+def _made_from(schema: Schema, column: str | None) -> list[str]:
+    return [name for name, each in schema.features.items() if not each.derive and each.column_names(name) == [column]]
+
+
+def _ids_read(job: Job, schema: Schema) -> dict[str, Encoding]:
+    """The features that the input gives as ids: a dataset's own, or the labels of class folders."""
+    if not ((reader := job.source.whole_files) and job.classes):
+        return job.destination.origin.encodings(schema)
+    labels = Encoding.of_file(CLASSES, CLASSES_FILE, classes_content(job.classes))
+    return dict.fromkeys(_made_from(schema, reader.label_column), labels)
+
+
+def _images(job: Job, schema: Schema) -> tuple[str, ...]:
+    reader, base = job.source.whole_files, job.destination.base
+    own = _made_from(schema, reader.image_column) if reader else job.destination.origin.images(schema)
+    return base.recipe.images if base else tuple(own)
+
+
 def _encodings(job: Job, chain: Chain, before_steps: dict[str, Feature | None]) -> dict[str, Encoding]:
     """What the output's ids stand for. They must be those of the dataset that the job adds to, or is like."""
     spec, destination, made = job.run.spec, job.destination, chain.encodings()
-    encodings = destination.origin.encodings(chain.schema) | made
+    encodings = _ids_read(job, chain.schema) | made
     for dataset in filter(None, (destination.base, destination.like)):
         known, path = dataset.recipe.encodings, dataset.place.path
         for name in (
@@ -164,7 +185,7 @@ def _chain(job: Job, schema: Schema, read: Schema) -> Chain:
         chunks=lambda: source.batches.read(source.sections, schema) if source.sections else iter(()),
         input_splits=_input_splits(job),
         saved=saved,
-        encodings=destination.origin.encodings(schema),
+        encodings=_ids_read(job, schema),
         absent=read.sources().keys() - schema.sources().keys(),
     )
     if base and bool(base.manifest.splits) != (chain.splitting is not None):
@@ -177,10 +198,13 @@ def _chain(job: Job, schema: Schema, read: Schema) -> Chain:
 def _input_splits(job: Job) -> dict[str, str]:
     """Each file's split, where the output keeps them. Joining them would mix test rows into training."""
     spec = job.run.spec
+    if spec.output_format.takes_any_file or not any(section.split for section in job.source.sections):
+        return {}
     found = {section.file.path: section.split for section in job.source.sections}
     base, origin = job.destination.base, job.destination.origin
     # One split by itself loses its folder, unless it joins others or is all that a dataset has.
     has_folder = base.manifest.splits if base else origin.is_whole and spec.input_split is None
+    has_folder = has_folder or (job.source.whole_files is not None and spec.input_split is None)
     if (len(set(found.values())) < 2 and not (has_folder and all(found.values()))) or spec.split or spec.split_column:
         return {}
     if spec.is_single_file:
@@ -189,7 +213,7 @@ def _input_splits(job: Job) -> dict[str, str]:
     if loose := [path for path, name in found.items() if not name]:
         cause = "it belongs to no split, unlike other files of the input"
         raise StorageError(cause, "Convert it apart, or split everything anew with --split.", path=loose[0])
-    return {path: name for path, name in found.items() if name}
+    return cast(dict[str, str], found)
 
 
 def _before_steps(read: Schema, written: Schema, unasked: list[str]) -> dict[str, Feature | None]:

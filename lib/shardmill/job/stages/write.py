@@ -32,7 +32,8 @@ def _work(job: Job) -> Work[WriteTask, resume.Receipt]:
         output, steps = writing.output, [step.settings for step in writing.chain.steps]
         layout = output.schema, output.compression, output.partition_by, output.line_style, writing.sizes
         basis = writing.source_schema, layout, steps, writing.chain.side_files(), writing.first_row
-        writing.receipts = resume.Receipts.of(job.run.place.staging(job.run.key), *basis)
+        tree = [source.whole_files.tree] if source.whole_files else []  # other tasks' files can change a label
+        writing.receipts = resume.Receipts.of(job.run.place.staging(job.run.key), *basis, *tree)
     in_one = spec.is_single_file and not writing.format.has_blocks  # such files cannot be joined afterwards
     tasks = write_tasks(writing, source.sections, spec.sizes, in_one=in_one, estimates=spec.dry_run)
     if checksums := {file.path: file.checksum or file.stamp for file in job.taken}:

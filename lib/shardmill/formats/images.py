@@ -1,0 +1,92 @@
+"""Image files, with what their headers and their folders say. No pixel is decoded."""
+
+from collections.abc import Sequence
+from io import BytesIO
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardmill.errors import DataError, needs_extra
+from shardmill.formats.base import Section, Wanted
+from shardmill.formats.files import DATA, FilesReader
+from shardmill.schema.binding import Binding
+from shardmill.schema.model import Schema
+
+with needs_extra("images"):
+    from PIL import (
+        AvifImagePlugin,
+        BmpImagePlugin,
+        GifImagePlugin,
+        JpegImagePlugin,
+        PngImagePlugin,
+        TiffImagePlugin,
+        WebPImagePlugin,
+    )
+
+# Not through Image.open, which refuses a large image for fear of decoding it, and calls some cameras' JPEGs MPO.
+_KINDS: dict[str, Any] = {
+    "jpeg": JpegImagePlugin.JpegImageFile,
+    "png": PngImagePlugin.PngImageFile,
+    "gif": GifImagePlugin.GifImageFile,
+    "bmp": BmpImagePlugin.BmpImageFile,
+    "tiff": TiffImagePlugin.TiffImageFile,
+    "webp": WebPImagePlugin.WebPImageFile,
+    "avif": AvifImagePlugin.AvifImageFile,
+}
+_READ_IN_ORDER = ("jpeg", "png")
+_FOR_TFDS = ("jpeg", "png", "bmp")
+_HEADER = {"format": "string", "height": "int64", "width": "int64"}
+LABEL, LABEL_NAME = "label", "label_name"
+_SET_ASIDE = "Remove it, leave it out with a glob, or pass `--on-bad-rows quarantine`."
+
+Header = tuple[str, int, int]  # the format, the height and the width
+
+
+class ImagesReader(FilesReader):
+    label_column, image_column = LABEL, DATA
+    _last: tuple[bytes, Header] = b"", ("", 0, 0)
+
+    def found(self, sections: list[Section], facts: Any, wanted: Wanted) -> Schema:
+        header = {name: {"type": type_, "required": True} for name, type_ in _HEADER.items()}
+        labels = {LABEL: "int64", LABEL_NAME: "string"} if self.tree.classes else {}
+        return Schema.of({**super().found(sections, facts, wanted).features, **header, **labels})
+
+    def resolve(self, sections: list[Section], facts: Any, schema: Schema | None) -> Binding:
+        binding = super().resolve(sections, facts, schema)
+        if self.tree.doubt and binding.schema.sources().keys() & {LABEL, LABEL_NAME}:
+            raise DataError(*self.tree.doubt, path=sections[0].file.path.removesuffix(f"/{sections[0].detail}"))
+        return binding
+
+    def examined(self, content: bytes) -> Header:
+        # Small images mostly come from one program at one size, and so have the very same header.
+        start, header = self._last
+        if not (start and content.startswith(start)):
+            self._last = start, header = _header(content)
+        if self.is_for_tfds and header[0] not in _FOR_TFDS:
+            cause = f"it is a {header[0].upper()} image, and TFDS decodes only JPEG, PNG and BMP as still images"
+            raise DataError(cause, "Leave out --tfds, or pass `--on-bad-rows quarantine`.")
+        return header
+
+    def columns(self, names: list[str], contents: Sequence[bytes], findings: Sequence[Any]) -> dict[str, pa.Array]:
+        columns = super().columns(names, contents, findings)
+        for (name, type_), values in zip(_HEADER.items(), zip(*findings, strict=True), strict=True):
+            columns[name] = pa.array(values, type_)
+        if self.tree.classes:
+            own = pa.array([self.tree.class_names.get(name.rpartition("/")[0]) for name in names], pa.string())
+            labels = pc.index_in(own, pa.array(self.tree.classes, pa.string())).cast(pa.int64())
+            columns |= {LABEL: labels, LABEL_NAME: own}
+        return columns
+
+
+def _header(content: bytes) -> tuple[bytes, Header]:
+    """The header, after the bytes that settle it if those are known. The content decides: many a .jpg is a PNG."""
+    if not content:
+        raise DataError("it is empty, so it is no image", _SET_ASIDE)
+    for name, kind in _KINDS.items():
+        try:
+            width, height = kind(stream := BytesIO(content)).size
+        except Exception:  # Pillow has many ways to say that these bytes are not of this kind
+            continue
+        return content[: stream.tell()] if name in _READ_IN_ORDER else b"", (name, height, width)
+    raise DataError("it is not a JPEG, PNG, GIF, BMP, TIFF, WebP or AVIF image, or its header is damaged", _SET_ASIDE)
