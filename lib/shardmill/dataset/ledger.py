@@ -3,9 +3,9 @@
 import gzip
 import io
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shardmill.dataset.manifest import Intake, Taken
 from shardmill.dataset.recipe import INPUTS, Dataset
@@ -13,7 +13,7 @@ from shardmill.errors import DataError, StorageError
 from shardmill.storage import files
 
 _MOST_LISTED = 64  # files of one run in the manifest itself, which every reader loads
-_SPELT_AT_ONCE = 4096  # the text of a million files would take hundreds of megabytes
+_SPELT_AT_ONCE = 4096
 
 
 class Holding(NamedTuple):
@@ -27,6 +27,22 @@ class Holding(NamedTuple):
 Ledger = dict[str, list[Holding]]  # by path, with the latest first
 
 
+def json_parts(value: Any, default: Callable[[Any], Any] | None = None) -> Iterator[str]:
+    """What `json.dumps` gives, a little at a time. The text of a million files would take hundreds of megabytes."""
+    if not isinstance(value, list | tuple):
+        yield json.dumps(value, default=default)
+        return
+    step = _SPELT_AT_ONCE if len(value) > _MOST_LISTED else 1
+    yield "["
+    for start in range(0, len(value), step):
+        yield ", " * bool(start)
+        if step == 1:
+            yield from json_parts(value[start], default)
+        else:
+            yield json.dumps(value[start : start + step], default=default)[1:-1]
+    yield "]"
+
+
 def entered(intake: Intake) -> tuple[Intake, dict[str, bytes]]:
     """The intake as the manifest holds it, and any side file that it needs."""
     if len(intake.files) <= _MOST_LISTED:
@@ -34,10 +50,7 @@ def entered(intake: Intake) -> tuple[Intake, dict[str, bytes]]:
     name = f"{intake.run}.inputs.json.gz"
     content = io.BytesIO()
     with gzip.GzipFile(fileobj=content, mode="wb", compresslevel=1, mtime=0) as stream:
-        for start in range(0, len(intake.files), _SPELT_AT_ONCE):
-            stream.write(b", " if start else b"[")
-            stream.write(json.dumps(intake.files[start : start + _SPELT_AT_ONCE])[1:-1].encode())
-        stream.write(b"]")
+        stream.writelines(map(str.encode, json_parts(intake.files)))
     return replace(intake, files=(), side_file=name), {name: content.getvalue()}
 
 

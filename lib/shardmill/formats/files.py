@@ -17,7 +17,7 @@ from shardmill.formats.base import Advance, BadRow, Chunk, LineStyle, Reader, Se
 from shardmill.formats.class_folders import FolderTree
 from shardmill.schema import types
 from shardmill.schema.model import Schema
-from shardmill.storage import files, many
+from shardmill.storage import many
 from shardmill.storage.files import File
 
 PATH, DATA = "path", "data"
@@ -37,7 +37,7 @@ def weight_of_file(file: File) -> int:
 
 
 class FilesReader(Reader):
-    """A section is one file, and its detail is the file's path below what was named."""
+    """A section is one file, and its detail is its folder below what was named, up to the last slash."""
 
     reads_as_written = False
     tree = FolderTree({}, {}, ())
@@ -46,7 +46,7 @@ class FilesReader(Reader):
     is_for_tfds = False
 
     def sections(self, file: File) -> list[Section]:
-        return [Section(file, 0, 1, weight_of_file(file), 1, files.name(file.path))]
+        return [Section(file, 0, 1, weight_of_file(file), 1, "")]
 
     def needs_survey(self, sections: list[Section], schema: Schema | None) -> bool:
         return False
@@ -61,7 +61,10 @@ class FilesReader(Reader):
     def examined(self, content: bytes) -> Any:
         """What `columns` needs to know of a file. A DataError makes it a bad row."""
 
-    def columns(self, names: list[str], contents: Sequence[bytes], findings: Sequence[Any]) -> dict[str, pa.Array]:
+    def columns(
+        self, own: Sequence[Section], contents: Sequence[bytes], findings: Sequence[Any]
+    ) -> dict[str, pa.Array]:
+        names = [each.detail + each.file.path.rpartition("/")[2] for each in own]
         return {PATH: pa.array(names, pa.string()), DATA: pa.array(contents, pa.large_binary())}
 
     def read(self, sections: list[Section], schema: Schema) -> Iterator[Chunk]:
@@ -72,7 +75,7 @@ class FilesReader(Reader):
                 if is_bad:
                     yield from map(self._bad, own, findings)
                     continue
-                columns = self.columns([each.detail for each in own], contents, findings)
+                columns = self.columns(own, contents, findings)
                 data, paths = base.batch_of(columns, wanted, len(own)), [each.file.path for each in own]
                 yield Chunk(data, sum(each.weight for each in own), paths[0], _no_place, paths=paths)
 

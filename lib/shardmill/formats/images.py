@@ -12,6 +12,7 @@ from shardmill.formats.base import Section, Wanted
 from shardmill.formats.files import DATA, FilesReader
 from shardmill.schema.binding import Binding
 from shardmill.schema.model import Schema
+from shardmill.storage import files
 
 with needs_extra("images"):
     from PIL import (
@@ -55,7 +56,8 @@ class ImagesReader(FilesReader):
     def resolve(self, sections: list[Section], facts: Any, schema: Schema | None) -> Binding:
         binding = super().resolve(sections, facts, schema)
         if self.tree.doubt and binding.schema.sources().keys() & {LABEL, LABEL_NAME}:
-            raise DataError(*self.tree.doubt, path=sections[0].file.path.removesuffix(f"/{sections[0].detail}"))
+            first = sections[0]
+            raise DataError(*self.tree.doubt, path=files.parent(first.file.path).removesuffix(f"/{first.detail[:-1]}"))
         return binding
 
     def examined(self, content: bytes) -> Header:
@@ -68,14 +70,16 @@ class ImagesReader(FilesReader):
             raise DataError(cause, "Leave out --tfds, or pass `--on-bad-rows quarantine`.")
         return header
 
-    def columns(self, names: list[str], contents: Sequence[bytes], findings: Sequence[Any]) -> dict[str, pa.Array]:
-        columns = super().columns(names, contents, findings)
+    def columns(
+        self, own: Sequence[Section], contents: Sequence[bytes], findings: Sequence[Any]
+    ) -> dict[str, pa.Array]:
+        columns = super().columns(own, contents, findings)
         for (name, type_), values in zip(_HEADER.items(), zip(*findings, strict=True), strict=True):
             columns[name] = pa.array(values, type_)
         if self.tree.classes:
-            own = pa.array([self.tree.class_names.get(name.rpartition("/")[0]) for name in names], pa.string())
-            labels = pc.index_in(own, pa.array(self.tree.classes, pa.string())).cast(pa.int64())
-            columns |= {LABEL: labels, LABEL_NAME: own}
+            names = pa.array([self.tree.class_names.get(each.detail) for each in own], pa.string())
+            labels = pc.index_in(names, pa.array(self.tree.classes, pa.string())).cast(pa.int64())
+            columns |= {LABEL: labels, LABEL_NAME: names}
         return columns
 
 

@@ -178,7 +178,8 @@ class Converter:
         if self.companion_share is None and not writing.copies_records:
             self.companion_share = writing.codec.companion_share(batch.slice(0, _COMPANION_SAMPLE_ROWS))
         if partitioned:  # in a block with memory of its own, as it is held
-            encoded: Any = rows.encoded or [(Block(writing.codec.encode(batch), len(rows)), slice(None))]
+            encoded: Iterable[tuple[Block, Any]] = rows.encoded
+            encoded = encoded or [(Block(writing.codec.encode(batch), len(rows)), slice(None))]
             self._note_partitions(rows, chunk, *partitioned)  # only now that no row can be refused
             return self._routed(encoded, rows, partitioned)
         if rows.encoded:

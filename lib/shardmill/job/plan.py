@@ -102,7 +102,7 @@ class Destination:
     base: Dataset | None = None  # the dataset that the job adds to
     outcome: Outcome | None = None  # where there is nothing to do
     like: Dataset | None = None
-    inputs: Inputs | None = None  # None where the rows come from no files
+    inputs: Inputs | None = None  # None where the rows come from no files. The intake takes its entries
     origin: Origin = field(default_factory=Origin)
 
     @classmethod
@@ -179,6 +179,8 @@ class Job:
     source: Source = field(init=False)
     # The stages fill in the rest.
     taken: list[Taken] = field(default_factory=list)  # the input files, where the output keeps a ledger of them
+    fingerprint: str | None = None  # of all the input files that were found, where the job can be run again
+    splits_found: int = 0  # among those files, of which --new-files may read only some
     writing: Writing = field(init=False)
     manifest: Manifest = field(init=False)  # of what this job writes, without its shards
     pieces: list[Piece] = field(default_factory=list)  # the staged records
@@ -202,8 +204,8 @@ class Job:
 
     def read_from(self, source: Source) -> None:
         spec, model = self.run.spec, self.destination.model
-        if source.paths:
-            self.run.target.check(self.destination.present, source.paths)
+        if paths := source.paths:
+            self.run.target.check(self.destination.present, paths)
         if model:
             declared = model.recipe.schema.features if model.recipe.schema and source.schema else {}
             inferred = {name: each for name, each in model.features_read.items() if name not in declared}

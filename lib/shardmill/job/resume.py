@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardmill.dataset.inputs import discover
+from shardmill.dataset.ledger import json_parts
 from shardmill.dataset.manifest import FORMAT_VERSION, checked_inside
 from shardmill.dataset.pieces import Piece
 from shardmill.errors import DataError, SchemaError, ShardmillError, StorageError, StorageFailedError, UsageError
@@ -38,12 +39,16 @@ class Receipt(NamedTuple):
 
 
 def digest(*parts: Any) -> str:
-    def plain(value: Any) -> Any:
-        if isinstance(value, Schema):
-            return value.to_dict()
-        return value.tolist() if isinstance(value, np.ndarray) else repr(value)
+    summed = hashlib.sha256()
+    for text in json_parts(parts, _plain):
+        summed.update(text.encode())
+    return summed.hexdigest()[:24]
 
-    return hashlib.sha256(json.dumps(parts, default=plain).encode()).hexdigest()[:24]
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Schema):
+        return value.to_dict()
+    return value.tolist() if isinstance(value, np.ndarray) else repr(value)
 
 
 def job_key(spec: JobSpec) -> str:
@@ -52,7 +57,7 @@ def job_key(spec: JobSpec) -> str:
 
 
 def fingerprint(inputs: Iterable[files.File]) -> str:
-    return digest(sorted({file for file in inputs if file.size}))
+    return digest(sorted(file for file in inputs if file.size))
 
 
 def inputs_now(spec: JobSpec) -> str:

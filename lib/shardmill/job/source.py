@@ -3,12 +3,13 @@
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from itertools import pairwise, product
+from itertools import groupby, pairwise, product
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 import pyarrow as pa
 
+from shardmill.arrays import Ints
 from shardmill.dataset.cutting import even_cuts
 from shardmill.dataset.inputs import (
     InputFile,
@@ -28,7 +29,7 @@ from shardmill.formats.base import Batches, LineStyle, Reader, ReadSettings, Sec
 from shardmill.formats.files import FilesReader
 from shardmill.job.checksums import checked
 from shardmill.job.spec import refuse_unused
-from shardmill.job.whole_files import FilesInTree, file_sections, in_tree
+from shardmill.job.whole_files import FilesInTree, file_sections, in_tree, with_full_names
 from shardmill.options.reading import ParseOptions, ReadOptions
 from shardmill.schema.binding import no_columns, with_float32
 from shardmill.schema.merging import merge_schemas
@@ -38,6 +39,7 @@ from shardmill.storage import files, many
 SECTION_BYTES = 4 << 20
 _MOST_SECTIONS = 1_000_000
 _TASK_BYTES = 128 << 20
+_CHECKED_AT_ONCE = 1024
 _FEWEST_TASKS = 16
 _SMALLEST_TASK_BYTES = 1 << 18
 
@@ -77,8 +79,8 @@ class Source:
         return cast(FilesReader, self.reader) if self.format.takes_any_file else None
 
     @property
-    def paths(self) -> set[str]:
-        return {section.file.path for section in self.sections if section.file.path}
+    def paths(self) -> list[str]:
+        return [path for path, _ in groupby(section.file.path for section in self.sections) if path]
 
     @property
     def files_schema(self) -> Schema | None:
@@ -129,10 +131,11 @@ def unchanged(sections: list[Section], *, checks_success: bool = True) -> Iterat
     """Fail if a file changes meanwhile, which would give a mixture of its versions or an error that misleads."""
 
     def check() -> None:
-        before = list(dict.fromkeys(section.file for section in sections if section.file.path))
-        for file, now in zip(before, many.described([file.path for file in before]), strict=True):
-            if now != file:
-                raise StorageFailedError("it changed while the job ran", "Run the job again.", path=file.path)
+        every = [file for file, _ in groupby(section.file for section in sections) if file.path]
+        for before in (every[start : start + _CHECKED_AT_ONCE] for start in range(0, len(every), _CHECKED_AT_ONCE)):
+            for file, now in zip(before, many.described([file.path for file in before]), strict=True):
+                if now != file:
+                    raise StorageFailedError("it changed while the job ran", "Run the job again.", path=file.path)
 
     try:
         yield
@@ -151,13 +154,13 @@ def grouped(sections: list[Section]) -> list[list[Section]]:
     return in_groups(sections, [section.weight for section in sections])
 
 
-def in_groups(items: list[T], sizes: list[int]) -> list[list[T]]:
+def in_groups(items: list[T], sizes: list[int] | Ints) -> list[list[T]]:
     """Consecutive items as tasks: large enough to be worth one, and enough to share among workers."""
     if not items:
         return []
-    total = sum(sizes)
+    total = int(np.sum(sizes))
     count = min(max(total // _TASK_BYTES, _FEWEST_TASKS), len(items), 1 + total // _SMALLEST_TASK_BYTES)
-    return [items[first:stop] for first, stop in pairwise(even_cuts(np.array(sizes) + 1, count).tolist())]
+    return [items[first:stop] for first, stop in pairwise(even_cuts(np.asarray(sizes) + 1, count).tolist())]
 
 
 def resolved(spec: R) -> R:
@@ -250,7 +253,8 @@ def open_source(
     schema, inputs = given_schema(spec), inputs or find_inputs(spec)
     entries, format = inputs.entries, _format(spec, inputs)
     if (named := spec.source_field) is not None:
-        names = zip(entries, _source_names(entries, earlier), strict=True)
+        full = with_full_names(entries) if format.takes_any_file else entries
+        names = zip(entries, _source_names(full, earlier), strict=True)
         entries = [replace(entry, folders=(*entry.folders, (named, name))) for entry, name in names]
     section_bytes = max(section_bytes, sum(entry.file.size for entry in entries) // _MOST_SECTIONS)
     reader: Reader = format.load(format.reader)(settings_of(spec, section_bytes))

@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from shardmill.dataset.inputs import InputFile, Inputs
 from shardmill.dataset.pieces import Piece
@@ -16,7 +16,10 @@ from shardmill.storage import files
 
 @dataclass
 class FilesInTree(Inputs):
-    """Files, with the tree of all that were found. Leaving some out therefore shifts no label."""
+    """Files, with the tree of all that were found. Leaving some out therefore shifts no label.
+
+    An entry's name is only its folder's, up to the last slash. Files share that, which saves memory.
+    """
 
     format: Format = field(kw_only=True)
     tree: FolderTree = field(kw_only=True)
@@ -25,12 +28,20 @@ class FilesInTree(Inputs):
 def in_tree(inputs: Inputs, format: Format, classes: Sequence[str]) -> FilesInTree:
     """Give each file its split. A manifest around the files describes the rows that they were, so it is dropped."""
     entries = inputs.entries
-    tree = FolderTree.of(dict.fromkeys(entry.name.rpartition("/")[0] for entry in entries), classes)
+    folders = {folder: folder for folder in dict.fromkeys(map(_folder, entries))}
+    tree = FolderTree.of(folders, classes)
     for index, entry in enumerate(entries):  # in place, as there may be millions
-        split = tree.splits.get(entry.name.rpartition("/")[0])
-        if split != entry.split or entry.dataset:
-            entries[index] = InputFile(entry.file, folders=entry.folders, name=entry.name, split=split)
-    return FilesInTree(**vars(inputs) | {"format": format, "tree": tree})
+        folder = folders[_folder(entry)]
+        entries[index] = InputFile(entry.file, folders=entry.folders, name=folder, split=tree.splits.get(folder))
+    return FilesInTree(**vars(inputs), format=format, tree=tree)
+
+
+def _folder(entry: InputFile) -> str:
+    return entry.name[: entry.name.rfind("/") + 1]
+
+
+def with_full_names(entries: list[InputFile]) -> list[InputFile]:
+    return [replace(entry, name=entry.name + files.name(entry.file.path)) for entry in entries]
 
 
 def file_sections(entries: list[InputFile]) -> list[Section]:

@@ -86,8 +86,8 @@ def publish(
         job.packed,
         job.indexes,
         list(side_files.values()),
-        sorted(job.source.paths),
-        run.key and resume.fingerprint(entry.file for entry in (inputs.entries if inputs else ())),
+        job.source.paths,
+        job.fingerprint or (run.key and resume.fingerprint(entry.file for entry in (inputs.entries if inputs else ()))),
         is_repeat,
     )
     return publishing.commit(target, base.manifest if base else None, staged)

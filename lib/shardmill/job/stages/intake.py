@@ -8,6 +8,7 @@ from functools import partial
 from typing import NamedTuple
 
 import crc32c
+import numpy as np
 
 from shardmill.dataset import ledger
 from shardmill.dataset.manifest import Manifest, Taken
@@ -60,8 +61,8 @@ def _weight(check: Check) -> int:
 
 
 def _work(job: Job) -> Work[list[Check], list[Taken]]:
-    weights = list(map(_weight, checks := list(_checks(job))))
-    return Work(partial(_run, job.run.spec.mode in ADDING_MODES), in_groups(checks, weights), sum(weights))
+    weights = np.fromiter(map(_weight, checks := list(_checks(job))), np.int64)
+    return Work(partial(_run, job.run.spec.mode in ADDING_MODES), in_groups(checks, weights), int(weights.sum()))
 
 
 def _run(is_adding: bool, checks: list[Check], advance: Advance) -> list[Taken]:
@@ -95,6 +96,10 @@ def _merge(job: Job, results: list[list[Taken]]) -> None:
     spec, inputs, base = job.run.spec, job.destination.inputs, job.destination.base
     if inputs is None:
         return
+    # From here on, the sections stand for the files. A million of both would take too much memory.
+    job.fingerprint = job.run.key and resume.fingerprint(entry.file for entry in inputs.entries)
+    job.splits_found = len({entry.split for entry in inputs.entries})
+    job.destination = replace(job.destination, inputs=replace(inputs, entries=[]))
     for each in (each for result in results for each in result):
         if job.taken and (last := job.taken[-1]).path == each.path:
             job.taken[-1] = last._replace(checksum=last.checksum + each.checksum)
@@ -118,6 +123,7 @@ def _merge(job: Job, results: list[list[Taken]]) -> None:
         notes.append(f"The dataset had already taken {again:,} of these files. --new-files leaves such files out.")
     job.read_from(open_source(spec, inputs, job.run.section_bytes, earlier=held))
     job.source.notes += notes
+    job.source.entries = []
 
 
 def _wanted(spec: JobSpec, held: ledger.Ledger, inputs: list[Taken]) -> list[Taken]:

@@ -205,7 +205,7 @@ def _input_splits(job: Job) -> dict[str, str]:
     # One split by itself loses its folder, unless it joins others or is all that a dataset has.
     has_folder = base.manifest.splits if base else origin.is_whole and spec.input_split is None
     has_folder = has_folder or (job.source.whole_files is not None and spec.input_split is None)
-    if (len(set(found.values())) < 2 and not (has_folder and all(found.values()))) or spec.split or spec.split_column:
+    if (job.splits_found < 2 and not (has_folder and all(found.values()))) or spec.split or spec.split_column:
         return {}
     if spec.is_single_file:
         job.source.notes.append("The input's splits are joined in the one file. Choose one with --input-split.")
