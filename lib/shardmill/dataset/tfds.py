@@ -17,6 +17,7 @@ from shardmill.schema.model import Feature, Schema
 
 INFO = "dataset_info.json"
 FEATURES = "features.json"
+LABELS = ".labels.txt"  # after a feature's name
 
 _CLASSES = "tensorflow_datasets.core.features"
 _SPLIT_NAME = re.compile(r"[\w-]*[^\W_][\w-]*")
@@ -65,7 +66,7 @@ def metadata(manifest: Manifest, name: str, classes: Sequence[str] = ()) -> dict
     contents = {INFO: info, FEATURES: _features(schema, special)}
     texts = {file: json.dumps(content, indent=2) for file, content in contents.items()}
     if all(each.splitlines() == [each.strip()] for each in classes):  # TFDS would misread other names
-        texts |= {f"{schema.key(name).replace('/', '.')}.labels.txt": "\n".join(classes) for name in labels}
+        texts |= {f"{schema.key(name).replace('/', '.')}{LABELS}": "\n".join(classes) for name in labels}
     return {file: f"{text}\n".encode() for file, text in texts.items()}
 
 

@@ -77,6 +77,7 @@ _TABLE = (
     IMAGES,
 )
 FORMATS = {format.name: format for format in _TABLE}
+_BY_SUFFIX = {suffix: format for format in _TABLE for suffix in format.suffixes}
 IN_MEMORY = Format("memory", options=("temp_dir",))
 
 # What others write. An output with such a name would be a folder of TFRecords in disguise.
@@ -100,15 +101,13 @@ _CODECS = {
 def without_codec(path: str) -> tuple[str, str | None]:
     """A lower-case name without its compression suffix, and the codec which that suffix names."""
     name = path.rpartition("/")[2].lower()
-    for suffix, codec in _CODECS.items():
-        if name.endswith(suffix):
-            return name.removesuffix(suffix), codec
-    return name, None
+    codec = _CODECS.get(suffix := name[name.rfind(".") :])
+    return name.removesuffix(suffix) if codec else name, codec
 
 
 def by_name(path: str) -> Format | None:
     name, _ = without_codec(path)
-    return next((format for format in _TABLE if name.endswith(format.suffixes)), None)
+    return _BY_SUFFIX.get(name[name.rfind(".") :])
 
 
 def foreign_suffix(path: str) -> str | None:
