@@ -1,10 +1,11 @@
 """Which input files a dataset holds, so that no append takes one twice."""
 
 import gzip
+import io
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shardmill.dataset.manifest import Intake, Taken
 from shardmill.dataset.recipe import INPUTS, Dataset
@@ -12,6 +13,7 @@ from shardmill.errors import DataError, StorageError
 from shardmill.storage import files
 
 _MOST_LISTED = 64  # files of one run in the manifest itself, which every reader loads
+_SPELT_AT_ONCE = 4096
 
 
 class Holding(NamedTuple):
@@ -25,14 +27,31 @@ class Holding(NamedTuple):
 Ledger = dict[str, list[Holding]]  # by path, with the latest first
 
 
+def json_parts(value: Any, default: Callable[[Any], Any] | None = None) -> Iterator[str]:
+    """What `json.dumps` gives, a little at a time. The text of a million files would take hundreds of megabytes."""
+    if not isinstance(value, list | tuple):
+        yield json.dumps(value, default=default)
+        return
+    step = _SPELT_AT_ONCE if len(value) > _MOST_LISTED else 1
+    yield "["
+    for start in range(0, len(value), step):
+        yield ", " * bool(start)
+        if step == 1:
+            yield from json_parts(value[start], default)
+        else:
+            yield json.dumps(value[start : start + step], default=default)[1:-1]
+    yield "]"
+
+
 def entered(intake: Intake) -> tuple[Intake, dict[str, bytes]]:
     """The intake as the manifest holds it, and any side file that it needs."""
     if len(intake.files) <= _MOST_LISTED:
         return intake, {}
     name = f"{intake.run}.inputs.json.gz"
-    return replace(intake, files=(), side_file=name), {
-        name: gzip.compress(json.dumps(intake.files).encode(), 1, mtime=0)
-    }
+    content = io.BytesIO()
+    with gzip.GzipFile(fileobj=content, mode="wb", compresslevel=1, mtime=0) as stream:
+        stream.writelines(map(str.encode, json_parts(intake.files)))
+    return replace(intake, files=(), side_file=name), {name: content.getvalue()}
 
 
 def _files_of(dataset: Dataset, intake: Intake) -> Iterator[Taken]:

@@ -4,7 +4,7 @@ import logging
 import re
 import secrets
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -102,7 +102,7 @@ class Destination:
     base: Dataset | None = None  # the dataset that the job adds to
     outcome: Outcome | None = None  # where there is nothing to do
     like: Dataset | None = None
-    inputs: Inputs | None = None  # None where the rows come from no files
+    inputs: Inputs | None = None  # None where the rows come from no files. The intake takes its entries
     origin: Origin = field(default_factory=Origin)
 
     @classmethod
@@ -127,7 +127,7 @@ class Destination:
             _check_layout(base, spec)
         like = None if spec.like is None else base if base and spec.like == place.path else dataset_at(spec.like)
         like = like and Dataset(like.place, like.manifest)  # never the same object as the base
-        inputs = find_inputs(spec, spec.output) if run.reads_files else None
+        inputs = find_inputs(spec, spec.output, base if base and base.classes else like) if run.reads_files else None
         origin = _origin(inputs.entries if inputs else [])
         run = replace(run, spec=inherited(spec, base, like, origin))
         if not run.spec.partition_by:
@@ -180,6 +180,8 @@ class Job:
     source: Source = field(init=False)
     # The stages fill in the rest.
     taken: list[Taken] = field(default_factory=list)  # the input files, where the output keeps a ledger of them
+    fingerprint: str | None = None  # of all the input files that were found, where the job can be run again
+    splits_found: int = 0  # among those files, of which --new-files may read only some
     writing: Writing = field(init=False)
     manifest: Manifest = field(init=False)  # of what this job writes, without its shards
     pieces: list[Piece] = field(default_factory=list)  # the staged records
@@ -195,15 +197,23 @@ class Job:
     def has_ended(self) -> bool:
         return self.outcome is not None
 
+    @property
+    def classes(self) -> Sequence[str]:
+        """The names of the classes that the input's folders give, if the job reads labels from them."""
+        reader = self.source.whole_files
+        return reader.tree.classes if reader and reader.label_column in self.source.settled.sources() else ()
+
     def read_from(self, source: Source) -> None:
         spec, model = self.run.spec, self.destination.model
-        if source.paths:
-            self.run.target.check(self.destination.present, source.paths)
+        if paths := source.paths:
+            self.run.target.check(self.destination.present, paths)
         if model:
             declared = model.recipe.schema.features if model.recipe.schema and source.schema else {}
             inferred = {name: each for name, each in model.features_read.items() if name not in declared}
             record = "sequence_example" if model.manifest.schema.record == "sequence_example" else "example"
             source.reader.known = Known(Schema.of(inferred, record=record), model.recipe.undecided)
+        if source.whole_files:
+            source.whole_files.is_for_tfds = spec.tfds
         source.schema = chain.reading_schema(spec, source.schema)
         source.numbers_rows = chain.needs_row_numbers(spec)
         self.source = source
