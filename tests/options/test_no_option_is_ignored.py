@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 import pytest
+from PIL import Image
 from pyarrow import orc
 from tokenizers import Tokenizer, models
 
@@ -121,12 +122,13 @@ IN_A_SCHEMA = {
 def inputs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("inputs")
     for format in FORMATS.values():
-        if format.writer:
+        if format.writer and format.suffixes:
             name = f"in{format.suffixes[0]}"
             shardmill.write(TABLE.select(["word"]) if format.name == "text" else TABLE, folder / name)
     for manifest in folder.glob("_*"):
         manifest.unlink()
     orc.write_table(TABLE, folder / "in.orc")
+    Image.new("L", (1, 1)).save(folder / "in.jpg")
     shardmill.write(TABLE, folder / "apart", manifest=folder / "apart.json", **SPLIT)
     shardmill.write(TABLE, folder / "splits", **SPLIT)
     shardmill.write(TABLE, folder / "filtered", where="id < 9")
@@ -275,7 +277,7 @@ def test_each_entry_point_obeys_or_refuses_each_option(here, entry, name):
     check(entry, name, IN_A_SCHEMA.get(name, case) if entry == "infer command" else case)
 
 
-@pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
+@pytest.mark.parametrize("format", [each for each in FORMATS.values() if each.suffixes], ids=lambda each: each.name)
 @pytest.mark.parametrize("name", [name for name in names_of(ParseOptions) if name != "record_type"])
 def test_each_format_obeys_or_refuses_each_option(here, format, name):
     check("read", name, Case(CASES[name].value, input=f"in{format.suffixes[0]}", fails="header"))

@@ -52,7 +52,8 @@ def test_the_table_of_formats_names_what_exists(name):
     assert callable(format.load(format.reader))
     if format.writer:
         writer = format.load(format.writer)
-        assert (writer.blocks is not Writer.blocks, writer.open is Writer.open) == (format.has_blocks,) * 2
+        own = [name for name in ("blocks", "named", "open") if getattr(writer, name) is not getattr(Writer, name)]
+        assert own == ["blocks" if format.has_blocks else "named" if format.takes_any_file else "open"]
 
 
 @pytest.mark.slow

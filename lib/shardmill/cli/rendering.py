@@ -24,7 +24,8 @@ def say(text: str) -> None:
 
 def summarise(outcome: "Outcome", place: "Place", seconds: float) -> dict[str, Any]:
     manifest = outcome.manifest
-    written = [shard for shard in manifest.shards if outcome.run in shard.path or place.is_file] if outcome.run else []
+    is_all_new = place.is_file or FORMATS[manifest.format].takes_any_file
+    written = [shard for shard in manifest.shards if outcome.run in shard.path or is_all_new] if outcome.run else []
     sizes = [shard.bytes for shard in written]
     return {
         "output": place.path,

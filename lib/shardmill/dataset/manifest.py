@@ -51,6 +51,8 @@ class Encoding:
         return cls(option, hashlib.sha256(content).hexdigest()[:24], name)
 
     def __str__(self) -> str:
+        if self.option == "classes":  # which folders gave, and no option
+            return f"the class folders {self.setting[:8]}"
         return f"--{self.option.replace('_', '-')} {self.setting[:8] if self.file else self.setting}"
 
 
@@ -64,6 +66,7 @@ class Recipe:
     undecided: dict[str, Any] = field(default_factory=dict)  # what inference left open, by column
     unknown: tuple[str, ...] = ()  # the options that whatever wrote the dataset did not record
     is_repeatable: bool = True  # false where jobs worked on one another's output, so that no one job does the same
+    images: tuple[str, ...] = ()  # the features that hold image files
 
     def to_dict(self) -> dict[str, Any]:
         encodings = {name: {k: v for k, v in vars(each).items() if v} for name, each in self.encodings.items()}

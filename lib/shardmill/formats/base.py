@@ -3,7 +3,7 @@
 import pickle
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
@@ -97,7 +97,7 @@ class Stored:
         return self.end.records - self.start.records
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Section:
     """A part of a file that can be read by itself. Its format gives `start` and `stop` their meaning."""
 
@@ -130,9 +130,10 @@ class Chunk(NamedTuple):
     place: Callable[[int], str]  # of a row in the file
     original: Callable[[int], bytes] | None = None  # a row as the file has it
     first_row: int = 0  # among all the input's rows, once a task has numbered them
+    paths: Sequence[str] = ()  # each row's file, where a row is a whole file
 
     def located(self) -> Any:
-        return located(self.path, self.place)
+        return located(self.path, self.place, self.paths)
 
     def part(self, start: int, stop: int) -> "Chunk":
         data, rows, place, original = self.data, self.rows, self.place, self.original
@@ -144,10 +145,11 @@ class Chunk(NamedTuple):
         return Chunk(
             data,
             self.weight * stop // rows - self.weight * start // rows,
-            self.path,
+            self.paths[start] if self.paths else self.path,
             lambda row: place(start + row),
             original and (lambda row: original(start + row)),
             self.first_row + start,
+            self.paths[start:stop],
         )
 
     @property
@@ -299,6 +301,10 @@ class Writer:
         """The batch's rows, in blocks of about `size` bytes where rows can be cut apart."""
         raise NotImplementedError
 
+    def named(self, batch: pa.RecordBatch) -> list[tuple[str, Block]]:
+        """Each row's path in the output and its content, where a row is a whole file."""
+        raise NotImplementedError
+
     def open(self, sink: Any) -> TableFile:
         raise NotImplementedError
 
@@ -312,13 +318,13 @@ def counted(chunks: Iterable[Chunk], advance: Advance) -> tuple[int, None]:
 
 
 @contextmanager
-def located(path: str | None, place: Callable[[int], str] | None = None) -> Iterator[None]:
+def located(path: str | None, place: Callable[[int], str] | None = None, paths: Sequence[str] = ()) -> Iterator[None]:
     """Say where in a file an error is."""
     try:
         yield
     except ShardmillError as error:
         if error.path is None:
-            error.path = path
+            error.path = paths[error.row] if paths and error.row is not None else path
             if error.row is not None and place is not None:
                 error.place, error.row = error.place or place(error.row), None
         raise
@@ -382,7 +388,8 @@ def converted(chunks: Iterable[Chunk], convert: Callable[[Chunk], Any], *, sifts
 
 def set_aside(chunk: Chunk, error: DataError) -> BadRow:
     """Turn a chunk of one row into a BadRow."""
-    error.path, error.place = chunk.path, error.place or chunk.place(0)
+    error.path, error.place = chunk.path, error.place or chunk.place(0) or None
+    error.row = None if chunk.paths else error.row
     content = chunk.original(0) if chunk.original else chunk.data
     return BadRow(error.with_traceback(None), content if isinstance(content, bytes | pa.RecordBatch) else None)
 
