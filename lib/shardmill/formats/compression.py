@@ -3,9 +3,11 @@
 A compressed stream is built from blocks that were deflated apart, so that blocks can move between files as they are.
 """
 
+import io
+import lzma
 import struct
 from collections.abc import Callable, Iterator
-from typing import Protocol
+from typing import Any, Protocol
 
 import pyarrow as pa
 from isal import isal_zlib
@@ -53,6 +55,7 @@ def whole_rows(
         rest, is_last = buffer.slice(0, rest.size + count), count < room or limit == 0
 
 
+_XZ_BYTES = 1 << 18
 _LEVEL = 1
 _RAW = -15
 _WINDOW_BITS = {"gzip": 31, "zlib": 15}
@@ -144,3 +147,42 @@ class Inflater:
 
     def _damaged(self, how: str) -> DataError:
         return DataError(f"its {self._compression} stream {how}", "Restore the file from its source.", row=0)
+
+
+def decompressed(raw: pa.NativeFile, codec: str) -> pa.NativeFile:
+    """The content of a file whose name gives its codec. Damage is an OSError without a number, as in Arrow."""
+    if not raw.size():  # even no content takes some bytes
+        raise OSError("it is empty")
+    if codec == "xz":
+        return pa.PythonFile(io.BufferedReader(_Xz(raw)), "r")
+    return pa.CompressedInputStream(raw, "gzip" if codec == "zlib" else codec)
+
+
+class _Xz(io.RawIOBase):
+    """Reads joined xz streams. `lzma.open` would end in silence at padding, or at a later stream that is damaged."""
+
+    def __init__(self, raw: pa.NativeFile) -> None:
+        self._raw = raw
+        self._stream = lzma.LZMADecompressor(lzma.FORMAT_XZ)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any, /) -> int:
+        data = b""
+        while len(buffer) and not data:
+            more = b""
+            if self._stream.eof:
+                more = self._stream.unused_data
+                while not (more := more.lstrip(b"\0")):
+                    if not (more := self._raw.read(_XZ_BYTES)):
+                        return 0
+                self._stream = lzma.LZMADecompressor(lzma.FORMAT_XZ)
+            elif self._stream.needs_input and not (more := self._raw.read(_XZ_BYTES)):
+                raise OSError("it is cut short")
+            try:
+                data = self._stream.decompress(more, min(len(buffer), 1 << 20))
+            except lzma.LZMAError as error:
+                raise OSError(str(error)) from error
+        buffer[: len(data)] = data
+        return len(data)

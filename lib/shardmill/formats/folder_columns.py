@@ -48,6 +48,8 @@ def extend(
         if given.extra_columns != "include":
             refuse_extra(given, extra, sections[0].file.path)
             own, extra = own._replace(left_out=own.left_out + extra), []
+    declared = {name for each in {section.declared for section in sections} if each for name in each.schema.features}
+    asked += [column for column in columns if column in declared and column in sources and column not in asked]
     if own.schema.record == "bytes" or not (asked or extra):
         return reader, own
     for column in extra:

@@ -19,7 +19,7 @@ from shardmill.options.writing import Compression
 from shardmill.schema import types
 from shardmill.schema.layout import Node, lay_out
 from shardmill.schema.model import Schema
-from shardmill.storage import files
+from shardmill.storage import archives, files
 
 TO_THE_END = -1
 
@@ -47,6 +47,8 @@ def find(spec: ReadOptions, split: str | None, worker: int, workers: int, column
     if not source.format.has_records:
         cause = f"it is {source.format.name}, and tf.data is given TFRecord only"
         raise UsageError(cause, "Convert it first, with `shardmill convert`.", path=source.entries[0].file.path)
+    if packed := next((entry.file.path for entry in source.entries if archives.is_member(entry.file.path)), None):
+        raise UsageError("tf.data cannot read inside a zip archive", "Unpack it.", path=packed)
     entries = _of_one_split(source.entries, split, [files.absolute(path) for path in spec.input])
     schema = local.settle(source)
     _check_layouts(entries, schema)
@@ -73,8 +75,9 @@ def _of_one_split(entries: list[InputFile], split: str | None, paths: list[str])
     """A trainer must never get training and test rows together, so a dataset with splits needs one chosen."""
     if split is None:
         first, *others = {entry.split for entry in entries}
-        is_named_by_path = not others and all(first in path.split("/") for path in paths)
-        if (known := split_names(entries)) and not is_named_by_path:
+        is_recorded = any(entry.manifest and entry.manifest.splits for entry in entries)
+        is_chosen = not others and (not is_recorded or all(first in path.split("/") for path in paths))
+        if (known := split_names(entries)) and not is_chosen:
             raise UsageError(f"the dataset has the splits {listing(known)}", f"Choose one, as in split={known[0]!r}.")
         return entries
     chosen = of_split(entries, split)

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 import pyarrow as pa
 from pyarrow import fs
 
-from shardmill.storage import stores, uris
+from shardmill.storage import archives, stores, uris
 from shardmill.storage.failures import reporting as reporting
 
 T = TypeVar("T")
@@ -58,7 +58,7 @@ def relative(path: str, folder: str) -> str:
 def _at(path: str, action: str) -> Iterator[tuple[stores.Store, str]]:
     """Yield a path's store and its name there, and report any failure as one to do `action` to the path."""
     with reporting(path, action):
-        yield stores.locate(path)
+        yield archives.locate(path)
 
 
 def size(path: str) -> int | None:
@@ -69,7 +69,7 @@ def size(path: str) -> int | None:
 
 def described(path: str) -> File | None:
     with _at(path, "look up") as (store, inner):
-        info = store.system.get_file_info(inner)
+        info = store.info(inner)
     return _file(path, info) if info.is_file else None
 
 
@@ -161,7 +161,8 @@ def in_parallel(call: Callable[[T], R], items: Iterable[T]) -> list[R]:
 
 
 def identity(path: str) -> str:
-    """Return a name that is the same for all the paths that lead to one file through links."""
+    """Return one name for all the paths that lead to one file through links. A member's is its archive's."""
+    path = archives.holder(path)
     return str(uris.parse(path) or os.path.realpath(path))
 
 

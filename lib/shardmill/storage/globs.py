@@ -1,13 +1,17 @@
 """Files, folders and globs, expanded to files in a stable order."""
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
 
+from shardmill.storage import links
 from shardmill.storage.failures import reporting as reporting
 from shardmill.storage.files import File, children, described, is_folder, join, name, parent
 
+_HIDDEN = re.compile(r"/(\.|_[^/=]*(/|\Z))")
+_DIGITS = re.compile("[0-9]+")
 _WILDCARD = re.compile(r"[*?\[]")
 
 _Entries = tuple[list[File], list[str]]
@@ -15,15 +19,17 @@ _Entries = tuple[list[File], list[str]]
 
 def is_hidden(relative_path: str) -> bool:
     """Return whether Hadoop would skip this path as a marker, a checksum or a staging folder."""
-    return any(part.startswith(".") or (part.startswith("_") and "=" not in part) for part in relative_path.split("/"))
+    return _HIDDEN.search(f"/{relative_path}") is not None
 
 
-def natural_order(path: str) -> list[list[tuple[str, int, str]]]:
-    """Return a sort key under which part-2 comes before part-10."""
-    return [
-        [(text, int(digits or -1), digits) for text, digits in re.findall(r"([^0-9]*)([0-9]*)", part)]
-        for part in path.split("/")
-    ]
+def natural_order(path: str) -> str:
+    """Return a sort key under which part-2 comes before part-10. It is one string, as there may be millions."""
+    return _DIGITS.sub(_by_value, path).replace("/", "\0")
+
+
+def _by_value(digits: re.Match[str]) -> str:
+    value = digits[0].lstrip("0")
+    return f"\1{chr(ord('0') + len(value))}{value}{digits[0]}\1"
 
 
 def expand(path: str) -> _Entries:
@@ -45,6 +51,8 @@ def expand(path: str) -> _Entries:
 def _named(path: str) -> _Entries:
     if (file := described(path)) is not None:
         return [file], []
+    if links.is_local(path) and os.path.islink(path) and not os.path.exists(path):
+        return [File(path, links.UNREADABLE)], []
     return [], [path] if is_folder(path) else []
 
 
@@ -57,6 +65,7 @@ def _matches(folder: str, patterns: list[str], tree: Callable[[str], _Entries] |
         found, folders = _named(join(folder, pattern))
     else:
         found, folders = (tree or children)(folder)
+        found = found if rest else found + links.dangling(folder)
 
     def fits(path: str) -> bool:
         own = name(path)
@@ -68,7 +77,7 @@ def _matches(folder: str, patterns: list[str], tree: Callable[[str], _Entries] |
         return
     if pattern == "**":
         yield from _matches(folder, rest, tree)
-        rest = patterns
+        rest, folders = patterns, [child for child in folders if not links.is_circle(child)]
     for child in filter(fits, folders):
         yield from _matches(child, rest, tree)
 

@@ -34,12 +34,15 @@ class Store:
     def __init__(self, system: fs.FileSystem) -> None:
         self.system = system
 
+    def info(self, name: str) -> fs.FileInfo:
+        return self.system.get_file_info(name)
+
     def size(self, name: str) -> int | None:
-        info = self.system.get_file_info(name)
+        info = self.info(name)
         return int(info.size) if info.is_file else None
 
     def is_folder(self, name: str) -> bool:
-        return bool(self.system.get_file_info(name).type == fs.FileType.Directory)
+        return bool(self.info(name).type == fs.FileType.Directory)
 
     def entries(self, folder: str, *, recursive: bool = False) -> list[fs.FileInfo]:
         return list(self.system.get_file_info(fs.FileSelector(folder, recursive=recursive, allow_not_found=True)))

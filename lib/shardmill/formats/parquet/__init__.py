@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, lru_cache, partial
 from typing import Any
 
@@ -138,6 +138,15 @@ def _in_microseconds(type_: pa.DataType) -> pa.DataType:
     return pa.timestamp("us", type_.tz) if pa.types.is_timestamp(type_) else type_
 
 
+def _with_zones(batch: pa.RecordBatch, section: Section) -> pa.RecordBatch:
+    """INT96 names no time zone, but a table's schema says that it is UTC."""
+    declared = section.declared.schema.features if section.declared else {}
+    for name in section.detail.int96:
+        if name in declared and (index := batch.schema.get_field_index(name)) >= 0:
+            batch = batch.set_column(index, name, batch.column(index).cast(declared[name].value_type))
+    return batch
+
+
 class ParquetReader(Reader):
     _dictionaries: frozenset[str] = frozenset()
 
@@ -167,10 +176,13 @@ class ParquetReader(Reader):
         return sections or [Section(file, 0, 0, 0, 0, footer)]
 
     def needs_survey(self, sections: list[Section], schema: Schema | None) -> bool:
-        footers = {section.detail for section in sections}
+        footers = {section.detail for section in sections if not section.declared}
         return needs_types(schema) and any(footer.int96 or Categories.columns(footer.schema) for footer in footers)
 
     def survey(self, section: Section, advance: Advance) -> tuple[int, Any]:
+        if section.declared:
+            advance(section.weight)
+            return section.rows or 0, ParquetFacts()
         facts = ParquetFacts(far_timestamps=_has_far_timestamps(section))
         if columns := Categories.columns(section.detail.schema):
             with _opened(section.file, buffer_size=1 << 20) as handle:
@@ -184,6 +196,9 @@ class ParquetReader(Reader):
             is_far = facts and facts.far_timestamps and field.name in footer.int96
             return field.with_type(types.map_scalars(field.type, _in_microseconds)) if is_far else field
 
+        # A table's own schema stands for its files', which may be older, and which lack its partition columns.
+        tables = {each: Footer(each.schema.to_arrow(), ()) for each in {own.declared for own in sections} if each}
+        sections = [replace(each, detail=tables[each.declared]) if each.declared else each for each in sections]
         schema = merged_columns(sections, lambda footer: [typed(footer, field) for field in footer.schema], wanted)
         return facts.categories.applied(schema) if facts else schema
 
@@ -194,14 +209,14 @@ class ParquetReader(Reader):
             present = set(section.detail.schema.names)
             columns = [name for name in wanted if name in present]
             texts = [name for name in columns if name in section.detail.texts and _holds_text(declared(), name)]
-            unit = "us" if _has_far_timestamps(section) else "ns"
+            unit = "us" if section.declared or _has_far_timestamps(section) else "ns"
             buffering = max(1 << 12, min(1 << 20, (32 << 20) // max(len(columns), 1)))
             groups = range(section.start, section.stop)
             choose = partial(worth_keeping, section.detail.schema, self._dictionaries & present, groups)
             with _opened(section.file, choose, coerce_int96_timestamp_unit=unit, buffer_size=buffering) as handle:
                 first = sum(handle.metadata.row_group(index).num_rows for index in range(section.start))
                 for batch in _batches(handle, section, columns or section.detail.schema.names[:1]):
-                    rows, batch = batch.num_rows, base.with_columns(batch, wanted)
+                    rows, batch = batch.num_rows, base.with_columns(_with_zones(batch, section), wanted)
                     chunk = Chunk(
                         batch, section.weight * rows // (section.rows or 1), section.file.path, base.rows_from(first)
                     )

@@ -100,6 +100,20 @@ def decoder(stored: Schema, wanted: Schema, columns: list[str] | None) -> Callab
     return lambda block: conforming.conform(decoding.decode_block(block))
 
 
+def _as_declared(inferred: Schema, sections: list[Section]) -> Schema:
+    """Give the features that the records have the types and shapes that another tool declares for them."""
+    distinct = {section.declared: section.file.path for section in sections if section.declared}
+    if not distinct:
+        return inferred
+    declared = merge_schemas([(path, shared.schema) for shared, path in distinct.items()]).features
+    features = dict(inferred.features)
+    for name, found in inferred.features.items():
+        if (own := declared.get(name)) and not found.sequence:
+            is_bytes = found.type == "binary" and "string" in own.type  # TensorFlow's strings need not be text
+            features[name] = own.changed(type=own.type.replace("string", "binary")) if is_bytes else own
+    return Schema.of(features, record=inferred.record)
+
+
 _MOST_CELLS = 1 << 24  # rows times features in a batch, however sparse the records are
 PAYLOADS = Schema.of({"record": {"type": "binary", "required": True}}, record="bytes")
 
@@ -198,9 +212,8 @@ class TFRecordReader(Reader):
     def found(self, sections: list[Section], facts: Any, wanted: Wanted) -> Schema:
         schemas = self._stored(sections)
         if facts is not None and (facts.keys or not schemas):
-            schemas.append(
-                (next(section.file.path for section in sections if not section.stored), facts.schema(wanted))
-            )
+            path = next(section.file.path for section in sections if not section.stored)
+            schemas.append((path, _as_declared(facts.schema(wanted), sections)))
         return merge_schemas(schemas)
 
     def resolve(self, sections: list[Section], facts: Any, schema: Schema | None) -> Binding:

@@ -1,0 +1,124 @@
+"""Holds input files against the manifests of the datasets that they lie in."""
+
+from collections.abc import Callable, Container
+from dataclasses import replace
+from functools import cache
+
+from shardmill import formats
+from shardmill.dataset.inputs.choosing import is_side_file
+from shardmill.dataset.inputs.entries import InputFile
+from shardmill.dataset.manifest import Manifest
+from shardmill.dataset.places import INTENT, MANIFEST, OUR_SHARD, WORK, Place, index_name
+from shardmill.dataset.recipe import Dataset
+from shardmill.dataset.tfds import FEATURES, INFO
+from shardmill.errors import DataError, ShardmillError, StorageError
+from shardmill.formats.base import Mark, SharedSchema, Stored
+from shardmill.storage import files
+from shardmill.storage.files import File
+from shardmill.storage.globs import is_hidden
+
+OnFault = Callable[[ShardmillError], None]
+_REWRITE = "Restore the dataset, or write it again."
+
+
+def incomplete(path: str) -> DataError:
+    return DataError(
+        "the dataset is incomplete: a job is writing it, or was stopped while doing so",
+        "Wait for that job, or run it again.",
+        path=path,
+    )
+
+
+class Manifests:
+    def __init__(self, on_fault: OnFault, outside: dict[str, str], checks_sizes: bool) -> None:
+        self._on_fault, self._outside, self._checks_sizes = on_fault, outside, checks_sizes
+        self.faults = 0
+        self._listed = cache(self._read_manifest)
+        self._around = cache(self._dataset_around)
+        self._names = cache(self._list_names)
+
+    def _fault(self, error: ShardmillError) -> None:
+        self.faults += 1
+        self._on_fault(error)
+
+    def _read_manifest(self, path: str, is_file: bool) -> dict[str, InputFile] | None:
+        place = Place(path, is_file, self._outside.get(path))
+        if files.size(place.intent) is not None:
+            raise incomplete(place.path)
+        if not place.outside_manifest and files.size(place.manifest) is None:
+            return None
+        manifest, listed = Manifest.load(place.manifest), {}
+        dataset, schema = Dataset(place, manifest), SharedSchema(manifest.schema)
+        for shard in manifest.shards:
+            file = File(files.join(place.folder, shard.path), shard.bytes)
+            end = Mark(shard.bytes, shard.records, shard.crc32c)
+            listed[file.path] = InputFile(
+                file, dataset, Stored(schema, end, marks=shard.marks), split=manifest.split_of(shard)
+            )
+        return listed
+
+    def _list_names(self, folder: str) -> set[str]:
+        found, folders = files.children(folder)
+        return {*(file.path for file in found), *folders}
+
+    def _dataset(self, folder: str, may_be_split: bool) -> dict[str, InputFile] | None:
+        """Return the shards of the dataset that this folder is, or belongs to as a split or a partition."""
+        if (listed := self._listed(folder, False)) is not None:
+            return listed
+        if "=" in files.name(folder):
+            return self._dataset(files.parent(folder), may_be_split)
+        return self._around(folder) if may_be_split else None
+
+    def _dataset_around(self, split: str) -> dict[str, InputFile] | None:
+        try:
+            listed = self._listed(files.parent(split), False)
+        except StorageError:  # a user may be allowed only the folder itself
+            return None
+        manifest = next(iter(listed.values())).manifest if listed else None
+        return listed if manifest and files.name(split) in manifest.splits else None
+
+    def file(self, file: File, neighbours: Container[str] | None = None) -> InputFile:
+        """Describe one file. `neighbours` lists its folder, which saves asking the store for its manifest."""
+        place, listed = Place(file.path, is_file=True), None
+        if neighbours is None or place.manifest in neighbours or place.intent in neighbours or place.work in neighbours:
+            listed = self._listed(file.path, True)
+        listed = listed or self._dataset(files.parent(file.path), bool(OUR_SHARD.search(file.path)))
+        if listed is None or file.path not in listed:
+            return InputFile(file)
+        entry = listed[file.path]
+        if entry.file.size != file.size and (
+            self._checks_sizes or not (formats.by_name(file.path) or formats.RECORDS).has_records
+        ):
+            cause = f"it has {file.size} bytes, but its manifest says {entry.file.size}"
+            self._fault(DataError(cause, _REWRITE, path=file.path))
+        return replace(entry, file=file)
+
+    def matched(self, file: File) -> InputFile:
+        return self.file(file, self._names(files.parent(file.path)))
+
+    def folder(self, folder: str, shown: list[File], hidden: list[File]) -> list[InputFile]:
+        """Describe the files below a folder, less those that a dataset keeps for other readers."""
+        has_ours = any(OUR_SHARD.search(file.path) for file in shown)
+        marks = [file.path for file in hidden if file.path.endswith((MANIFEST.lstrip("_"), INTENT))]
+        if not marks and self._dataset(folder, has_ours) is None:
+            return list(map(InputFile, shown))
+        paths = {*marks, *(file.path for file in shown)}
+        ends = f"/{MANIFEST}", f"/{WORK}/{INTENT}"
+        homes = {path.removesuffix(end) for path in marks for end in ends if path.endswith(end)} | {folder}
+        homes = {home for home in homes if not is_hidden(files.relative(f"{home}/", folder))}
+        listed = {shard for home in homes for shard in self._dataset(home, has_ours) or ()}
+        for shard in sorted(listed - paths - {file.path for file in hidden}):
+            if shard.startswith(f"{folder}/"):
+                self._fault(DataError("its manifest lists this shard, but it is missing", _REWRITE, path=shard))
+        every, entries = [self.file(file, paths) for file in shown], []
+        indexes = {index_name(entry.file.path) for entry in every if entry.manifest}
+        for entry in every:
+            path = entry.file.path
+            if entry.manifest or (path not in indexes and self._dataset(files.parent(path), has_ours) is None):
+                entries.append(entry)
+            elif not is_side_file(path):
+                remedy = "Move it away, or name the files to read with a glob."
+                self._fault(DataError("it lies in a dataset whose manifest does not list it", remedy, path=path))
+            elif path not in indexes and files.name(path) not in (INFO, FEATURES):
+                entries.append(entry)
+        return entries
