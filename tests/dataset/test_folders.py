@@ -123,6 +123,9 @@ def test_a_format_of_whole_files(saved, tmp_path, monkeypatch, suffixes, expecte
     for name in *names, ".hidden":
         saved(f"in/{name}", "x")
     assert [each.name for each in discover([str(tmp_path / "in")], format_name="whole").entries] == names[:expected]
+    saved("in/_shardmill/intent.json", "{}")
+    with pytest.raises(DataError, match="incomplete"):
+        discover([str(tmp_path / "in")], format_name="whole")
 
 
 def test_a_datasets_own_files_are_not_reported(tmp_path):

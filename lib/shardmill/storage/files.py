@@ -87,7 +87,8 @@ def children(folder: str, *, recursive: bool = False) -> tuple[list[File], list[
     """Return the files and the folders in a folder. A folder that does not exist has none."""
     with _at(folder, "list") as (store, inner):
         found = store.entries(inner, recursive=recursive)
-        paths = [join(folder, relative(info.path, inner)).rstrip("/") for info in found]
+        outer, above = join(folder, ""), join(inner, "")
+        paths = [(outer + info.path.removeprefix(above)).rstrip("/") for info in found]
     return (
         [_file(path, info) for path, info in zip(paths, found, strict=True) if info.is_file],
         [path for path, info in zip(paths, found, strict=True) if info.type == fs.FileType.Directory],

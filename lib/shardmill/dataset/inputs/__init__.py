@@ -10,7 +10,7 @@ from shardmill.dataset.inputs import choosing, tfds_folders
 from shardmill.dataset.inputs.choosing import common_format, refuse_passed_over
 from shardmill.dataset.inputs.delta import refuse_removed
 from shardmill.dataset.inputs.entries import InputFile, Inputs, datasets_of
-from shardmill.dataset.inputs.manifests import Manifests, OnFault, incomplete
+from shardmill.dataset.inputs.manifests import Manifests, OnFault, incomplete, refuse_incomplete
 from shardmill.dataset.inputs.splits import of_split, split_names, with_named_splits
 from shardmill.dataset.inputs.tables import TableFinder
 from shardmill.dataset.manifest import Manifest
@@ -177,6 +177,7 @@ class _Finder:
         for file in every:
             (hidden if is_hidden(file.path[start:]) else shown).append(file)
         if not self._reads_rows:
+            refuse_incomplete(folder, hidden)
             return list(map(InputFile, shown))
         entries = self.tables.in_folder(folder, self._manifests.folder(folder, shown, hidden), hidden)
         entries = tfds_folders.in_folders(entries, self.inputs.skipped)

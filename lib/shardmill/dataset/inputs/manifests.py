@@ -1,5 +1,6 @@
 """Holds input files against the manifests of the datasets that they lie in."""
 
+import re
 from collections.abc import Callable, Container
 from dataclasses import replace
 from functools import cache
@@ -18,6 +19,7 @@ from shardmill.storage.files import File
 from shardmill.storage.globs import is_hidden
 
 OnFault = Callable[[ShardmillError], None]
+_FOR_TFDS = re.compile(rf"{re.escape(INFO)}|{re.escape(FEATURES)}|.*\.labels\.txt")
 _REWRITE = "Restore the dataset, or write it again."
 
 
@@ -27,6 +29,11 @@ def incomplete(path: str) -> DataError:
         "Wait for that job, or run it again.",
         path=path,
     )
+
+
+def refuse_incomplete(folder: str, hidden: list[File]) -> None:
+    if any(file.path == Place(folder).intent for file in hidden):
+        raise incomplete(folder)
 
 
 class Manifests:
@@ -85,7 +92,9 @@ class Manifests:
         listed = listed or self._dataset(files.parent(file.path), bool(OUR_SHARD.search(file.path)))
         if listed is None or file.path not in listed:
             return InputFile(file)
-        entry = listed[file.path]
+        return self._checked(listed[file.path], file)
+
+    def _checked(self, entry: InputFile, file: File) -> InputFile:
         if entry.file.size != file.size and (
             self._checks_sizes or not (formats.by_name(file.path) or formats.RECORDS).has_records
         ):
@@ -106,19 +115,25 @@ class Manifests:
         ends = f"/{MANIFEST}", f"/{WORK}/{INTENT}"
         homes = {path.removesuffix(end) for path in marks for end in ends if path.endswith(end)} | {folder}
         homes = {home for home in homes if not is_hidden(files.relative(f"{home}/", folder))}
-        listed = {shard for home in homes for shard in self._dataset(home, has_ours) or ()}
-        for shard in sorted(listed - paths - {file.path for file in hidden}):
+        listed = {path: each for home in homes for path, each in (self._dataset(home, has_ours) or {}).items()}
+        for shard in sorted(listed.keys() - paths - {file.path for file in hidden}):
             if shard.startswith(f"{folder}/"):
                 self._fault(DataError("its manifest lists this shard, but it is missing", _REWRITE, path=shard))
-        every, entries = [self.file(file, paths) for file in shown], []
+        # Whole files may lie at any depth below their manifest.
+        every = [
+            self._checked(listed[file.path], file) if file.path in listed else self.file(file, paths) for file in shown
+        ]
+        entries = []
         indexes = {index_name(entry.file.path) for entry in every if entry.manifest}
         for entry in every:
             path = entry.file.path
             if entry.manifest or (path not in indexes and self._dataset(files.parent(path), has_ours) is None):
                 entries.append(entry)
-            elif not is_side_file(path):
+            elif path in indexes or _FOR_TFDS.fullmatch(files.name(path)):
+                continue
+            elif is_side_file(path):
+                entries.append(entry)
+            else:
                 remedy = "Move it away, or name the files to read with a glob."
                 self._fault(DataError("it lies in a dataset whose manifest does not list it", remedy, path=path))
-            elif path not in indexes and files.name(path) not in (INFO, FEATURES):
-                entries.append(entry)
         return entries
