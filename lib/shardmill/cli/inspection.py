@@ -31,10 +31,10 @@ def _records(listed: list[FileSummary]) -> int | None:
     return None if None in counts else sum(count or 0 for count in counts)
 
 
-def _splits(found: Inspection) -> dict[str, dict[str, int]]:
+def _splits(found: Inspection) -> dict[str, dict[str, Any]]:
     groups = {name: [file for file in found.files if file.split == name] for name in found.splits}
     return {
-        name: {"records": _records(own) or 0, "shards": len(own), "bytes": sum(file.bytes for file in own)}
+        name: {"records": _records(own), "shards": len(own), "bytes": sum(file.bytes for file in own)}
         for name, own in groups.items()
     }
 
@@ -91,7 +91,8 @@ def print_tables(found: Inspection) -> None:
         splits = _table("split", "records", "share", "shards", "size")
         for name, own in _splits(found).items():
             share = f"{own['records'] / records:.1%}" if records else ""
-            splits.add_row(_cell(name), f"{own['records']:,}", share, f"{own['shards']:,}", size_text(own["bytes"]))
+            count = "?" if own["records"] is None else f"{own['records']:,}"
+            splits.add_row(_cell(name), count, share, f"{own['shards']:,}", size_text(own["bytes"]))
         console.print(splits, "")
     shards = _table("file", "records", "size")
     for file, name in zip(found.files[:_MOST_FILES], short_names([file.path for file in found.files]), strict=False):

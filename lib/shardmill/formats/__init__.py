@@ -44,6 +44,7 @@ IMAGES = Format(
     "images:ImagesReader",
     takes_any_file=True,
 )
+DELTA = Format("delta", reader="parquet:ParquetReader")  # its log is read where the input's files are found
 _TABLE = (
     RECORDS,
     Format(
@@ -75,6 +76,7 @@ _TABLE = (
     Format("orc", (".orc",), "orc:OrcReader", magic=b"ORC"),
     Format("files", (), "files:FilesReader", "files:FilesWriter", takes_any_file=True),
     IMAGES,
+    DELTA,
 )
 FORMATS = {format.name: format for format in _TABLE}
 _BY_SUFFIX = {suffix: format for format in _TABLE for suffix in format.suffixes}
@@ -91,6 +93,7 @@ _CODECS = {
     ".gz": "gzip",
     ".gzip": "gzip",
     ".bz2": "bz2",
+    ".xz": "xz",
     ".zst": "zstd",
     ".zstd": "zstd",
     ".deflate": "zlib",
@@ -112,7 +115,7 @@ def by_name(path: str) -> Format | None:
 
 def foreign_suffix(path: str) -> str | None:
     """The end of a name, if it is that of a format which is not in the table."""
-    match = _FOREIGN.search(without_codec(path)[0])
+    match = _FOREIGN.search(without_codec(path)[0]) or _FOREIGN.search(path.lower())
     return match[0] if match else None
 
 

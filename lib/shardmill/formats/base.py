@@ -110,6 +110,7 @@ class Section:
     stored: Stored | None = None
     folders: tuple[tuple[str, str | None], ...] = ()  # what the `column=value` folders above it say
     split: str | None = None  # train, test or the like
+    declared: SharedSchema | None = None  # the types that another tool keeps beside the file
 
 
 Surveying = Callable[[Section, Advance], tuple[int, Any]]

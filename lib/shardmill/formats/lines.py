@@ -21,11 +21,11 @@ from shardmill.codec.records import Block
 from shardmill.errors import DataError
 from shardmill.formats import base, without_codec
 from shardmill.formats.base import Chunk, LineStyle, Reader, ReadSettings, Section, Writer
-from shardmill.formats.compression import whole_rows
+from shardmill.formats.compression import decompressed, whole_rows
 from shardmill.schema.binding import Binding, is_one_column, like_known, with_made_features
 from shardmill.schema.model import Feature, Schema
 from shardmill.schema.types import axes, plain, shaped
-from shardmill.storage import files
+from shardmill.storage import archives, files
 from shardmill.storage.files import File
 
 Readings = dict[str, tuple[pa.DataType, str | None]]
@@ -38,7 +38,7 @@ _NOT_TEXT = (
     (rb"\0?(?:[^\0]\0){4}", "it is not UTF-8 text", "Name its encoding with --encoding: utf-16-le or utf-16-be."),
     (BOM.decode("cp1252").encode(), "it starts with UTF-8's byte-order mark", "Leave out --encoding."),
     (rb"\x1f\x8b", "it is compressed with gzip", "End its name with .gz."),
-    (rb"PK\x03\x04", "it is a zip archive or a workbook", "Unpack it, or save the sheet as CSV."),
+    (rb"PK\x03\x04", "it is a zip archive or a workbook", "End its name with .zip, or save the sheet as CSV."),
 )
 
 
@@ -68,7 +68,8 @@ class LineReader(Reader):
         self._lines_at: dict[File, dict[int, int]] = {}
 
     def is_seekable(self, file: File) -> bool:
-        return without_codec(file.path)[1] is None and codecs.lookup(self.options.encoding).name == "utf-8"
+        is_packed = without_codec(file.path)[1] or archives.is_member(file.path)
+        return not is_packed and codecs.lookup(self.options.encoding).name == "utf-8"
 
     def ranges(self, file: File, start: int, detail: object) -> list[Section]:
         if not self.is_seekable(file) or _has_cr_ends(detail):
@@ -90,11 +91,10 @@ class LineReader(Reader):
 
     @contextmanager
     def _unpacked(self, file: File) -> Iterator[pa.NativeFile]:
-        codec = without_codec(file.path)[1] if file.size else None
+        codec = without_codec(file.path)[1]
         with base.located(file.path), files.reporting(file.path, "read"), files.open_read(file.path) as raw:
-            stream = pa.CompressedInputStream(raw, "gzip" if codec == "zlib" else codec) if codec else raw
             try:
-                yield stream
+                yield decompressed(raw, codec) if codec else raw
             except OSError as error:
                 if codec is None or error.errno:
                     raise

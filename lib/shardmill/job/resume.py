@@ -61,7 +61,7 @@ def fingerprint(inputs: Iterable[files.File]) -> str:
 
 
 def inputs_now(spec: JobSpec) -> str:
-    found = discover(spec.input, spec.output, spec.input_manifest, checks_sizes=False)
+    found = discover(spec.input, spec.output, spec.input_manifest, checks_sizes=False, format_name=spec.input_format)
     return fingerprint(entry.file for entry in found.entries)
 
 

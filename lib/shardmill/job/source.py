@@ -197,7 +197,7 @@ def given_schema(spec: ReadOptions) -> Schema | None:
 def find_inputs(spec: ReadOptions, output: str | None = None, model: Dataset | None = None) -> Inputs:
     """Find the input's files. `output` is the job's, whose files are no input, and `model` has the classes to keep."""
     paths, salvages = map(files.absolute, spec.input), spec.most_bad_rows is not None
-    inputs = discover(paths, output, spec.input_manifest, checks_sizes=not salvages)
+    inputs = discover(paths, output, spec.input_manifest, checks_sizes=not salvages, format_name=spec.input_format)
     if (format := _early_format(spec, inputs.entries)).takes_any_file:
         inputs = in_tree(inputs, format, model.classes if model else ())
     if spec.input_split is not None:
@@ -262,8 +262,9 @@ def open_source(
     def sections_of(entry: InputFile) -> list[Section]:
         own = reader.sections(entry.file)
         stored = entry.stored if entry.manifest and entry.manifest.format == format.name else None
-        if stored or entry.folders or entry.split:
-            own = [replace(each, stored=stored, folders=entry.folders, split=entry.split) for each in own]
+        if stored or entry.folders or entry.split or entry.declared:
+            told: dict[str, Any] = {"folders": entry.folders, "split": entry.split, "declared": entry.declared}
+            own = [replace(each, stored=stored, **told) for each in own]
             own = [part for each in own for part in reader.divided(each)]
         return own
 
@@ -281,6 +282,8 @@ def open_source(
     source = Source(spec, reader, sections, schema, format, [], inputs.entries, datasets, columns)
     if inputs.skipped:
         source.notes.append(f"Skipped files that hold no rows: {listing(map(files.name, inputs.skipped), 4)}.")
+    if others := inputs.other_formats:
+        source.notes.append(f"Skipped files that are not {format.name}: {listing(map(files.name, others), 4)}.")
     styles = {manifest.line_style for manifest in source.manifests} or set(map(reader.line_style, sections))
     if len(styles) == 1 and styles != {LineStyle()} and reader.reads_as_written:
         (source.line_style,) = styles

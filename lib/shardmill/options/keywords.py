@@ -17,7 +17,7 @@ Transform = Callable[[pa.RecordBatch], pa.RecordBatch | pa.Table]
 
 
 class ReadKeywords(TypedDict, total=False):
-    from_: Literal["tfrecord", "csv", "parquet", "jsonl", "text", "arrow", "orc"] | None
+    from_: Literal["tfrecord", "csv", "parquet", "jsonl", "text", "arrow", "orc", "files", "images", "delta"] | None
     input_manifest: Path | None
     input_split: str | None
     floats: Literal["exact", "float32"] | None
@@ -46,7 +46,7 @@ class StatsKeywords(ReadKeywords, total=False):
 
 class JobKeywords(ReadKeywords, total=False):
     schema: SchemaLike | None
-    to: Literal["tfrecord", "csv", "parquet", "jsonl", "text", "arrow"] | None
+    to: Literal["tfrecord", "csv", "parquet", "jsonl", "text", "arrow", "files"] | None
     shard_size: Size | None
     num_shards: int | None
     single_file: bool | None

@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
+from functools import lru_cache
 
 from shardmill.storage import links
 from shardmill.storage.failures import reporting as reporting
@@ -24,7 +25,13 @@ def is_hidden(relative_path: str) -> bool:
 
 def natural_order(path: str) -> str:
     """Return a sort key under which part-2 comes before part-10. It is one string, as there may be millions."""
-    return _DIGITS.sub(_by_value, path).replace("/", "\0")
+    folder, slash, own = path.rpartition("/")
+    return _folder_order(folder + slash) + _DIGITS.sub(_by_value, own)
+
+
+@lru_cache(maxsize=256)
+def _folder_order(folder: str) -> str:
+    return _DIGITS.sub(_by_value, folder).replace("/", "\0")
 
 
 def _by_value(digits: re.Match[str]) -> str:

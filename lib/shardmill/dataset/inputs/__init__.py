@@ -90,6 +90,8 @@ def _with_folders(entry: InputFile, root: str) -> InputFile:
     path, manifest = entry.file.path, entry.manifest
     name = files.name(path) if path == root else files.relative(path, root)
     values = partitions.values_in(name.rpartition("/")[0]) if "=" in name else ()
+    if not (entry.dataset or entry.table or entry.declared or entry.split):  # `replace` is slow for millions
+        return InputFile(entry.file, folders=values, name=name)
     if entry.table:  # inside the table only its log counts
         above = files.relative(entry.table, root) if entry.table.startswith(f"{root}/") else ""
         values = tuple(dict([*partitions.values_in(above), *entry.folders]).items())

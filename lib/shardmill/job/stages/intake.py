@@ -11,6 +11,7 @@ import crc32c
 import numpy as np
 
 from shardmill.dataset import ledger
+from shardmill.dataset.inputs import refuse_removed
 from shardmill.dataset.manifest import Manifest, Taken
 from shardmill.dataset.ownership import file_checksum
 from shardmill.dataset.recipe import Dataset
@@ -24,7 +25,7 @@ from shardmill.job.spec import JobSpec
 from shardmill.job.stages import Stage, Work
 from shardmill.options.reading import ParseOptions
 from shardmill.options.writing import ADDING_MODES
-from shardmill.storage import files, many
+from shardmill.storage import archives, files, many
 from shardmill.storage.files import File
 
 _STRETCH_BYTES = 64 << 20  # a large file is summed in stretches, so that all the workers share it
@@ -72,6 +73,8 @@ def _run(is_adding: bool, checks: list[Check], advance: Advance) -> list[Taken]:
         file = check.file
         if check.known and (check.known.stamp, check.known.size) == (stamp, file.size) and stamp:
             return check.known.checksum
+        if archives.is_member(file.path):  # its stamp is a checksum
+            return ""
         if "://" in file.path and stamp and not is_adding:  # a store's own tag spares a first write a second download
             return ""
         if file.size <= _SMALL_FILE_BYTES:
@@ -106,6 +109,7 @@ def _merge(job: Job, results: list[list[Taken]]) -> None:
         else:
             job.taken.append(each)
     held = ledger.ledger_of(base) if spec.mode == "append" or spec.source_field else {}
+    refuse_removed(inputs.tables, held if spec.new_files else ())
     wanted, notes = _wanted(spec, held, job.taken), []
     wanted = wanted if base else job.taken
     if base and not wanted:
@@ -159,6 +163,8 @@ def is_repeat(job: Job, current: Manifest) -> bool:
     wanted = _wanted(spec, ledger.ledger_of(dataset), job.taken) if job.taken else []
     if job.taken and not wanted:
         return True
+    if spec.new_files and job.destination.inputs:
+        refuse_removed(job.destination.inputs.tables, ledger.ledger_of(dataset))
     numbers_rows = any(feature.derive == "row_number" for feature in job.manifest.schema.features.values())
     has_lost_files = any(file.size for file in set(job.taken) - set(wanted))
     if has_lost_files or (numbers_rows and dataset.rows_read != job.writing.first_row):
