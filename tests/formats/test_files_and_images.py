@@ -287,3 +287,8 @@ def test_a_store_has_many_reads_in_flight(s3, monkeypatch):
     assert len(met) == 16
     shardmill.convert(f"{s3.uri}/out", f"{s3.uri}/back", to="files")
     assert {name: each for name, each in s3.under("back/").items() if name.endswith(".jpg")} == contents
+
+
+def test_a_cameras_names_are_not_hidden(tmp_path):
+    folder = tree(tmp_path, "_DSC0001.JPG", "_MG_0002 copy.jpg", "._DSC0001.JPG", "_thumbnail.jpg")
+    assert shardmill.read(folder).read_all()["path"].to_pylist() == ["_DSC0001.JPG", "_MG_0002 copy.jpg"]

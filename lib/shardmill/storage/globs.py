@@ -11,7 +11,8 @@ from shardmill.storage import links
 from shardmill.storage.failures import reporting as reporting
 from shardmill.storage.files import File, children, described, is_folder, join, name, parent
 
-_HIDDEN = re.compile(r"/(\.|_[^/=]*(/|\Z))")
+_PHOTO = r"\w{3}[0-9]{4}[^/]*\.(?i:jpe?g|tiff?|png)\Z"  # cameras start some names with an underscore: _DSC0001.JPG
+_HIDDEN = re.compile(rf"/(\.|_(?!{_PHOTO})[^/=]*(/|\Z))")
 _DIGITS = re.compile("[0-9]+")
 _WILDCARD = re.compile(r"[*?\[]")
 
