@@ -8,6 +8,7 @@ from shardmill.arrays.plain import to_plain
 from shardmill.cells import spelling
 from shardmill.cells.json_values import from_json, to_json
 from shardmill.errors import DataError
+from shardmill.kernels import printed
 from shardmill.schema import types
 
 _REMEDY = "Declare a type that holds it."
@@ -15,7 +16,23 @@ _REMEDY = "Declare a type that holds it."
 
 def parse_cells(strings: pa.Array, type_: pa.DataType, format: str | None = None) -> pa.Array:
     """Parse the cells of a text file to a plain array. Nested values are JSON, and binary ones base64."""
-    return from_json(strings, type_) if types.is_nested(type_) else spelling.from_text(strings, type_, format)
+    if not types.is_nested(type_):
+        return spelling.from_text(strings, type_, format)
+    try:
+        return from_json(strings, type_)
+    except DataError:
+        return _from_printed(strings, type_)
+
+
+def _from_printed(strings: pa.Array, type_: pa.DataType) -> pa.Array:
+    """Parse lists as Python and NumPy print them, which is how pandas writes them."""
+    try:
+        return from_json(spelling.respelt(printed.to_json, strings, 3, pa.string()), type_)
+    except DataError as error:
+        if error.row is not None and " ... " in " ".join((strings[error.row].as_py() or "").replace(",", " ").split()):
+            cause = "NumPy has left out some of its values, and put ... in their place"
+            raise DataError(cause, "Write the file again from lists, or as Parquet.", row=error.row) from None
+        raise
 
 
 def spell_cells(array: pa.Array, format: str | None = None) -> pa.Array:

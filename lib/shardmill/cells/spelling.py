@@ -178,6 +178,8 @@ def _parse(strings: pa.Array, type_: pa.DataType, format: str | None) -> pa.Arra
         return pa.nulls(len(strings), type_)
     if format is not None:
         return _parse_formatted(strings, type_, format)
+    if getattr(type_, "tz", None) and holds_byte(strings, b"U"):
+        strings = pc.replace_substring(strings, " UTC", "Z")
     if pa.types.is_time(type_):
         return joined("1970-01-01 ", strings.cast(TEXT)).cast(pa.timestamp(type_.unit)).cast(type_)
     if pa.types.is_duration(type_):

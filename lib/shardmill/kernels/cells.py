@@ -19,6 +19,7 @@ READINGS, HAS_VALUE, HAS_NULL_WORD, HAS_FRACTION, WHOLE_DIGITS, FRACTION_DIGITS 
 
 _ZERO, _MINUS, _PLUS, _POINT, _COLON, _SPACE, _E, _T, _Z = b"0-+.: eTZ"
 _LOWER_CASE = 0x20
+_UTC = int.from_bytes(b" UTC", "little")
 
 
 def _packed(text: str) -> int:
@@ -175,6 +176,10 @@ def _time_readings(at: int, end: int, facts: int) -> int:
         store64(facts, WHOLE_DIGITS, 1)  # too far off to count in nanoseconds
     if at == end:
         return TIMESTAMP
+    if end - at == 4 and load32(at, 0) == _UTC:  # as BigQuery writes
+        return UTC_TIMESTAMP
+    if end - at == 3 and load8(at, 0) == _PLUS:  # as PostgreSQL does
+        return UTC_TIMESTAMP if _digits(at + 1, 2) == 0 else 0
     if end - at == 6 and load8(at, 0) == _PLUS and load8(at, 3) == _COLON:
         return UTC_TIMESTAMP if _digits(at + 1, 2) == 0 and _digits(at + 4, 2) == 0 else 0
     return UTC_TIMESTAMP if end - at == 1 and load8(at, 0) == _Z else 0

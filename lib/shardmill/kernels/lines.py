@@ -1,9 +1,9 @@
-"""Finds where lines and CSV records end."""
+"""Finds where lines end."""
 
 from shardmill.kernels.compiler import inline, kernel
 from shardmill.kernels.memory import copy, equal_mask, load8, store64, trailing_zeros
 
-QUOTE, NEWLINE, RETURN, _BACKSLASH = b'"\n\r\\'
+NEWLINE, RETURN = b"\n\r"
 
 
 @inline
@@ -46,50 +46,6 @@ def split_lines(at: int, size: int, offsets: int, data: int) -> None:
         row += 1
         store64(offsets, row, used)
         at = stop + 1
-
-
-@inline
-def _ends_line(byte: int) -> bool:
-    return byte == NEWLINE or byte == RETURN
-
-
-@kernel
-def scan_quotes(start: int, size: int, delimiter: int, quoted: int) -> tuple[int, int, int, int]:
-    """Follow CSV quoting from the start of a line, which may lie inside quotes.
-
-    Returns the offsets after the first and the last line end outside quotes (0 for none), of the
-    quote that is still open at the end, and of the first that closes by accident (-1 for none): inside
-    a cell, on a later line or after a backslash. As in Python and Arrow, a quote opens a cell only at
-    its start.
-    """
-    at, end = start, start + size
-    first = last = misclosed = 0
-    opened = start if quoted else 0
-    while at < end:
-        quote = find(at, end, QUOTE)
-        if opened:
-            is_doubled = quote + 1 < end and load8(quote, 1) == QUOTE
-            if quote + 1 < end and not (is_doubled or misclosed):
-                is_inside = load8(quote, 1) != delimiter and not _ends_line(load8(quote, 1)) and quote > opened
-                if is_inside and (load8(quote, -1) == _BACKSLASH or find(opened, quote, NEWLINE) < quote):
-                    misclosed = opened
-            opened = opened if is_doubled or quote == end else 0
-            at = quote + 1 + is_doubled
-            continue
-        stop = quote
-        while stop > at and not _ends_line(load8(stop, -1)):
-            stop -= 1
-        if stop > at:
-            # A CR that ends the data may be half of a CRLF.
-            last = stop - start if stop < end or load8(stop, -1) == NEWLINE else last
-            while not first and not _ends_line(load8(at, 0)):
-                at += 1
-            if not first:
-                first = at + 1 - start + (load8(at, 0) == RETURN and at + 1 < end and load8(at, 1) == NEWLINE)
-        if quote < end and (quote == start or load8(quote, -1) == delimiter or _ends_line(load8(quote, -1))):
-            opened = quote
-        at = quote + 1
-    return first, last, opened - start if opened else -1, misclosed - start if misclosed else -1
 
 
 @kernel

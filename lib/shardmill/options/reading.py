@@ -1,12 +1,13 @@
 """The options that say what to read, and how."""
 
 import codecs
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
-from shardmill.options.base import Names, Option, Options, When
+from shardmill.options.base import Option, Options, When
 from shardmill.schema import RecordType
+from shardmill.schema.dialect import Delimiter, NullWords, Sign, check_signs
 
 _TOKENISED = When(lambda options: getattr(options, "tokenizer", None), "a job with --tokenizer")
 
@@ -24,14 +25,21 @@ class ParseOptions(Options):
         Literal["line", "paragraph", "file"], Option("What one row of text holds.", role="meaning")
     ] = "line"
     encoding: Annotated[str, Option("The encoding of CSV, JSON Lines and text input.")] = "utf-8"
-    delimiter: Annotated[str | None, Option("What separates a CSV input's cells. Default: detected.", "CHAR")] = None
+    delimiter: Annotated[
+        Delimiter | None,
+        Option("What separates a CSV input's cells: a character, tab, \\001 or whitespace. Default: detected.", "CHAR"),
+    ] = None
     header: Annotated[bool | None, Option("Whether a CSV input has a header. Default: it must.")] = None
     skip_rows: Annotated[NonNegativeInt | None, Option("Rows above a CSV's header. Default: detected.")] = None
-    quote: Annotated[str | None, Option("What encloses a CSV input's cells, or none. Default: detected.", "CHAR")] = (
+    quote: Annotated[Sign | None, Option("What encloses a CSV input's cells, or none. Default: detected.", "CHAR")] = (
         None
     )
-    escape: Annotated[str | None, Option("What makes the next character of a CSV input plain.", "CHAR")] = None
-    null: Annotated[Names, Option("The cells that stand for null in a CSV input.", "TEXT,...")] = ()
+    escape: Annotated[Sign | None, Option("What makes the next character of a CSV input plain, or none.", "CHAR")] = (
+        None
+    )
+    null: Annotated[
+        NullWords, Option("The cells that stand for null in a CSV input. Default: empty ones.", "TEXT,...")
+    ] = ()
     json_field: Annotated[str | None, Option("The key of the array of rows in a JSON document.", "KEY")] = None
 
     @field_validator("encoding")
@@ -43,13 +51,10 @@ class ParseOptions(Options):
         except LookupError:
             raise ValueError(f"{name!r} is not an encoding. Name one such as utf-8, cp1252 or utf-16") from None
 
-    @field_validator("delimiter")
-    @classmethod
-    def _check_delimiter(cls, text: str | None) -> str | None:
-        text = "\t" if text in ("tab", "\\t") else text
-        if text is not None and (len(text) != 1 or not text.isascii() or text in '"\r\n\0'):
-            raise ValueError(f"{text!r} cannot separate cells. Give one ASCII character, or the word tab")
-        return text
+    @model_validator(mode="after")
+    def _check_signs(self) -> Self:
+        check_signs(self.delimiter, self.quote, self.escape)
+        return self
 
 
 class SourceOptions(Options):

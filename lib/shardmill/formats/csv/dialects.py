@@ -1,235 +1,223 @@
-"""The delimiter and the header of a CSV file, told from its first rows."""
+"""The delimiter of a CSV file and its mark for null, told from its first rows."""
 
-import csv
-import io
 import re
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import islice, pairwise, takewhile
+from itertools import islice
+from posixpath import splitext
 from typing import NamedTuple
 
-from shardmill.errors import DataError, excerpt
+from shardmill.arrays.delimited import Syntax
+from shardmill.errors import DataError
 from shardmill.formats import without_codec
+from shardmill.formats.csv import headers
+from shardmill.formats.csv.rows import Row, rows
 from shardmill.formats.lines import BOM
-from shardmill.options.reading import ParseOptions
+from shardmill.schema.dialect import NONE, WHITESPACE, CsvDialect
 
-DELIMITERS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
-_SPECIAL = {*DELIMITERS, *'"\n\r'}
+DELIMITERS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars", "\x01": "\\001"}
+DUMP_NULL = "\\N"
 _SAMPLE_ROWS = 64
-_NUMBER = re.compile(r"\s*[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?\s*")
-_DATE = re.compile(r"\s*\d{1,4}[-/.]\d\d?[-/.]\d{1,4}([T ]\d.*)?\s*")
 _EXCEL_HINT = re.compile(r'"?sep=([\t !#-~])"?\r?\n')
+_NO_TEXT = re.compile(r" *(?:|NA|\\N|NaN|-?Inf|(?i:true|false))")
+_DUMPED = re.compile(r"[^\\]*+(?:\\[\\bfnrtv][^\\]*+)++")
+_AS_DUMP = "For a text dump from PostgreSQL or MySQL, pass `--quote none` and `--escape '\\'`."
 
 
 @dataclass(frozen=True)
 class Dialect:
-    delimiter: str
+    syntax: Syntax
     names: tuple[str, ...]
     unnamed: frozenset[str]  # columns under an empty header cell
     skipped: int  # rows above the header that were not empty
     data_start: int
-    is_spaced: bool = False  # a space follows each delimiter
-
-
-class Row(NamedTuple):
-    cells: list[str]
-    line: int  # from 0
-    start: int
-    stop: int
-
-    @property
-    def filled(self) -> int:
-        return sum(bool(cell.strip()) for cell in self.cells)
-
-
-def rows(data: bytes, delimiter: str, start: int = 0) -> Iterator[Row]:
-    """Parse rows, with bytes as Latin-1. It is slow, so it is only for the top of a file and for finding an error."""
-    csv.field_size_limit(2**31 - 1)
-    text = io.StringIO(data.decode("latin-1"), newline="")
-    text.seek(start)
-    reader, line = csv.reader(text, delimiter=delimiter), 0
-    for cells in reader:
-        yield Row(cells, line, start, text.tell())
-        line, start = reader.line_num, text.tell()
+    is_spaced: bool  # a space follows each delimiter
+    nulls: tuple[str, ...]
+    quotes_text: frozenset[str]  # the columns in which a bare NA is null, as R writes it
+    header: bytes  # the line that must not come again, if any
+    doubts_quotes: bool  # it has tabs, so its quotes may be ordinary characters
+    awaits_scan: bool = False  # to settle that doubt
 
 
 class _Reading(NamedTuple):
-    delimiter: str
+    syntax: Syntax
     above: list[Row]
-    header: Row
-    agreement: float  # the share of the rows below that are as wide as the header
+    table: list[Row]  # the first is the header, if there is one
     is_marked: bool  # by quotes, as the header
-    is_spaced: bool
-    next_cells: list[str]
+    is_unclear: bool  # whether the rows above are a title
+
+    @property
+    def agreement(self) -> float:
+        """The share of the rows below that are as wide as the first."""
+        first, *below = self.table
+        return sum(len(row.cells) == len(first.cells) for row in below) / len(below) if below else 1.0
 
 
-def _is_value(cell: str) -> bool:
-    return bool(_NUMBER.fullmatch(cell) or _DATE.fullmatch(cell))
+def usual_delimiter(path: str) -> str:
+    return {".tsv": "\t", ".tab": "\t", ".psv": "|"}.get(splitext(without_codec(path)[0])[1], ",")
 
 
-def _quoted(cells: list[str], delimiter: str) -> str:
-    return delimiter.join('"' + cell.replace('"', '""') + '"' for cell in cells)
+def syntax_of(stated: CsvDialect, delimiter: str) -> Syntax:
+    quote, escape = ("" if sign == NONE else sign for sign in (stated.quote or '"', stated.escape or NONE))
+    return Syntax(delimiter, quote, "" if escape == quote else escape)
 
 
-def header_line(names: list[str], delimiter: str) -> str:
-    """Spell a header. If one name could be misread, all are quoted, which tells a reader to take them as they are."""
-    special = {*_SPECIAL, delimiter, *"\0\ufeff"}
-    is_plain = all(name and name == name.strip() and special.isdisjoint(name) and not _is_value(name) for name in names)
-    return (delimiter.join(names) if is_plain else _quoted(names, delimiter)) + "\n"
+def nulls_of(stated: CsvDialect, syntax: Syntax) -> tuple[str, ...]:
+    """The cells that stand for null. The first is the one that is written."""
+    dumped = (syntax.escape + "N",) if syntax.escape and not syntax.quote else ()
+    return (*stated.null, *dumped) or ("",)
 
 
-def _is_marked(sample: list[Row], head: bytes, delimiter: str) -> bool:
+def _is_needless(cell: str, syntax: Syntax) -> bool:
+    """Whether a cell could have gone without its quotes."""
+    return cell not in ("", DUMP_NULL) and {*DELIMITERS, syntax.separator, syntax.quote, *"\n\r"}.isdisjoint(cell)
+
+
+def _is_marked(sample: list[Row], syntax: Syntax) -> bool:
     """Whether the first row has every cell in quotes, in a file that otherwise quotes only where it must."""
-
-    def is_all_quoted(row: Row) -> bool:
-        return head[row.start : row.stop].rstrip(b"\r\n") == _quoted(row.cells, delimiter).encode("latin-1")
-
-    if not sample or not sample[0].cells or not is_all_quoted(sample[0]):
+    if not sample or not sample[0].is_all_quoted:
         return False
     header, *below = sample
-    if len(header.cells) == 1 and any(len(row.cells) > 1 for row in below):
+    bare = (cell for row in below if not row.is_all_quoted for cell in row.cells)
+    if len(header.cells) == 1 and (
+        any(len(row.cells) > 1 for row in below) or any({*cell} & {*DELIMITERS} for cell in bare)
+    ):
         return False  # a title
-    has_no_rival = len(header.cells) > 1 or not any(
-        other.encode() in head[row.start : row.stop] and not is_all_quoted(row) for row in below for other in DELIMITERS
-    )
     # A number with a decimal comma needs its quotes, so above others of its kind they mark nothing.
-    has_decimal_comma = any("," in cell and _is_value(cell) for cell in header.cells)
-    cells = (cell for row in below for cell in row.cells if cell)
-    quotes_everything = all(row.cells and is_all_quoted(row) for row in below) and any(
-        _SPECIAL.isdisjoint(cell) or (has_decimal_comma and _is_value(cell)) for cell in cells
+    has_comma = any("," in cell and headers.is_value(cell) for cell in header.cells)
+    shows = (
+        _is_needless(cell, syntax) or (has_comma and headers.is_value(cell)) for row in below for cell in row.cells
     )
-    return has_no_rival and not quotes_everything
+    return not (all(row.is_all_quoted for row in below) and any(shows))
 
 
-def _is_spaced(table: list[Row], head: bytes, delimiter: str) -> bool:
+def _is_spaced(table: list[Row]) -> bool:
     """Whether a space follows each delimiter, in the header and below it. A quoted cell may go without."""
-    header = head[table[0].start : table[0].stop]
-    if b'"' in header or delimiter.encode() not in header:
-        return False
-    lines = (re.sub(rb'"(?:[^"]|"")*"', b'"', head[row.start : row.stop]) for row in table)
-    unspaced = re.compile(re.escape(delimiter.encode()) + rb'(?: "|[^ "\r\n])')
-    return all(cell.startswith(" ") for cell in table[0].cells[1:]) and not any(map(unspaced.search, lines))
+    first = table[0]
+    bare = (cell for row in table for index, cell in enumerate(row.cells) if index and cell and index not in row.quoted)
+    has_spaces = len(first.cells) > 1 and not first.quoted and all(first.cells[1:])
+    return has_spaces and all(cell.startswith(" ") and not cell.startswith(' "') for cell in bare)
 
 
-def _read_as(head: bytes, is_whole: bool, start: int, delimiter: str, options: ParseOptions) -> _Reading | None:
-    skipped = options.skip_rows or 0
-    sample = list(islice(rows(head, delimiter, start), skipped + _SAMPLE_ROWS))
-    sample = [row for row in sample if is_whole or row.stop < len(head)]
-    is_marked = _is_marked(sample[skipped:], head, delimiter)
+def _read_as(sample: list[Row], syntax: Syntax, stated: CsvDialect, skip_rows: int | None) -> _Reading | None:
+    skipped = skip_rows or 0
+    is_marked = _is_marked(sample[skipped:], syntax)
     first = next((index for index, row in enumerate(sample) if index >= skipped and (row.filled or is_marked)), None)
+    title, is_unclear = 0, False
+    if stated.header is False:  # a row of nulls is a row, even at the top
+        width = max((len(row.cells) for row in (sample[skipped:] if first is None else [sample[first]])), default=0)
+        first = next((index for index, row in enumerate(sample) if index >= skipped and len(row.cells) == width), None)
+    elif first is not None and skip_rows is None and not is_marked:
+        title, is_unclear = headers.title_rows(sample[first:], syntax.delimiter)
     if first is None:
         return None
-    if options.skip_rows is None and options.header is not False and not is_marked:
-        first += _title_rows(sample[first:], delimiter)
-    header, below = sample[first], [row for row in sample[first + 1 :] if row.filled]
-    agreeing = sum(len(row.cells) == len(header.cells) for row in below)
-    is_spaced = options.delimiter is None and _is_spaced([header, *below], head, delimiter)
-    agreement, next_cells = (agreeing / len(below), below[0].cells) if below else (1.0, [])
-    return _Reading(delimiter, sample[:first], header, agreement, is_marked, is_spaced, next_cells)
-
-
-def _title_rows(sample: list[Row], delimiter: str) -> int:
-    """How many rows stand above the table. Where that is not plain, none do."""
-    width = Counter(len(row.cells) for row in reversed(sample) if row.filled).most_common(1)[0][0]
-    title = list(takewhile(lambda row: row.filled <= max(1, (width - 1) // 3), sample))
-    table = [row for row in sample[len(title) :] if row.filled]
-    # The last row may be a footer, which gets an error of its own.
-    if not title or len(table) < 2 or any(len(row.cells) != width for row in table[: max(2, len(table) - 1)]):
-        return 0
-    if len(title[0].cells) == 2 and not title[0].cells[0]:  # the header of an index and one column
-        return 0
-    header, body = table[0].cells, table[1:]
-    if any(_NUMBER.fullmatch(cell) for cell in header) or not all(header[1:-1]):
-        return 0
-    has_numbers = any(_NUMBER.fullmatch(cell) for row in body for cell in row.cells)
-    is_set_apart = not title[-1].filled or len(title[0].cells) == width
-    return len(title) if has_numbers or (is_set_apart and (width > 2 or delimiter == ",")) else 0
+    first += title
+    table = [sample[first], *(row for row in sample[first + 1 :] if row.filled)]
+    return _Reading(syntax, sample[:first], table, is_marked, is_unclear)
 
 
 def _choose(readings: list[_Reading], usual: str) -> _Reading:
     def rank(reading: _Reading) -> tuple[bool, bool, float, int, int]:
-        width = len(reading.header.cells)
-        if width == 1 or (reading.agreement < 0.5 and reading.delimiter != usual):
+        first = reading.table[0]
+        if len(first.cells) == 1 or (reading.agreement < 0.5 and reading.syntax.delimiter != usual):
             return False, False, 0, 0, 0
-        return True, reading.is_marked, reading.agreement, -reading.header.start, width
+        return True, reading.is_marked, reading.agreement, -first.start, len(first.cells)
 
     best = max(readings, key=rank)  # the usual delimiter is first, so it wins where none makes a table
-    rivals = [reading for reading in readings if rank(reading) == rank(best)]
+    rivals = [DELIMITERS.get(reading.syntax.delimiter, "") for reading in readings if rank(reading) == rank(best)]
     if len(rivals) > 1 and rank(best)[0] and usual == ",":
-        raise DataError(
-            f"its cells could be separated by {' or by '.join(DELIMITERS[rival.delimiter] for rival in rivals)}",
-            "Say which with --delimiter.",
-            place=f"line {best.header.line + 1}",
-        )
+        cause = f"its cells could be separated by {' or by '.join(rivals)}"
+        raise DataError(cause, "Say which with --delimiter.", row=best.table[0].line)
+    if best.is_unclear:
+        remedy = f"Pass `--skip-rows {len(best.above)}` if it is a title, or `--skip-rows 0` if it is the header."
+        raise DataError("this row could be a title, or a header with few names", remedy, row=best.above[0].line)
     return best
 
 
-def detect(head: bytes, is_whole: bool, path: str, options: ParseOptions) -> Dialect | None:
-    """Detect a file's dialect from its first bytes, or return None if they hold no whole row."""
+def _refuse_blanks(sample: list[Row]) -> None:
+    """Refuse one column that is as well a table of numbers and words, with blanks between them."""
+    first, *below = [row for row in sample if row.filled] or sample
+    width = len(below[0].cells) if below else 0
+    is_table = len(first.cells) in (width, width - 1) and len(first.cells) > 1
+    if is_table and all(len(row.cells) == width for row in below):
+        columns = zip(*(row.cells for row in below), strict=True)
+        if first.is_all_quoted or any(all(map(headers.is_number, column)) for column in columns):
+            remedy = "Pass `--delimiter whitespace`, or `--delimiter ,` if it has one column."
+            raise DataError("its cells could be separated by spaces", remedy, row=first.line)
+
+
+def _bare_cells(body: list[Row], width: int) -> list[dict[str, int]]:
+    """Each column's cells that have no quotes, with their lines."""
+    body = [row for row in reversed(body) if len(row.cells) == width]
+    return [{row.cells[index]: row.line for row in body if index not in row.quoted} for index in range(width)]
+
+
+def _has_text(cells: dict[str, int]) -> bool:
+    return not all(_NO_TEXT.fullmatch(cell) or headers.is_value(cell) for cell in cells)
+
+
+def _refuse_dump(body: list[Row], width: int, syntax: Syntax, stated: CsvDialect) -> None:
+    """Refuse backslashes that a database would have meant as escapes, or as null in a column of text."""
+    columns = _bare_cells(body, width)
+    lines = {cell: line for column in columns for cell, line in column.items() if "\\" in cell and cell != DUMP_NULL}
+    is_open = stated.quote is None and (syntax.escape or (stated.header is False and stated.escape is None))
+    if syntax.delimiter == "\t" and is_open and lines and all(map(_DUMPED.fullmatch, lines)):
+        remedy = f"{_AS_DUMP} Otherwise say with --quote what encloses cells."
+        raise DataError("its backslashes could be escapes", remedy, row=min(lines.values()))
+    for column in columns if not stated.null and DUMP_NULL not in nulls_of(stated, syntax) else []:
+        if DUMP_NULL in column and _has_text(column):
+            remedy = f"Pass `--null '\\N'` if it is null, or `--null ''` if it is text. {_AS_DUMP}"
+            raise DataError("\\N could be null or text", remedy, row=column[DUMP_NULL])
+
+
+def detect(
+    head: bytes, is_whole: bool, path: str, stated: CsvDialect, skip_rows: int | None, knows: Callable[[str], bool]
+) -> Dialect | None:
+    """Detect a file's dialect from its first bytes, or return None if they hold no whole row.
+
+    `knows` tells the names that are expected of a header.
+    """
     start = len(BOM) if head.startswith(BOM) else 0
-    delimiter = options.delimiter
+    delimiter = stated.delimiter
     if hint := _EXCEL_HINT.match(head[start : start + 12].decode("latin-1")):
         delimiter, start = delimiter or hint[1], start + hint.end()
-    name, _ = without_codec(path)
-    usual = delimiter or ("\t" if name.endswith((".tsv", ".tab")) else "|" if name.endswith(".psv") else ",")
-    others = [] if delimiter else [other for other in DELIMITERS if other != usual and other.encode() in head]
-    readings = [_read_as(head, is_whole, start, each, options) for each in (usual, *others)]
-    if not any(readings):
+
+    def sample(syntax: Syntax) -> list[Row]:
+        first = islice(rows(head, syntax, start, is_whole=is_whole), (skip_rows or 0) + _SAMPLE_ROWS)
+        return [row._replace(line=row.line + bool(hint)) for row in first if is_whole or row.stop < len(head)]
+
+    usual = delimiter or usual_delimiter(path)
+    others = [] if delimiter else [each for each in DELIMITERS if each != usual and each.encode() in head]
+    syntaxes = [syntax_of(stated, each) for each in (usual, *others) if each not in (stated.quote, stated.escape)]
+    if not (readings := [each for syntax in syntaxes if (each := _read_as(sample(syntax), syntax, stated, skip_rows))]):
         return None
-    reading = _choose([reading for reading in readings if reading], usual)
-    header, skipped = reading.header, sum(row.filled > 0 for row in reading.above)
-    positional = [f"column_{index + 1}" for index in range(len(header.cells))]
-    if options.header is False:
-        return Dialect(reading.delimiter, tuple(positional), frozenset(), skipped, header.start, reading.is_spaced)
-    try:
-        cells = _names(reading, check=options.header is None)
-    except DataError as error:
-        error.place = f"line {header.line + 1 + bool(hint)}"
-        raise
-    names = list(cells)
-    for index in [index for index, cell in enumerate(cells) if not cell] if cells.count("") > 1 else []:
-        names[index] = positional[index]
-        while names[index] in cells:
-            names[index] += "_"
-    unnamed = frozenset(name for name, cell in zip(names, cells, strict=True) if not cell)
-    return Dialect(reading.delimiter, tuple(names), unnamed, skipped, header.stop, reading.is_spaced)
-
-
-def _are_labels(numbers: list[str]) -> bool:
-    """Whether they count up as columns often do: years, or positions from 0."""
-    if len(numbers) < 2 or not all(cell.strip().isdigit() and len(cell) < 10 for cell in numbers):
-        return False
-    values = list(map(int, numbers))
-    is_usual = (values[0] == 0 and len(values) > 2) or 1900 <= values[0] <= 2100
-    return is_usual and all(b == a + 1 for a, b in pairwise(values))
-
-
-def _looks_like_data(cells: list[str], next_cells: list[str]) -> bool:
-    """Whether half of a row is numbers, or it has numbers and dates just where the next row has them."""
-    numbers = [cell for cell in cells if _NUMBER.fullmatch(cell)]
-    if _are_labels(numbers) or not any(map(_is_value, cells)):
-        return False
-    pairs = [(cell, below) for cell, below in zip(cells, next_cells, strict=False) if cell.strip() and below.strip()]
-    is_alike = all(bool(kind.fullmatch(a)) == bool(kind.fullmatch(b)) for a, b in pairs for kind in (_NUMBER, _DATE))
-    return (bool(pairs) and is_alike) or 2 * len(numbers) >= sum(bool(cell.strip()) for cell in cells)
-
-
-def _names(reading: _Reading, *, check: bool) -> list[str]:
-    try:
-        cells = [cell.encode("latin-1").decode() for cell in reading.header.cells]
-    except UnicodeDecodeError:
-        raise DataError("it is not UTF-8 text", "Name its encoding with --encoding, such as cp1252.") from None
-    if not reading.is_marked and any("\0" in cell for cell in cells):
-        raise DataError("it is not UTF-8 text", "Name its encoding with --encoding, such as utf-16-le.")
-    if check and not reading.is_marked and _looks_like_data(cells, reading.next_cells):
-        raise DataError(
-            f"the first row looks like data, not names: it holds {excerpt(next(filter(_is_value, cells)))}",
-            "Pass `--no-header` if the file has no header, or `--header` if this is it.",
-        )
-    stripped = [cell.strip() for cell in cells]
-    cells = stripped if not reading.is_marked and len(set(stripped)) == len(set(cells)) else cells
-    for name, count in Counter(filter(None, cells)).items():
-        if count > 1:
-            raise DataError(f"the header names {excerpt(name)} {count} times", "Give each column its own name.")
-    return cells
+    syntax, above, table, is_marked, _ = _choose(readings, usual)
+    first, has_header = table[0], stated.header is not False
+    body, width = table[has_header:], len(first.cells)
+    is_known = has_header and all(knows(cell.encode("latin-1").decode(errors="replace")) for cell in first.cells)
+    if width == 1 and not (delimiter or is_marked or is_known or (stated.header and stated.quote)):
+        _refuse_blanks(sample(syntax._replace(delimiter=WHITESPACE))[len(above) :])
+    if stated.header is None and not is_marked:
+        headers.refuse_data(first, body, is_known=is_known)
+    names, unnamed = headers.names(first, is_marked=is_marked) if has_header else (headers.positional(width), [])
+    if b"\\" in head:
+        _refuse_dump(body, width, syntax, stated)
+    nulls, is_spaced = nulls_of(stated, syntax), stated.delimiter is None and _is_spaced(table)
+    # R quotes all text, and so tells its NA from those two letters.
+    is_like_r = any(_is_needless(row.cells[index], syntax) for row in body for index in row.quoted)
+    is_like_r &= not stated.null and (first.is_all_quoted or not has_header)
+    bare = dict(zip(names, _bare_cells(body, width), strict=True)) if is_like_r else {}
+    line = head[first.start : first.stop].rstrip(b"\r\n")
+    return Dialect(
+        syntax,
+        tuple(names),
+        frozenset(unnamed),
+        skipped=sum(row.filled > 0 for row in above),
+        data_start=first.stop if has_header else first.start,
+        is_spaced=is_spaced,
+        nulls=(*nulls, *(" " + word for word in nulls if is_spaced)),
+        quotes_text=frozenset(name for name, cells in bare.items() if not _has_text(cells)),
+        header=line if stated.header is None and width > 1 else b"",
+        doubts_quotes=(doubts := syntax == Syntax("\t") and stated.quote is None),
+        awaits_scan=doubts and not (has_header and first.quoted),
+    )

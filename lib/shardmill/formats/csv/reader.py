@@ -2,42 +2,38 @@
 
 import unicodedata
 from collections import Counter
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Collection, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from itertools import groupby, pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
-from shardmill.arrays.text import count_line_feeds, follow_quotes
 from shardmill.cells.casting import parse_cells
 from shardmill.cells.inference import ColumnFacts
 from shardmill.cells.joining import check_documents
 from shardmill.cells.json_values import Documents
+from shardmill.cells.spelling import literal
 from shardmill.errors import DataError, SchemaError, in_column
 from shardmill.formats import base
-from shardmill.formats.base import Advance, BadRow, Chunk, Section, Wanted
+from shardmill.formats.base import Advance, BadRow, Chunk, LineStyle, Section, Wanted
 from shardmill.formats.compression import whole_rows
-from shardmill.formats.csv import dialects
+from shardmill.formats.csv import dialects, quotes
 from shardmill.formats.csv.facts import CsvFacts, FileFacts, Findings
+from shardmill.formats.csv.rows import Row, rows
 from shardmill.formats.lines import BOM, InferringReader, Lines, Readings, RowBounds, line_start, with_readings
 from shardmill.schema.binding import Binding, needs_types
+from shardmill.schema.dialect import NONE, CsvDialect
 from shardmill.schema.model import Schema
 from shardmill.schema.types import is_nested, plain
 from shardmill.storage.files import File
 
 _PROBE_BYTES = 1 << 16
-
-
-class Scan(NamedTuple):
-    """The result of scanning a section, for one guess at whether it starts inside quotes."""
-
-    first_row: int | None  # the offset at which its first row starts
-    ends_quoted: bool
+_OURS = CsvDialect(quote='"', null=("",), header=True)  # the files of a dataset leave nothing to guess
 
 
 @dataclass(frozen=True)
@@ -51,8 +47,45 @@ class CsvReader(InferringReader):
     _findings: Findings | None = None  # once resolved
     _checked: tuple[str, ...] = ()  # known nested columns, whose JSON no survey looks into
 
+    _stated = CsvDialect()  # by the schema
+    _stored: Collection[str] = ()
+    _expected: Collection[str] = ()  # the schema's columns, folded
+
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_findings": None}  # they name files, and workers need only their sections
+        return self.__dict__ | {"_findings": None, "_stored": (), "_expected": ()}  # workers need only their sections
+
+    def expect(self, schema: Schema | None, stored: Collection[str]) -> None:
+        self._stored = stored
+        if schema is not None:
+            self._stated, self._expected = schema.csv or CsvDialect(), set(map(_folded, schema.sources()))
+
+    @cached_property
+    def _asked(self) -> dict[str, Any]:
+        """The dialect's settings that options give."""
+        return {
+            name: value for name in CsvDialect.model_fields if (value := getattr(self.options, name)) not in (None, ())
+        }
+
+    def _detect(self, file: File, head: bytes, is_whole: bool) -> dialects.Dialect | None:
+        stated = (_OURS if file.path in self._stored else self._stated).model_copy(update=self._asked)
+        with base.located(file.path, lambda line: f"line {line + 1}"):
+            dialect = dialects.detect(
+                head, is_whole, file.path, stated, self.options.skip_rows, lambda name: _folded(name) in self._expected
+            )
+            Schema.refuse_width(len(dialect.names) if dialect else 0)
+        if dialect and dialect.awaits_scan and is_whole:  # which saves opening a small file again
+            body = pa.py_buffer(head)[dialect.data_start :]
+            dialect, _ = quotes.settled(dialect, [quotes.scan(dialect, 0, [body], is_first=True)])
+        return dialect
+
+    def line_style(self, section: Section) -> LineStyle | None:
+        """What was stated, and the absence of quotes. A delimiter that was merely detected is not kept."""
+        syntax, usual = section.detail.syntax, dialects.usual_delimiter(section.file.path)
+        settings = vars(self._stated) | self._asked | ({} if syntax.quote else {"quote": NONE})
+        needless = {"delimiter": usual, "quote": '"', "escape": NONE, "null": ("",), "header": True}
+        if not (own := {name: each for name, each in settings.items() if each not in (None, (), needless[name])}):
+            return None
+        return LineStyle(dialect=CsvDialect.model_validate(own | {"delimiter": syntax.delimiter}), named_for=usual)
 
     def sections(self, file: File) -> list[Section]:
         size = 1 << 16
@@ -61,10 +94,7 @@ class CsvReader(InferringReader):
             is_whole = len(head) < size
             # Enough rows to judge by, unless they are very long.
             if is_whole or head.count(b"\n") > 4 + (self.options.skip_rows or 0) or size >= 1 << 24:
-                with base.located(file.path):
-                    dialect = dialects.detect(head, is_whole, file.path, self.options)
-                    Schema.refuse_width(len(dialect.names) if dialect else 0)
-                if dialect is not None:
+                if dialect := self._detect(file, head, is_whole):
                     return self.ranges(file, dialect.data_start, dialect)
                 if is_whole:
                     return []
@@ -73,74 +103,80 @@ class CsvReader(InferringReader):
             size *= 16
 
     def needs_scan(self, section: Section) -> bool:
-        return section.stop >= 0 and (section.start, section.stop) != (section.detail.data_start, section.file.size)
+        return section.detail.awaits_scan or _is_part(section)
 
-    def scan(self, section: Section) -> tuple[Scan, Scan]:
+    def scan(self, section: Section) -> quotes.Scan:
+        is_first = section.start == section.detail.data_start
         with self.opened(section.file) as stream:
-            is_first = section.start == section.detail.data_start
-            offset = section.start if is_first else line_start(stream, section.start)
-            stop = line_start(stream, section.stop)
-            scans = [Scan(offset if offset < stop else None, False), Scan(None, True)]
-            for part in whole_rows(stream, stop - stream.seek(offset), 1 << 20, self.whole_lines):
-                for index, scan in enumerate(scans):
-                    first, _, opened, _ = follow_quotes(part, section.detail.delimiter, starts_quoted=scan.ends_quoted)
-                    is_new = scan.first_row is None and first
-                    scans[index] = Scan(offset + first if is_new else scan.first_row, opened >= 0)
-                offset += part.size
-        return scans[0], scans[1]
+            if section.stop < 0:
+                start, limit = len(stream.read(section.start)), None
+            else:
+                start = section.start if is_first else line_start(stream, section.start)
+                limit = line_start(stream, section.stop) - stream.seek(start)
+            parts = whole_rows(stream, limit, 1 << 20, self.whole_lines)
+            return quotes.scan(section.detail, start, parts, is_first=is_first)
 
     def align(self, sections: list[Section], scans: list[Any]) -> list[Section]:
         aligned, results = [], iter(scans)
         for _, group in groupby(sections, lambda section: id(section.file)):
-            own = list(group)
-            if not self.needs_scan(own[0]):
-                aligned += own
-                continue
-            starts, quoted = [], False
-            for _ in own:
-                first_row, quoted = next(results)[quoted]
-                starts += [] if first_row is None else [first_row]
-            cuts = [*starts, own[0].file.size]
-            aligned += [replace(own[0], start=a, stop=b, weight=b - a) for a, b in pairwise(cuts)]
+            first, *others = own = list(group)
+            if self.needs_scan(first):
+                dialect, starts = quotes.settled(first.detail, [next(results) for _ in own])
+                first, cuts = replace(first, detail=dialect), pairwise([*starts, first.file.size])
+                own = [replace(first, start=a, stop=b, weight=b - a) for a, b in cuts] if others else [first]
+            aligned += own
         return aligned
 
     def bounds(self, stream: pa.NativeFile, section: Section) -> tuple[int, int]:
         return section.start, section.stop
 
     def _cells(self, section: Section, names: list[str], size: int | None = None) -> Generator[Chunk, None, None]:
-        """Some of a section's columns, as strings. An empty cell is null, and `""` is empty."""
+        """Some of a section's columns, as strings. A cell in quotes is never null."""
         dialect: dialects.Dialect = section.detail
-        width = len(dialect.names)
+        syntax, width, names = dialect.syntax, len(dialect.names), names or list(dialect.names[:1])
         parsing = csv.ParseOptions(
-            delimiter=dialect.delimiter,
+            delimiter=syntax.separator,
+            quote_char=syntax.quote or (not syntax.is_plain and '"'),
             newlines_in_values=True,
-            ignore_empty_lines=width > 1,  # with one column, an empty line is a null
+            ignore_empty_lines=width > 1,  # with one column, an empty line is a row
             invalid_row_handler=lambda row: "error" if row.text.strip() else "skip",
         )
-        converting = csv.ConvertOptions(
-            check_utf8=False,
-            default_column_type=pa.string(),
-            include_columns=names or dialect.names[:1],
-            null_values=[""],
-            strings_can_be_null=True,
-            quoted_strings_can_be_null=False,
-        )
+        # Arrow has one list of nulls for all columns, so a file that needs two is parsed twice.
+        by_nulls: dict[tuple[str, ...], list[str]] = {}
+        for name in names:
+            by_nulls.setdefault((*dialect.nulls, *["NA"] * (name in dialect.quotes_text)), []).append(name)
+        convertings = [
+            csv.ConvertOptions(
+                check_utf8=False,
+                default_column_type=pa.string(),
+                include_columns=columns,
+                null_values=nulls,
+                strings_can_be_null=True,
+                quoted_strings_can_be_null=False,
+            )
+            for nulls, columns in by_nulls.items()
+        ]
 
         def parse(lines: Lines) -> pa.RecordBatch:
-            data = lines.data
+            data = lines.data if syntax.is_plain else syntax.restated(lines.data)[1]
             if data[:3].to_pybytes() == BOM:  # Arrow would drop it from this cell
                 data = pa.py_buffer(BOM + data.to_pybytes())
             reading = csv.ReadOptions(use_threads=False, block_size=data.size + 1, column_names=dialect.names)
             try:
-                table = csv.read_csv(data, reading, parsing, converting) if lines.data.size else None
+                tables = [csv.read_csv(data, reading, parsing, each) for each in convertings if data.size]
             except pa.ArrowInvalid as error:
                 raise _misshapen(dialect, lines, error) from error
-            if not table:
-                return base.batch_of({}, converting.include_columns, 0)
+            if not tables or not tables[0]:
+                return base.batch_of({}, names, 0)
+            table, *others = tables
+            if others:
+                table = pa.table({name: each[name] for each in tables for name in each.column_names}).select(names)
             (batch,) = table.combine_chunks().to_batches()
-            return _unspaced(batch, dialect) if dialect.is_spaced else batch
+            batch = _unspaced(batch, dialect) if dialect.is_spaced else batch
+            _refuse_second_header(dialect, lines, names[-1], batch.column(len(names) - 1))
+            return batch
 
-        chunks = self.parsed(section, parse, size or base.batch_bytes(width), partial(_whole_records, dialect))
+        chunks = self.parsed(section, parse, size or base.batch_bytes(width), partial(quotes.whole_records, dialect))
         yield from (chunk for chunk in chunks if chunk.rows)
 
     def row_bounds(self, section: Section, lines: Lines) -> list[RowBounds]:
@@ -165,14 +201,14 @@ class CsvReader(InferringReader):
         return batch is not None and any(ColumnFacts.of(cells).formatted for cells in batch.columns)
 
     def survey(self, section: Section, advance: Advance) -> tuple[int, Any]:
-        rows, path, dialect = 0, section.file.path, section.detail
-        facts = FileFacts(dialect.delimiter, dict.fromkeys(dialect.names, ColumnFacts()))
+        count, path, dialect = 0, section.file.path, section.detail
+        facts = FileFacts(dialect.syntax.delimiter, dict.fromkeys(dialect.names, ColumnFacts()))
         for chunk in self._cells(section, list(facts.columns)):
             if not isinstance(chunk.data, BadRow):
                 facts.add(chunk.data)
-            rows += chunk.rows
+            count += chunk.rows
             advance(chunk.weight)
-        return rows, CsvFacts(parts={path: facts}) if self.needs_scan(section) else CsvFacts.of_whole(path, facts)
+        return count, CsvFacts(parts={path: facts}) if _is_part(section) else CsvFacts.of_whole(path, facts)
 
     def count(self, section: Section, advance: Advance) -> tuple[int, None]:
         return base.counted(self._cells(section, []), advance)
@@ -245,10 +281,12 @@ class CsvReader(InferringReader):
     def notes(self, sections: list[Section], facts: Any) -> list[str]:
         found_dialects = {section.detail: section.file.path for section in reversed(sections)}
         notes = {
-            f"Cells are separated by {dialects.DELIMITERS.get(dialect.delimiter, repr(dialect.delimiter))}."
+            f"Cells are separated by {dialects.DELIMITERS.get(delimiter, repr(delimiter))}."
             for dialect in found_dialects
-            if dialect.delimiter != ","
+            if (delimiter := dialect.syntax.delimiter) != ","
         }
+        if any(dialect.doubts_quotes and not dialect.syntax.quote for dialect in found_dialects):
+            notes.add("Quotes are read as ordinary characters, since they do not enclose cells.")
         if any(dialect.is_spaced for dialect in found_dialects):
             notes.add("The space after each delimiter is left out. Pass --delimiter to keep it.")
         titled = [
@@ -282,7 +320,7 @@ class CsvReader(InferringReader):
 
 
 def _has_semicolons(sections: list[Section]) -> bool:
-    return any(section.detail.delimiter == ";" for section in sections)
+    return any(section.detail.syntax.delimiter == ";" for section in sections)
 
 
 def _open_to_formats(schema: Schema) -> dict[str, list[str]]:
@@ -327,29 +365,40 @@ def _matched(section: Section, wanted: Any, spellings: dict[str, str]) -> dict[s
     return exact | loose
 
 
-def _whole_records(dialect: dialects.Dialect, buffer: pa.Buffer, is_last: bool) -> int:
-    _, last, opened, misclosed = follow_quotes(buffer, dialect.delimiter)
-    if misclosed >= 0 or (is_last and opened >= 0):
-        raise DataError(
-            f"a quote opens here and {'closes in the middle of a cell' if misclosed >= 0 else 'never closes'}",
-            'Close it at the end of its cell. Inside a quoted cell, write a quote as "", not as \\".',
-            row=count_line_feeds(buffer[: misclosed if misclosed >= 0 else opened]),
-        )
-    return int(buffer.size if is_last else last)
+def _is_part(section: Section) -> bool:
+    return section.stop >= 0 and (section.start, section.stop) != (section.detail.data_start, section.file.size)
+
+
+def _refuse_second_header(dialect: dialects.Dialect, lines: Lines, name: str, cells: pa.Array) -> None:
+    """Joining files with `cat` leaves their headers among the rows. One column tells quickly that there is none."""
+    if not dialect.header:
+        return
+    spelt = next(rows(dialect.header, dialect.syntax)).cells[dialect.names.index(name)]
+    spelt = spelt.removeprefix(" " * (dialect.is_spaced and name != dialect.names[0])).encode("latin-1").decode()
+    is_suspect = pc.index(cells, literal(spelt).cast(cells.type)).as_py() >= 0 if spelt else cells.null_count
+    if is_suspect and dialect.header in (data := lines.data.to_pybytes()):
+        for row in _rows(dialect, lines):
+            if data[row.start : row.stop].rstrip(b"\r\n").removeprefix(BOM) == dialect.header:
+                remedy = (
+                    "Remove it, or set it aside with --on-bad-rows. If it is data, pass `--header` or `--no-header`."
+                )
+                raise DataError("the header comes again, as where files were joined", remedy, row=row.line)
 
 
 def _unspaced(batch: pa.RecordBatch, dialect: dialects.Dialect) -> pa.RecordBatch:
     def unspaced(cells: pa.Array) -> pa.Array:
-        return pc.if_else(pc.equal(cells, " "), None, pc.replace_substring_regex(cells, "^ ", "", max_replacements=1))
+        return pc.replace_substring_regex(cells, "^ ", "", max_replacements=1)
 
     names = batch.schema.names
     columns = zip(names, batch.columns, strict=True)
     return pa.record_batch([cells if name == dialect.names[0] else unspaced(cells) for name, cells in columns], names)
 
 
-def _rows(dialect: dialects.Dialect, lines: Lines) -> Iterator[dialects.Row]:
-    every = dialects.rows(lines.data.to_pybytes(), dialect.delimiter)
-    return every if len(dialect.names) == 1 else (row for row in every if len(row.cells) > 1 or row.filled)
+def _rows(dialect: dialects.Dialect, lines: Lines) -> Iterator[Row]:
+    every = rows(lines.data.to_pybytes(), dialect.syntax)
+    return (
+        every if len(dialect.names) == 1 else (row for row in every if len(row.cells) > 1 or row.filled or row.quoted)
+    )
 
 
 def _misshapen(dialect: dialects.Dialect, lines: Lines, error: Exception) -> DataError:
@@ -357,6 +406,7 @@ def _misshapen(dialect: dialects.Dialect, lines: Lines, error: Exception) -> Dat
     row = next((row for row in _rows(dialect, lines) if max(len(row.cells), 1) != width), None)
     return DataError(
         f"the row has {len(row.cells)} cell(s), but the header has {width}" if row else f"it is not CSV: {error}",
-        "Mend the row or its quotes, or remove a footer. If the header was misjudged, pass --delimiter or --skip-rows.",
+        "Mend the row or its quotes, or remove a footer. If the file was misjudged, pass --delimiter, --skip-rows, "
+        "--quote or --escape.",
         row=row.line if row else None,
     )
