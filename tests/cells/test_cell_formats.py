@@ -19,7 +19,7 @@ from shardmill.job.stages import survey
 
 
 def column_file(saved, cells, delimiter=";"):
-    return saved("in.csv", f"x{delimiter}y\n" + "".join(f'"{cell}"{delimiter}y\n' for cell in cells))
+    return saved("in.csv", f"x{delimiter}y\n" + "".join(f'"{cell}"{delimiter}z\n' for cell in cells))
 
 
 def read(path, section_bytes=1 << 20, **options):

@@ -31,7 +31,7 @@ def in_sections(path, size, **options):
 
 READ = {
     "a quotation.tsv": ('id\ts\n1\t"Sit," she said.\n', {}, [[1], ['"Sit," she said.']]),
-    "an open quote.tsv": ('id\ts\n1\t"We go\n\n2\tTea.\n', {}, [[1, 2], ['"We go', "Tea."]]),
+    "an open quote.tsv": ('id\ts\n1\t"We go\n\n  \n2\tTea.\n', {}, [[1, 2], ['"We go', "Tea."]]),
     "quoted.tsv": ('id\ts\n1\t"a\nb"\n2\t"c ""d"""\n', {}, [[1, 2], ["a\nb", 'c "d"']]),
     "spanning, bare.tsv": ('id\ts\n1\t"a\n2\tb"\n', {"quote": "none"}, [[1, 2], ['"a', 'b"']]),
     "spanning, quoted.tsv": ('id\ts\n1\t"a\n2\tb"\n', {"quote": '"'}, [[1], ["a\n2\tb"]]),
@@ -85,6 +85,8 @@ def test_a_dialect_is_read_and_written_back(saved, tmp_path, name):
         ("in.tsv", 'id\ts\n1\t"a"b\n2\t"c ""d"""\n', {}, 'line 2: .*`quote="none"`'),
         ("in.tsv", 'id\ts\n1\t"a"b\n2\t"c\nd"\n', {}, "line 4: .*not as wide"),
         ("in.tsv", 'id\ts\n1\t"say \\"hi\\" twice"\n', {}, "line 2: .*`escape="),
+        ("in.csv", 'a,"b" \n1,2\n', {}, "line 1: a quote in the header"),
+        ("in.csv", "to,b\nto go,b c\nto,b\n", {}, "line 3: the header comes again"),
         ("in.csv", 'a,b\n"x"y,1\n', {}, 'line 2: .*`quote="none"`'),
         ("in.csv", 'id,t\n1,"she said \\"no\\""\n', {}, r'line 2: .*`escape="\\\\"`'),
         ("in.csv", 'id,t\n1,a \\"b\n', {"escape": "\\"}, "line 2: .*only inside quotes"),
@@ -94,7 +96,8 @@ def test_a_dialect_is_read_and_written_back(saved, tmp_path, name):
         ("in.csv", "\ufeffid, é\r\n1, 0.5\r\n\ufeffid, é\r\n", {}, "line 3: the header comes again"),
         ("in.csv", "a b c\n1.5 0.25  3.5\n", {}, 'line 1: .*`delimiter="whitespace"`'),
         ("in.csv", '"make" "ok"\n"1" "Saab" TRUE\n', {}, 'line 1: .*`delimiter="whitespace"`'),
-        ("in.csv", "id\x01t\n1\x01tea\n2\x01\\N\n", {}, "line 3: .*`null="),
+        ("in.csv", "id\x01t\n1\x01tea\n2\x01\\N\n", {}, "line 3.*`null="),
+        ("in.csv", "id,t\n" + '1,"tea"\n' * 99 + '2,"\\N"\n3,\\N\n', {}, "line 102.*`null="),
         ("in.tsv", "1\ta\\nb\n", {"header": False}, "line 1: .*`escape="),
         ("in.tsv", "1\ta\n2\tb\\", DUMP, "line 2: the file ends after an escape"),
     ],

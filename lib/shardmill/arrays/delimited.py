@@ -56,7 +56,7 @@ class Syntax(NamedTuple):
         return Quoting(*found), pa.py_buffer(out[:size])
 
     def first_misfit(self, data: pa.Buffer, width: int) -> int:
-        """The offset of the first line that is neither empty nor `width` cells wide, or -1."""
+        """The offset of the first line that is neither blank nor `width` cells wide, or -1."""
         return delimited.first_misfit(data.address, data.size, ord(self.delimiter), width)
 
 

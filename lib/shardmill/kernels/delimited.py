@@ -30,13 +30,14 @@ def _after_line_end(at: int, end: int) -> int:
 
 @inline
 def _first_misfit(at: int, stop: int, end: int, delimiter: int, width: int) -> int:
-    """Return the first line that starts before `stop` and is neither empty nor `width` cells wide, or 0."""
+    """Return the first line that starts before `stop` and is neither blank nor `width` cells wide, or 0."""
     while at < stop:
-        line, cells = at, 1
+        line, cells, spaces = at, 1, 0
         while at < end and not _ends_line(load8(at, 0)):
             cells += load8(at, 0) == delimiter
+            spaces += load8(at, 0) == _SPACE
             at += 1
-        if cells != width and at > line:
+        if cells != width and at - line > spaces:
             return line
         at += 1
     return 0

@@ -21,7 +21,7 @@ _SAMPLE_ROWS = 64
 _EXCEL_HINT = re.compile(r'"?sep=([\t !#-~])"?\r?\n')
 _NO_TEXT = re.compile(r" *(?:|NA|\\N|NaN|-?Inf|(?i:true|false))")
 _DUMPED = re.compile(r"[^\\]*+(?:\\[\\bfnrtv][^\\]*+)++")
-_AS_DUMP = "For a text dump from PostgreSQL or MySQL, pass `--quote none` and `--escape '\\'`."
+AS_DUMP = "For a text dump from PostgreSQL or MySQL, pass `--quote none` and `--escape '\\'`."
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ class Dialect:
     nulls: tuple[str, ...]
     quotes_text: frozenset[str]  # the columns in which a bare NA is null, as R writes it
     header: bytes  # the line that must not come again, if any
+    doubts_null: bool  # nothing says whether \N is null in a column of text
     doubts_quotes: bool  # it has tabs, so its quotes may be ordinary characters
     awaits_scan: bool = False  # to settle that doubt
 
@@ -157,17 +158,13 @@ def _has_text(cells: dict[str, int]) -> bool:
 
 
 def _refuse_dump(body: list[Row], width: int, syntax: Syntax, stated: CsvDialect) -> None:
-    """Refuse backslashes that a database would have meant as escapes, or as null in a column of text."""
+    """Refuse backslashes that a database would have meant as escapes."""
     columns = _bare_cells(body, width)
     lines = {cell: line for column in columns for cell, line in column.items() if "\\" in cell and cell != DUMP_NULL}
     is_open = stated.quote is None and (syntax.escape or (stated.header is False and stated.escape is None))
     if syntax.delimiter == "\t" and is_open and lines and all(map(_DUMPED.fullmatch, lines)):
-        remedy = f"{_AS_DUMP} Otherwise say with --quote what encloses cells."
+        remedy = f"{AS_DUMP} Otherwise say with --quote what encloses cells."
         raise DataError("its backslashes could be escapes", remedy, row=min(lines.values()))
-    for column in columns if not stated.null and DUMP_NULL not in nulls_of(stated, syntax) else []:
-        if DUMP_NULL in column and _has_text(column):
-            remedy = f"Pass `--null '\\N'` if it is null, or `--null ''` if it is text. {_AS_DUMP}"
-            raise DataError("\\N could be null or text", remedy, row=column[DUMP_NULL])
 
 
 def detect(
@@ -194,9 +191,14 @@ def detect(
     syntax, above, table, is_marked, _ = _choose(readings, usual)
     first, has_header = table[0], stated.header is not False
     body, width = table[has_header:], len(first.cells)
-    is_known = has_header and all(knows(cell.encode("latin-1").decode(errors="replace")) for cell in first.cells)
+    is_known = has_header and any(knows(cell.encode("latin-1").decode(errors="replace")) for cell in first.cells)
     if width == 1 and not (delimiter or is_marked or is_known or (stated.header and stated.quote)):
         _refuse_blanks(sample(syntax._replace(delimiter=WHITESPACE))[len(above) :])
+    doubts = syntax == Syntax("\t") and stated.quote is None
+    starts = {cell[:1] for index, cell in enumerate(first.cells) if index not in first.quoted}
+    if has_header and syntax.quote and syntax.quote in starts and not doubts:
+        remedy = "Close it at the end of its cell. If the file was misjudged, pass --delimiter, --quote or --escape."
+        raise DataError("a quote in the header does not close at the end of its cell", remedy, row=first.line)
     if stated.header is None and not is_marked:
         headers.refuse_data(first, body, is_known=is_known)
     names, unnamed = headers.names(first, is_marked=is_marked) if has_header else (headers.positional(width), [])
@@ -218,6 +220,7 @@ def detect(
         nulls=(*nulls, *(" " + word for word in nulls if is_spaced)),
         quotes_text=frozenset(name for name, cells in bare.items() if not _has_text(cells)),
         header=line if stated.header is None and width > 1 else b"",
-        doubts_quotes=(doubts := syntax == Syntax("\t") and stated.quote is None),
+        doubts_null=not stated.null and DUMP_NULL not in nulls,
+        doubts_quotes=doubts,
         awaits_scan=doubts and not (has_header and first.quoted),
     )

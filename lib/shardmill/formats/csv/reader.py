@@ -17,7 +17,7 @@ from shardmill.cells.casting import parse_cells
 from shardmill.cells.inference import ColumnFacts
 from shardmill.cells.joining import check_documents
 from shardmill.cells.json_values import Documents
-from shardmill.cells.spelling import literal
+from shardmill.cells.spelling import holds_byte
 from shardmill.errors import DataError, SchemaError, in_column
 from shardmill.formats import base
 from shardmill.formats.base import Advance, BadRow, Chunk, LineStyle, Section, Wanted
@@ -29,7 +29,7 @@ from shardmill.formats.lines import BOM, InferringReader, Lines, Readings, RowBo
 from shardmill.schema.binding import Binding, needs_types
 from shardmill.schema.dialect import NONE, CsvDialect
 from shardmill.schema.model import Schema
-from shardmill.schema.types import is_nested, plain
+from shardmill.schema.types import is_nested, is_text, plain
 from shardmill.storage.files import File
 
 _PROBE_BYTES = 1 << 16
@@ -173,7 +173,7 @@ class CsvReader(InferringReader):
                 table = pa.table({name: each[name] for each in tables for name in each.column_names}).select(names)
             (batch,) = table.combine_chunks().to_batches()
             batch = _unspaced(batch, dialect) if dialect.is_spaced else batch
-            _refuse_second_header(dialect, lines, names[-1], batch.column(len(names) - 1))
+            _refuse_second_header(dialect, lines, batch)
             return batch
 
         chunks = self.parsed(section, parse, size or base.batch_bytes(width), partial(quotes.whole_records, dialect))
@@ -300,11 +300,13 @@ class CsvReader(InferringReader):
         wanted = list(schema.sources())
         spellings = _spellings(wanted)
 
-        def typed(names: Iterable[str], readings: Readings, chunk: Chunk) -> pa.RecordBatch:
+        def typed(dialect: dialects.Dialect, names: dict[str, str], readings: Readings, chunk: Chunk) -> pa.RecordBatch:
             columns = {}
             for name, cells in zip(names, chunk.data.columns, strict=False):
                 with in_column(name):
                     columns[name] = parse_cells(cells, *readings[name])
+                    if dialect.doubts_null and is_text(readings[name][0]):
+                        _refuse_dump_null(dialect, names[name], cells, chunk)
                     if name in self._checked:
                         documents = Documents(cells.fill_null(""))
                         facts = documents.facts(documents.roots, lambda _: chunk.path)
@@ -316,7 +318,7 @@ class CsvReader(InferringReader):
             if isinstance(section.detail, _Spelt) and section.stored is None:
                 own |= {name: (own[name][0], format) for name, format in section.detail.formats if name in own}
             chunks = self._cells(section, list(names.values()))
-            yield from base.converted(chunks, partial(typed, names, own), sifts=self.sifts)
+            yield from base.converted(chunks, partial(typed, section.detail, names, own), sifts=self.sifts)
 
 
 def _has_semicolons(sections: list[Section]) -> bool:
@@ -369,20 +371,36 @@ def _is_part(section: Section) -> bool:
     return section.stop >= 0 and (section.start, section.stop) != (section.detail.data_start, section.file.size)
 
 
-def _refuse_second_header(dialect: dialects.Dialect, lines: Lines, name: str, cells: pa.Array) -> None:
-    """Joining files with `cat` leaves their headers among the rows. One column tells quickly that there is none."""
+def _starts_line(text: bytes, data: bytes) -> bool:
+    return data.startswith(text) or any(before + text in data for before in (b"\n", b"\r", BOM))
+
+
+def _refuse_second_header(dialect: dialects.Dialect, lines: Lines, batch: pa.RecordBatch) -> None:
+    """Joining files with `cat` leaves their headers among the rows."""
     if not dialect.header:
         return
-    spelt = next(rows(dialect.header, dialect.syntax)).cells[dialect.names.index(name)]
-    spelt = spelt.removeprefix(" " * (dialect.is_spaced and name != dialect.names[0])).encode("latin-1").decode()
-    is_suspect = pc.index(cells, literal(spelt).cast(cells.type)).as_py() >= 0 if spelt else cells.null_count
-    if is_suspect and dialect.header in (data := lines.data.to_pybytes()):
+    for index in range(min(batch.num_columns, 8)):  # a column of numbers tells at once that there is none
+        name, cells = batch.field(index).name, batch.column(index)
+        if name not in dialect.unnamed and not all(holds_byte(cells, bytes([byte])) for byte in name.encode()[:4]):
+            return
+    is_suspect = name in dialect.unnamed or pc.match_substring(cells, name).true_count
+    if is_suspect and _starts_line(dialect.header, data := lines.data.to_pybytes()):
         for row in _rows(dialect, lines):
             if data[row.start : row.stop].rstrip(b"\r\n").removeprefix(BOM) == dialect.header:
                 remedy = (
                     "Remove it, or set it aside with --on-bad-rows. If it is data, pass `--header` or `--no-header`."
                 )
                 raise DataError("the header comes again, as where files were joined", remedy, row=row.line)
+
+
+def _refuse_dump_null(dialect: dialects.Dialect, name: str, cells: pa.Array, chunk: Chunk) -> None:
+    """Databases write a bare \\N for null, and other programs for that text. So every such row is in doubt."""
+    if not holds_byte(cells, b"\\") or chunk.original is None:
+        return
+    for row in pc.indices_nonzero(pc.equal(cells, dialects.DUMP_NULL)).to_pylist():
+        if dialect.names.index(name) not in next(rows(chunk.original(row), dialect.syntax)).quoted:
+            remedy = f"Pass `--null '\\N'` if it is null, or `--null ''` if it is text. {dialects.AS_DUMP}"
+            raise DataError("\\N could be null or text", remedy, path=chunk.path, place=chunk.place(row))
 
 
 def _unspaced(batch: pa.RecordBatch, dialect: dialects.Dialect) -> pa.RecordBatch:
