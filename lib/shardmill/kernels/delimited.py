@@ -62,7 +62,8 @@ def has_escaped_quote(at: int, size: int) -> int:
 @inline
 def _spans_rows(start: int, opened: int, closed: int, end: int, delimiter: int, width: int) -> bool:
     """Whether a quoted cell has several lines, each of which would be a row by itself."""
-    if min(find(opened, closed, NEWLINE), find(opened, closed, RETURN)) == closed:
+    reach = min(closed + 64, end)  # so that even a short cell is searched a vector at a time
+    if min(find(opened, reach, NEWLINE), find(opened, reach, RETURN)) >= closed:
         return False
     while opened > start and not _ends_line(load8(opened, -1)):
         opened -= 1
