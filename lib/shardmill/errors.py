@@ -1,6 +1,7 @@
 """The exceptions that Shardmill raises, and the phrases that their messages share."""
 
 import difflib
+import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -20,7 +21,7 @@ def in_python(text: str) -> str:
             return match[0]
         name = "from_" if flag == "from" else flag.replace("-", "_")
         if match["value"]:
-            return f'`{name}="{match["value"].strip(chr(39))}"`'
+            return f"`{name}={json.dumps(match['value'].strip(chr(39)), ensure_ascii=False)}`"
         return f"`{name}`" if match["named"] else f"`{name.removeprefix('no_')}={not name.startswith('no_')}`"
 
     return _OPTION.sub(respelt, text)

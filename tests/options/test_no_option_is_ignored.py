@@ -65,6 +65,9 @@ CASES = {
     "delimiter": Case(";"),
     "header": Case(False),
     "skip_rows": Case(1, {"header": True}),
+    "quote": Case("none", input="dialect.csv"),
+    "escape": Case("\\", input="dialect.csv"),
+    "null": Case("?", input="dialect.csv"),
     "workers": Case(3),
     "to": Case("jsonl"),
     "shard_size": Case("1kB-2kB"),
@@ -121,6 +124,7 @@ IN_A_SCHEMA = {
 @pytest.fixture(scope="module")
 def inputs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("inputs")
+    (folder / "dialect.csv").write_text(r'id,"w\\"' + '\n1,"a\\\\b"\n?,c\n')
     for format in FORMATS.values():
         if format.writer and format.suffixes:
             name = f"in{format.suffixes[0]}"
@@ -280,7 +284,9 @@ def test_each_entry_point_obeys_or_refuses_each_option(here, entry, name):
 @pytest.mark.parametrize("format", [each for each in FORMATS.values() if each.suffixes], ids=lambda each: each.name)
 @pytest.mark.parametrize("name", [name for name in names_of(ParseOptions) if name != "record_type"])
 def test_each_format_obeys_or_refuses_each_option(here, format, name):
-    check("read", name, Case(CASES[name].value, input=f"in{format.suffixes[0]}", fails="header"))
+    case, suffix = CASES[name], format.suffixes[0]
+    source = case.input if case.input.endswith(suffix) else f"in{suffix}"
+    check("read", name, Case(case.value, input=source, fails="header"))
 
 
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.beside and case.existing is None])

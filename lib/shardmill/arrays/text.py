@@ -1,25 +1,10 @@
-"""Buffers of text: where their lines and quoted cells end, and whether they are UTF-8."""
-
-from typing import NamedTuple
+"""Buffers of text: where their lines end, and whether they are UTF-8."""
 
 import numpy as np
 import pyarrow as pa
 
 from shardmill import arrays
 from shardmill.kernels import lines, utf8
-
-
-class Quoting(NamedTuple):
-    """What CSV's quotes do in a buffer. Each field is an offset into it."""
-
-    first_end: int  # just after the first line end outside quotes, or 0
-    last_end: int  # the same for the last
-    opened: int  # the quote that is still open at the end, or -1
-    misclosed: int  # the first quote that closes in the middle of a cell, or -1
-
-
-def follow_quotes(data: pa.Buffer, delimiter: str, *, starts_quoted: bool = False) -> Quoting:
-    return Quoting(*lines.scan_quotes(data.address, data.size, ord(delimiter), int(starts_quoted)))
 
 
 def count_line_feeds(data: pa.Buffer) -> int:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -150,7 +150,7 @@ class Manifest:
 
     def to_dict(self) -> dict[str, Any]:
         optional = {
-            "line_style": self.line_style and asdict(self.line_style),
+            "line_style": self.line_style and self.line_style.to_dict(),
             "run_ids": list(self.run_ids),
             "partition_by": list(self.partition_by),
             "folder_columns": {name: feature and feature.type for name, feature in self.folder_columns.items()},

@@ -128,7 +128,7 @@ class Target:
             runs=base.runs + new.runs,
             run_ids=tuple(dict.fromkeys(base.run_ids + new.run_ids)),
             shards=tuple(shards),
-            line_style=new.line_style if self.replaces or not new.shards else None,
+            line_style=new.line_style if self.replaces or not new.shards or _share_dialect(base, new) else None,
             side_files=tuple(dict.fromkeys(base.side_files + new.side_files)),
             quarantined=base.quarantined + new.quarantined,
             filtered=base.filtered + new.filtered,
@@ -141,6 +141,10 @@ class Target:
         )
         gone |= {*map(index_name, gone), *map(checksum_name, gone)}
         return manifest, [name for name in present if name in gone]
+
+
+def _share_dialect(base: Manifest, new: Manifest) -> bool:
+    return base.line_style == new.line_style and bool(new.line_style and new.line_style.dialect)
 
 
 def _is_typed(feature: Feature | None) -> bool:

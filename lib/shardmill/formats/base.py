@@ -3,7 +3,7 @@
 import pickle
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
@@ -17,6 +17,7 @@ from shardmill.codec.records import Block
 from shardmill.errors import BatchTooLongError, DataError, ShardmillError
 from shardmill.options.reading import ParseOptions
 from shardmill.schema.binding import Binding, bind
+from shardmill.schema.dialect import CsvDialect
 from shardmill.schema.model import Schema
 from shardmill.storage.files import File
 
@@ -65,6 +66,12 @@ class LineStyle:
     crlf: bool = False
     final_newline: bool = True
     cr: bool = False  # its lines end with CR alone
+    dialect: CsvDialect | None = None
+    named_for: str | None = None  # the delimiter that the names of the dialect's files suggest
+
+    def to_dict(self) -> dict[str, Any]:
+        content = vars(self) | {"dialect": self.dialect and self.dialect.settings()}
+        return {key: value for key, value in content.items() if value is not None}
 
     @property
     def newline(self) -> str:
@@ -208,6 +215,9 @@ class Reader(Batches):
     def __init__(self, settings: ReadSettings) -> None:
         self.options, self.section_bytes, self.most_bad_rows = settings
         self.sifts = self.most_bad_rows is not None
+
+    def expect(self, schema: Schema | None, stored: Collection[str]) -> None:
+        """Hear of the given schema, and of the paths that manifests list, before any file is cut into sections."""
 
     @abstractmethod
     def sections(self, file: File) -> list[Section]: ...

@@ -103,7 +103,7 @@ def _declared(old: Schema | None, new: Schema | None) -> Schema | None:
     if old is None or new is None or "bytes" in (old.record, new.record):
         return new or old
     record = old.record if old.record == "sequence_example" else new.record
-    return Schema.of(old.features | new.features, record=record, extra_columns=new.extra_columns)
+    return Schema.of(old.features | new.features, record=record, extra_columns=new.extra_columns, csv=new.csv)
 
 
 def changed(spec: JobSpec, options: Mapping[str, Any]) -> JobSpec:

@@ -97,6 +97,7 @@ class Source:
 
     def settle(self, facts: Any) -> Schema:
         """Fix the schema and the reader of batches, given what the survey found."""
+        self.line_style = self._line_style()
         if not self.sections and self.schema is not None:
             return self.schema
         own = self.reader.resolve(self.sections, facts, self.files_schema)
@@ -115,6 +116,15 @@ class Source:
         if left_out:
             self.notes.append(f"The schema leaves out {len(left_out)} column(s): {listing(left_out)}.")
         return self.schema
+
+    def _line_style(self) -> LineStyle | None:
+        """What the way back needs, if the whole input agrees on it."""
+        styles = {each.line_style for each in self.manifests} or set(map(self.reader.line_style, self.sections))
+        style = styles.pop() if len(styles) == 1 and self.reader.reads_as_written else None
+        stated = given.csv if (given := given_schema(self.spec)) else None
+        if stated is not None and not self.format.is_text:
+            return replace(style or LineStyle(), dialect=stated, named_for=None)
+        return None if style == LineStyle() else style
 
     def _is_read(self, stored: str) -> bool:
         """Whether the job reads a stored feature, which its schema may know by another name."""
@@ -258,6 +268,7 @@ def open_source(
         entries = [replace(entry, folders=(*entry.folders, (named, name))) for entry, name in names]
     section_bytes = max(section_bytes, sum(entry.file.size for entry in entries) // _MOST_SECTIONS)
     reader: Reader = format.load(format.reader)(settings_of(spec, section_bytes))
+    reader.expect(schema, {entry.file.path for entry in entries if entry.stored})
 
     def sections_of(entry: InputFile) -> list[Section]:
         own = reader.sections(entry.file)
@@ -284,9 +295,6 @@ def open_source(
         source.notes.append(f"Skipped files that hold no rows: {listing(map(files.name, inputs.skipped), 4)}.")
     if others := inputs.other_formats:
         source.notes.append(f"Skipped files that are not {format.name}: {listing(map(files.name, others), 4)}.")
-    styles = {manifest.line_style for manifest in source.manifests} or set(map(reader.line_style, sections))
-    if len(styles) == 1 and styles != {LineStyle()} and reader.reads_as_written:
-        (source.line_style,) = styles
     return source
 
 

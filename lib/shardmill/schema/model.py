@@ -15,6 +15,7 @@ from pydantic import Field, ValidationError, ValidationInfo, field_validator, mo
 
 from shardmill.errors import SchemaError, excerpt
 from shardmill.schema import RecordType, types
+from shardmill.schema.dialect import CsvDialect
 from shardmill.schema.yaml_file import Document, Model, mistake, report
 from shardmill.storage import files
 
@@ -260,6 +261,7 @@ class Schema(Model):
     extra_columns: Literal["ignore", "include", "error"] = Field(
         default="ignore", description="What to do with input columns that no feature names."
     )
+    csv: CsvDialect | None = Field(default=None, description="How CSV input is spelt, and a CSV file on the way back.")
 
     @model_validator(mode="after")
     def _check_record(self) -> Self:
@@ -321,7 +323,7 @@ class Schema(Model):
 
         Args:
             features: Each feature by name, as a type such as `"int64"`, a dict of its settings, or a `Feature`.
-            **settings: The other keys of a schema file, `record` and `extra_columns`.
+            **settings: The other keys of a schema file, `record`, `extra_columns` and `csv`.
         """
         return cls.from_dict({"features": features, **settings})
 

@@ -43,13 +43,16 @@ def _prepare(job: Job, _: list[None]) -> None:
     recipe = new_recipe(spec, base, destination.like, origin, has_splits=chain.splitting is not None)
     undecided = source.undecided if source.format.is_text and not origin.datasets else None
     undecided = (destination.model or origin).recipe.undecided if undecided is None else undecided
+    style = source.line_style
+    if style and style.dialect and format.is_text and (source.format.is_text or not spec.is_single_file):
+        style = replace(style, dialect=None, named_for=None)  # a dialect is for the way back to one file
     job.manifest = Manifest(
         format.name,
         spec.output_compression,
         runs=(job.run.id,),
         schema=schema,
         shards=(),
-        line_style=source.line_style,
+        line_style=style,
         run_ids=(spec.run_id,) if spec.run_id else (),
         partition_by=spec.partition_by,
         folder_columns=folder_columns,
