@@ -57,12 +57,6 @@ def test_json_lines_may_end_with_cr(saved):
         rows_of(saved("in.jsonl", '{"a": 1}\r{"a": \r'))
 
 
-@pytest.mark.parametrize("indent", [None, 2])
-def test_a_json_array_is_named_as_one(saved, indent):
-    with pytest.raises(DataError, match=r"line 1: it is a JSON array.*jq -c"):
-        rows_of(saved("in.json", json.dumps([{"a": 1}], indent=indent)))
-
-
 def test_a_json_number_is_not_base64(saved):
     with pytest.raises(DataError, match="line 1, column 'a': it holds a number where binary belongs"):
         rows_of(saved("in.jsonl", '{"a": 1234}'), schema=Schema.of({"a": "binary"}))

@@ -1,13 +1,11 @@
 """Judges new text against the type that a dataset has, as if the dataset's rows were a file that came first."""
 
-from functools import reduce
-
 import pyarrow as pa
 
 from shardmill.cells import agreement
 from shardmill.cells.agreement import TEXT, Formats, Group, Groups, Spelling
 from shardmill.cells.inference import CellFacts, ColumnFacts
-from shardmill.cells.json_values import KIND_NAMES, JsonFacts
+from shardmill.cells.json_facts import KIND_NAMES, JsonFacts, named
 from shardmill.errors import SchemaError, excerpt
 from shardmill.kernels import cells as cell_kernel
 from shardmill.kernels.json_tape import ARRAY, BOOL, NUMBER, OBJECT, STRING
@@ -86,29 +84,30 @@ def check_meanings(before: Formats, after: Formats) -> None:
 
 def joined_type(known: pa.DataType, facts: JsonFacts, inside: str = "") -> pa.DataType:
     """The type of old values and new JSON together. It is the known one, with any new keys, or is refused."""
-    if not facts.kinds:
+    if not facts.kinds or types.is_json(known):
         return known
     if known == pa.null():
-        return facts.type()
-    plain = types.plain(known)
+        return facts.type(inside, is_item=inside.endswith("[]"))
+    plain = types.outer(known)
     for kind, place in facts.kinds.items():
         if not _takes(known, kind):
             raise _refusal(known, inside, f"it holds {KIND_NAMES[kind]} at {place}")
     if isinstance(known, pa.MapType) and OBJECT in facts.kinds:
         if facts.item:
-            joined_type(plain, JsonFacts({ARRAY: facts.kinds[ARRAY]}, item=facts.item), inside)
+            joined_type(types.plain(known), JsonFacts({ARRAY: facts.kinds[ARRAY]}, item=facts.item), inside)
         return _joined_map(known, facts, inside)
     if isinstance(plain, pa.StructType):
-        if facts.is_too_wide:
-            return facts.type()
+        if facts.pool:
+            raise _refusal(known, inside, f"the objects from {facts.kinds[OBJECT]} on have too many different keys")
         fields = {field.name: field for field in plain}
         for key, member in facts.members.items():
             field = fields.get(key, pa.field(key, pa.null()))
-            fields[key] = field.with_type(joined_type(field.type, member, f"{inside}/{key}"))
+            fields[key] = field.with_type(joined_type(field.type, member, f"{inside}.{key}"))
         wider = pa.struct(fields.values())
     elif facts.item:
+        plain = types.plain(known) if isinstance(known, pa.MapType) else plain
         item = plain.value_field
-        wider = types.list_like(plain, item.with_type(joined_type(item.type, facts.item, inside)))
+        wider = types.list_like(plain, item.with_type(joined_type(item.type, facts.item, f"{inside}[]")))
     else:
         if NUMBER in facts.kinds and not _holds(plain, both := _implied(plain).merged(facts.numbers)):
             found = types.spell(both.type(are_numbers=True))
@@ -130,18 +129,15 @@ def _takes(known: pa.DataType, kind: int) -> bool:
 
 
 def _joined_map(known: pa.DataType, facts: JsonFacts, inside: str) -> pa.DataType:
-    key_type, item_type = types.plain(known.key_type), types.plain(known.item_type)
-    if facts.is_too_wide and not (types.is_text(key_type) and types.is_text(item_type)):
-        raise _refusal(known, inside, "it has too many different keys to check them")
-    if not _holds(key_type, _implied(key_type).merged(CellFacts.of(pa.array(list(facts.members), pa.string())))):
+    key_type = types.plain(known.key_type)
+    if not _holds(key_type, _implied(key_type).merged(facts.all_keys())):
         raise _refusal(known, inside, f"the keys from {facts.kinds[OBJECT]} on would change")
-    item = reduce(lambda type_, member: joined_type(type_, member, inside), facts.members.values(), known.item_type)
+    item = joined_type(known.item_type, facts.all_values(), f"{inside}.*")
     return known if item == known.item_type else pa.map_(known.key_field, known.item_field.with_type(item))
 
 
 def _refusal(known: pa.DataType, inside: str, reason: str) -> SchemaError:
-    what = f"its field {inside[1:]!r}" if inside else "it"
-    return SchemaError(f"the dataset has {what} as {types.spell(known)}, but {reason}", _REMEDY)
+    return SchemaError(f"the dataset has {named(inside)} as {types.spell(known)}, but {reason}", _REMEDY)
 
 
 def check_documents(known: pa.DataType, facts: JsonFacts) -> None:

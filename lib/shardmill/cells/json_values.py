@@ -1,27 +1,30 @@
 """Parses JSON text into plain arrays, and spells them as JSON again, without loss."""
 
 import json
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from itertools import islice
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from itertools import zip_longest
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from shardmill import arrays
 from shardmill.arrays import Ints, Mask
 from shardmill.cells import spelling
 from shardmill.cells.inference import CellFacts
+from shardmill.cells.json_facts import KIND_NAMES, JsonFacts, is_map, named
 from shardmill.cells.spelling import TEXT, holds_byte, joined, literal, respelt, to_text
 from shardmill.errors import BatchTooLongError, DataError, in_column
-from shardmill.kernels import escapes, json_tape
+from shardmill.kernels import escapes, json_rows, json_tape
 from shardmill.kernels.json_tape import ARRAY, BOOL, NULL, NUMBER, OBJECT, STRING
-from shardmill.schema import types
+from shardmill.schema import habits, types
 from shardmill.schema.model import MOST_COLUMNS
 
 _MOST_CELLS = 1 << 24
-KIND_NAMES = ("null", "a boolean", "a number", "a string", "an array", "an object")
 _FAULTS = {
     json_tape.SYNTAX: "it is not valid JSON",
     json_tape.BAD_ESCAPE: "it has an escape that stands for no character",
@@ -29,54 +32,47 @@ _FAULTS = {
 }
 
 
-@dataclass
-class JsonFacts:
-    """What has been seen at one path of the documents."""
+class Values:
+    """Takes values from a stream of JSON, buffer by buffer, and puts each on a line."""
 
-    kinds: dict[int, object] = field(default_factory=dict)  # each kind of value, with where it was first seen
-    numbers: CellFacts = field(default_factory=CellFacts)
-    item: "JsonFacts | None" = None
-    members: dict[str, "JsonFacts"] = field(default_factory=dict)
-    is_too_wide: bool = False  # its objects have so many keys that they are not followed
+    ONE, ITEMS, SERIES = json_rows.ONE, json_rows.ITEMS, json_rows.SERIES
 
-    def merged(self, other: "JsonFacts") -> "JsonFacts":
-        members = dict(self.members)
-        for key, facts in other.members.items():
-            members[key] = members[key].merged(facts) if key in members else facts
-        item = self.item.merged(other.item) if self.item and other.item else self.item or other.item
-        is_too_wide = self.is_too_wide or other.is_too_wide or len(members) > MOST_COLUMNS
-        kinds, numbers = other.kinds | self.kinds, self.numbers.merged(other.numbers)
-        return JsonFacts(kinds, numbers, item, {} if is_too_wide else members, is_too_wide)
+    def __init__(self, wanted: int) -> None:
+        self._wanted, self._state = wanted, np.zeros(len(json_rows.FIELDS), np.int64)
+        self.is_done = self.is_broken = False
 
-    def type(self) -> pa.DataType:
-        if len(self.kinds) > 1:
-            raise DataError(
-                "it holds " + " but ".join(f"{KIND_NAMES[kind]} at {place}" for kind, place in self.kinds.items()),
-                "Give a schema that declares it as string, if all are scalars, or that leaves it out.",
-            )
-        if self.is_too_wide:
-            cause = f"its objects have over {MOST_COLUMNS:,} different keys, the limit"
-            raise DataError(cause, "Give a schema that declares it as a map, such as map<string, int64>.")
-        kind = next(iter(self.kinds), NULL)
-        if kind == OBJECT:
-            return pa.struct({key: facts.type() for key, facts in self.members.items()})
-        if self.item:
-            return pa.list_(self.item.type())
-        return {NULL: pa.null(), BOOL: pa.bool_(), STRING: pa.string()}.get(kind) or self.numbers.type(are_numbers=True)
+    @property
+    def may_end(self) -> bool:
+        return self._wanted == self.SERIES and bool(self._state[json_rows.PHASE] <= json_rows.AFTER_VALUE)
+
+    def take(self, data: memoryview) -> tuple[int, memoryview]:
+        """Return how many of the bytes were read, and the lines that they gave, of which the last may be open."""
+        source, out = pa.py_buffer(data), arrays.allocate(2 * len(data) + 1, np.uint8)
+        places = arrays.address(out), arrays.address(self._state)
+        status, count, size = json_rows.take_values(source.address, source.size, *places, self._wanted)
+        self.is_done, self.is_broken = status == json_rows.DONE, status == json_rows.BROKEN
+        return count, out[:size].data
 
 
 class Documents:
     """The JSON documents parsed from an array of strings. A node is an index into the tape; -1 is a missing value."""
 
     def __init__(self, strings: pa.Array) -> None:
+        self._strings = strings
+        self.roots: Ints = np.empty(len(strings), np.int64)
+        self._kinds, parents, self._texts = self._parse(0)
+        self._by_parent = np.argsort(parents, kind="stable")
+        self._children_start = arrays.offsets_from(np.bincount(parents, minlength=len(parents) + 1))
+
+    def _parse(self, spans: int) -> tuple[NDArray[np.uint8], NDArray[np.int32], pa.Array]:
+        strings = self._strings
         offsets = arrays.offsets_of(strings)
         size = int(offsets[-1] - offsets[0])
         room = size // 2 + len(strings) + json_tape.MOST_DEPTH + 2
         kinds, parents = arrays.allocate(room, np.uint8), arrays.allocate(room, np.int32)
         text_offsets, text = arrays.allocate(2 * room + 1, np.int64), arrays.allocate(size + 1, np.uint8)
         text_offsets[0] = 0
-        tape = np.array([*map(arrays.address, (kinds, parents, text_offsets, text)), 0])
-        self.roots: Ints = np.empty(len(strings), np.int64)
+        tape = np.array([*map(arrays.address, (kinds, parents, text_offsets, text)), spans, 0])
         source = arrays.address(offsets), arrays.data_address(strings), len(strings)
         status, row, offset = json_tape.read_documents(*source, arrays.address(tape), arrays.address(self.roots))
         if status:
@@ -88,10 +84,21 @@ class Documents:
             )
         count = int(tape[json_tape.COUNT])
         kinds[count] = NULL  # so that node -1, a missing value, reads as null
-        self._kinds = kinds[: count + 1]
-        self._texts = arrays.make_strings(spelling.TEXT, text_offsets[: 2 * count + 1], text)
-        self._by_parent = np.argsort(parents[:count], kind="stable")
-        self._children_start = arrays.offsets_from(np.bincount(parents[:count], minlength=count + 1))
+        return kinds[: count + 1], parents[:count], arrays.make_strings(TEXT, text_offsets[: 2 * count + 1], text)
+
+    @cached_property
+    def _spans(self) -> Ints:
+        """Where each node starts and ends in the source. Few inputs need this, so it takes a second parse."""
+        spans = np.zeros((len(self._kinds), 2), np.int64)
+        self._parse(arrays.address(spans))
+        return spans - arrays.data_address(self._strings)
+
+    def _source(self, nodes: Ints, valid: Mask) -> pa.Array:
+        """The JSON text of some nodes, which are in the order of the documents."""
+        if not valid.any():
+            return pa.nulls(len(nodes), TEXT)
+        with_gaps = arrays.make_strings(TEXT, self._spans[nodes[valid]].ravel(), self._strings.buffers()[2])
+        return with_gaps.take(arrays.from_numbers(2 * np.cumsum(valid) - 2, valid))
 
     def _row(self, node: int) -> int:
         return int(np.flatnonzero((self.roots >= 0) & (self.roots <= node))[-1])
@@ -105,19 +112,11 @@ class Documents:
         offsets = arrays.offsets_from(counts)
         return offsets, self._by_parent[np.repeat(starts - offsets[:-1], counts) + np.arange(offsets[-1])]
 
-    def _members(self, nodes: Ints) -> Iterator[tuple[str, Ints, Ints]]:
-        """Yield each key of some objects, with the indices of the objects that have it and the nodes of its values."""
+    def _entries(self, nodes: Ints) -> "_Entries":
         offsets, children = self._children(nodes)
-        owners = np.repeat(np.arange(len(nodes)), np.diff(offsets))
         keys = self._text(children, of_key=True).dictionary_encode()
-        codes = arrays.numbers(keys.indices, np.int32)
-        order = np.argsort(codes.astype(np.min_scalar_type(len(keys.dictionary))), kind="stable")
-        ends = arrays.offsets_from(np.bincount(codes))
-        for index, key in enumerate(keys.dictionary.to_pylist()):
-            group = order[ends[index] : ends[index + 1]]
-            if (twice := np.flatnonzero(np.diff(owners[group]) == 0)).size:
-                raise DataError(f"the key {key!r} is given twice", "Keep one.", row=int(owners[group[twice[0]]]))
-            yield key, owners[group], children[group]
+        owners = np.repeat(np.arange(len(nodes)), np.diff(offsets))
+        return _Entries(keys.dictionary, arrays.numbers(keys.indices, np.int32), owners, children)
 
     def members(self, nodes: Ints, wanted: list[str]) -> list[Ints]:
         """Return, for each wanted key, the node of its value in each of the objects."""
@@ -125,17 +124,17 @@ class Documents:
         if len(nodes) * len(wanted) > max(_MOST_CELLS, 16 * len(self._kinds)):
             raise BatchTooLongError("its objects leave too many of their fields out", "Declare it as a map.")
         values = {key: np.full(len(nodes), -1) for key in wanted}
-        for key, owners, children in self._members(nodes):
+        for key, owners, children in self._entries(nodes).by_key():
             if key in values:
                 values[key][owners] = children
         return [values[key] for key in wanted]
 
-    def expect_objects(self) -> None:
+    def expect_objects(self, remedy: str) -> None:
         kinds = self._kinds[self.roots]
         arrays.refuse(
             (kinds != OBJECT) & (self.roots >= 0),
             lambda row: f"it holds {KIND_NAMES[kinds[row]]}, not an object",
-            "Write one JSON object on each line.",
+            remedy,
         )
 
     def _expect(self, nodes: Ints, allowed: tuple[int, ...], wanted: str) -> None:
@@ -146,58 +145,174 @@ class Documents:
             "Mend the value, or the feature's type and shape.",
         )
 
-    def array(self, nodes: Ints, type_: pa.DataType, format: str | None = None) -> pa.Array:
-        """Return the nodes' values as an array of a plain type."""
-        kinds = self._kinds[nodes]
+    def array(self, nodes: Ints, declared: pa.DataType, format: str | None = None, inside: str = "") -> pa.Array:
+        """Return the nodes' values as an array of the declared type's plain form. `inside` is their path."""
+        kinds, declared, type_ = self._kinds[nodes], types.outer(declared), types.plain(declared)
         valid = kinds != NULL
+        if types.is_json(declared):
+            return self._source(nodes, valid).cast(type_)
         if isinstance(type_, pa.StructType):
-            members = self.members(nodes, type_.names)
-            fields = [self.array(values, field.type) for values, field in zip(members, type_, strict=True)]
+            with _at(inside):
+                members = self.members(nodes, type_.names)
+            pairs = zip(members, declared, strict=True)
+            fields = [self.array(values, each.type, None, f"{inside}.{each.name}") for values, each in pairs]
             return arrays.make_struct(type_, fields, len(nodes), valid)
         if not types.is_list(type_):
-            self._expect(nodes, (STRING,) if types.is_bytes(type_) else (BOOL, NUMBER, STRING), types.spell(type_))
-            if format is None or not types.is_number(type_):
-                return spelling.from_text(self._text(nodes, valid), type_, format)
-            # JSON's own numbers have one spelling, so only strings follow the format.
-            quoted = spelling.from_text(self._text(nodes, kinds == STRING), type_, format)
-            bare = spelling.from_text(self._text(nodes, valid & (kinds != STRING)), type_)
-            rows = np.arange(len(nodes)) + len(nodes) * (kinds == STRING)
-            return pa.concat_arrays([bare, quoted]).take(arrays.from_numbers(rows))
-        item = type_.value_type
-        is_map = isinstance(item, pa.StructType) and item.names == ["key", "value"] and (kinds == OBJECT).any()
-        self._expect(nodes, (OBJECT if is_map else ARRAY,), "an object" if is_map else "an array")
+            with _at(inside):
+                return self._scalars(nodes, type_, format)
+        item, own = type_.value_type, declared.field(0).type
+        is_object = isinstance(item, pa.StructType) and item.names == ["key", "value"] and (kinds == OBJECT).any()
+        with _at(inside):
+            self._expect(nodes, (OBJECT if is_object else ARRAY,), "an object" if is_object else "an array")
         offsets, children = self._children(nodes)
         with arrays.inside_lists(offsets):
-            if is_map:
+            if is_object:
                 keys = spelling.from_text(self._text(children, of_key=True), item[0].type)
-                values = arrays.make_struct(item, [keys, self.array(children, item[1].type)], len(keys), None)
+                values = self.array(children, types.outer(own)[1].type, None, f"{inside}.*")
+                values = arrays.make_struct(item, [keys, values], len(keys), None)
             else:
-                values = self.array(children, item)
-        return arrays.make_list(type_, offsets, values, valid)
+                values = self.array(children, own, None, f"{inside}[]")
+        with _at(inside):
+            return arrays.make_list(type_, offsets, values, valid)
 
-    def facts(self, nodes: Ints, place: Callable[[int], object], *, descends: bool = True) -> JsonFacts:
-        """Gather the nodes' facts; `place` names a row. Unless it `descends`, objects give only their keys."""
+    def _scalars(self, nodes: Ints, type_: pa.DataType, format: str | None) -> pa.Array:
         kinds = self._kinds[nodes]
+        valid = kinds != NULL
+        self._expect(nodes, (STRING,) if types.is_bytes(type_) else (BOOL, NUMBER, STRING), types.spell(type_))
+        if format is None or not types.is_number(type_):
+            return spelling.from_text(self._text(nodes, valid), type_, format)
+        # JSON's own numbers have one spelling, so only strings follow the format.
+        quoted = spelling.from_text(self._text(nodes, kinds == STRING), type_, format)
+        bare = spelling.from_text(self._text(nodes, valid & (kinds != STRING)), type_)
+        rows = np.arange(len(nodes)) + len(nodes) * (kinds == STRING)
+        return pa.concat_arrays([bare, quoted]).take(arrays.from_numbers(rows))
+
+    def exceptions(self, values: Ints, type_: pa.DataType, path: str, habit: str) -> pa.Array:
+        """For each row of a column, list the objects in which the key at a path breaks its habit."""
+        offsets, nodes, has_key = np.arange(len(values) + 1), values, np.ones(len(values), bool)
+        for key in habits.keys_of(path):
+            while (type_ := types.outer(type_)).num_fields and not isinstance(type_, pa.StructType):
+                inner, nodes = self._children(nodes)
+                offsets, type_ = inner[offsets], type_.item_type if isinstance(type_, pa.MapType) else type_.value_type
+            if not isinstance(type_, pa.StructType) or key not in type_.names:  # the habit is from another type
+                return pa.nulls(len(values), pa.large_list(pa.int64()))
+            has_key, type_ = self._kinds[nodes] == OBJECT, type_.field(key).type
+            (nodes,) = self.members(np.where(has_key, nodes, -1), [key])
+        found = np.flatnonzero(has_key & (self._kinds[nodes] == NULL) & ((nodes >= 0) == habits.omits(habit)))
+        ends = np.searchsorted(found, offsets)
+        indices = arrays.from_numbers(found - np.repeat(offsets[:-1], np.diff(ends)))
+        return arrays.make_list(pa.large_list(pa.int64()), ends, indices, np.diff(ends) > 0)
+
+    def row_facts(
+        self, nodes: Ints, place: Callable[[int], object], guides: Mapping[str, pa.DataType], *, infers: bool = True
+    ) -> JsonFacts:
+        """Gather the facts of rows. Unless it `infers`, only the columns with a nested guide are looked into."""
+        facts = JsonFacts(objects=len(nodes))
+        self._add_members(facts, nodes, self._entries(nodes), place, guides, infers)
+        return facts
+
+    def facts(self, nodes: Ints, place: Callable[[int], object], guide: pa.DataType | None = None) -> JsonFacts:
+        """Gather the nodes' facts; `place` names a row. `guide` is the type that they are known to have."""
+        kinds, guide = self._kinds[nodes], pa.null() if guide is None else types.outer(guide)
         facts = JsonFacts()
-        for kind in np.flatnonzero(np.bincount(kinds)).tolist():
+        for kind in () if types.is_json(guide) else np.flatnonzero(np.bincount(kinds)).tolist():
             chosen = nodes[kinds == kind]
             if kind != NULL:
                 facts.kinds[kind] = place(self._row(chosen[0]))
             if kind == NUMBER:
                 facts.numbers = CellFacts.of(self._text(chosen), are_numbers=True)
             elif kind == ARRAY:
-                facts.item = self.facts(self._children(chosen)[1], place)
+                facts.item = self.facts(
+                    self._children(chosen)[1], place, guide.field(0).type if guide.num_fields else None
+                )
             elif kind == OBJECT:
-                try:
-                    members = list(islice(self._members(chosen), MOST_COLUMNS + 1))
-                except DataError as error:
-                    error.row = self._row(chosen[error.row])
-                    raise
-                facts.is_too_wide = len(members) > MOST_COLUMNS
-                for key, _, children in () if facts.is_too_wide else members:
-                    with in_column(key):
-                        facts.members[key] = self.facts(children, place) if descends else JsonFacts()
+                self._add_objects(facts, chosen, place, guide)
         return facts
+
+    def _add_objects(self, facts: JsonFacts, nodes: Ints, place: Callable[[int], object], guide: pa.DataType) -> None:
+        entries, is_struct = self._entries(nodes), isinstance(guide, pa.StructType)
+        facts.objects, facts.entries = len(nodes), len(entries.nodes)
+        is_known_map = isinstance(guide, pa.MapType)
+        if is_known_map or (not is_struct and is_map(len(entries.keys), facts.objects, facts.entries)):
+            if not is_known_map:
+                with self._in_rows(nodes):
+                    entries.refuse_repeats()
+            facts.keys = CellFacts.of(entries.keys)
+            facts.pool = self.facts(entries.nodes, place, guide.item_type if is_known_map else None)
+        else:
+            guides = {each.name: each.type for each in guide} if is_struct else {}
+            self._add_members(facts, nodes, entries, place, guides, True)
+
+    def _add_members(
+        self,
+        facts: JsonFacts,
+        nodes: Ints,
+        entries: "_Entries",
+        place: Callable[[int], object],
+        guides: Mapping[str, pa.DataType],
+        infers: bool,
+    ) -> None:
+        if len(entries.keys) > MOST_COLUMNS:
+            facts.pool = JsonFacts()  # whoever needs their types refuses so many
+            return
+        with self._in_rows(nodes):
+            members = list(entries.by_key())
+        for key, owners, children in members:
+            guide = guides.get(key)
+            with in_column(key):
+                descends = infers or (guide is not None and guide.num_fields)
+                member = facts.members[key] = self.facts(children, place, guide) if descends else JsonFacts()
+            firsts = {}
+            if len(owners) < len(nodes):
+                firsts[int(np.count_nonzero(owners == np.arange(len(owners))))] = habits.OMITTED
+            if (nulls := self._kinds[children] == NULL).any():
+                firsts[int(owners[nulls.argmax()])] = habits.EXPLICIT
+            member.habit = "+".join(firsts[at] for at in sorted(firsts))
+
+    @contextmanager
+    def _in_rows(self, nodes: Ints) -> Iterator[None]:
+        """Change the row of a DataError from an index among the nodes to that of the document."""
+        try:
+            yield
+        except DataError as error:
+            error.row = self._row(nodes[error.row])
+            raise
+
+
+class _Entries(NamedTuple):
+    """What some objects hold. Each value has the index of its key, that of its object, and its node."""
+
+    keys: pa.Array
+    codes: NDArray[np.int32]
+    owners: Ints
+    nodes: Ints
+
+    def refuse_repeats(self) -> Ints:
+        """Refuse a key that an object gives twice. Return the order that sorts the values by key."""
+        order = np.argsort(self.codes.astype(np.min_scalar_type(len(self.keys))), kind="stable")
+        owners = self.owners[order]
+        same = np.flatnonzero(owners[1:] == owners[:-1])
+        if (twice := order[same[self.codes[order[same]] == self.codes[order[same + 1]]]]).size:
+            key = self.keys[self.codes[twice[0]]].as_py()
+            raise DataError(f"the key {key!r} is given twice", "Keep one.", row=int(self.owners[twice[0]]))
+        return order
+
+    def by_key(self) -> Iterator[tuple[str, Ints, Ints]]:
+        """Yield each key, with the indices of the objects that have it and the nodes of its values."""
+        order, ends = self.refuse_repeats(), arrays.offsets_from(np.bincount(self.codes))
+        for index, key in enumerate(self.keys.to_pylist()):
+            group = order[ends[index] : ends[index + 1]]
+            yield key, self.owners[group], self.nodes[group]
+
+
+@contextmanager
+def _at(inside: str) -> Iterator[None]:
+    """Name the path below the column in an error."""
+    try:
+        yield
+    except DataError as error:
+        error.cause = f"in {named(inside)}, {error.cause}" if inside.strip("[]") else error.cause
+        raise
 
 
 def from_json(strings: pa.Array, type_: pa.DataType) -> pa.Array:
@@ -208,18 +323,58 @@ def from_json(strings: pa.Array, type_: pa.DataType) -> pa.Array:
     return documents.array(documents.roots, type_)
 
 
-def to_json(array: pa.Array, format: str | None = None) -> pa.Array:
-    """Return a JSON document for each value, and null for a null."""
+class Omissions(NamedTuple):
+    """Which of a column's keys to leave out where they are null, at one path inside it."""
+
+    habits: Mapping[str, str]
+    exceptions: Mapping[str, pa.Array]  # by path, a list for each row
+    offsets: Ints  # which of the values at this path belong to each row
+    path: str = habits.OWN
+
+    def below(self, key: str) -> "Omissions":
+        return self._replace(path=habits.below(self.path, key))
+
+    def left_out(self, values: pa.Array) -> Mask | None:
+        if self.path not in self.habits or (valid := arrays.valid_mask(values)) is None:
+            return None
+        omits = np.full(len(values), habits.omits(self.habits[self.path]))
+        if self.path in self.exceptions:
+            ends, indices = arrays.list_parts(self.exceptions[self.path])
+            rows, own = np.repeat(np.arange(len(ends) - 1), np.diff(ends)), arrays.numbers(indices, np.int64)
+            fits = (own >= 0) & (own < np.diff(self.offsets)[rows])
+            omits[(self.offsets[rows] + own)[fits]] ^= True
+        return omits & ~valid
+
+
+def to_json(
+    array: pa.Array, format: str | None = None, declared: pa.DataType | None = None, omissions: Omissions | None = None
+) -> pa.Array:
+    """Return a JSON document for each value, and null for a null. `declared` shows which are maps or json."""
     type_ = array.type
+    declared = type_ if declared is None else types.outer(declared)
+    if types.is_json(declared):
+        return _on_one_line(array.cast(TEXT))
     if isinstance(type_, pa.StructType):
-        members = [to_json(child) for child in array.flatten()]
-        return arrays.with_valid(json_objects(type_.names, members, len(array)), arrays.valid_mask(array))
+        members, left_out = [], []
+        for index, child in enumerate(array.flatten()):
+            own = omissions and omissions.below(type_[index].name)
+            members.append(to_json(child, None, declared[index].type, own))
+            left_out.append(own.left_out(child) if own else None)
+        return arrays.with_valid(json_objects(type_.names, members, len(array), left_out), arrays.valid_mask(array))
     if types.is_list(type_):
         offsets, values = arrays.list_parts(array)
+        omissions = omissions and omissions._replace(offsets=offsets[omissions.offsets])
+        is_object = isinstance(declared, pa.MapType) and types.is_text(type_.value_type[0].type)
         with arrays.inside_lists(offsets):
-            items = to_json(values).fill_null(literal("null"))
+            if is_object:
+                keys, values = values.flatten()
+                items = to_json(values, None, declared.item_type, omissions).fill_null(literal("null"))
+                items = joined(to_json(keys), ":", items)
+            else:
+                own = None if isinstance(declared, pa.MapType) else omissions
+                items = to_json(values, None, declared.field(0).type, own).fill_null(literal("null"))
         lists = arrays.make_list(pa.large_list(TEXT), offsets, items, arrays.valid_mask(array))
-        return joined("[", pc.binary_join(lists, literal(",")), "]")
+        return joined("{" if is_object else "[", pc.binary_join(lists, literal(",")), "}" if is_object else "]")
     text = to_text(array, None if types.is_number(type_) else format)
     if pa.types.is_floating(type_) and holds_byte(text, b"n"):  # JSON has no word for these; Python's are usual
         return pc.replace_substring(pc.replace_substring(text, "nan", "NaN"), "inf", "Infinity")
@@ -227,10 +382,27 @@ def to_json(array: pa.Array, format: str | None = None) -> pa.Array:
     return respelt(escapes.quote_json, text, 6) if is_quoted else text
 
 
-def json_objects(keys: list[str], members: list[pa.Array], count: int) -> pa.Array:
+def _on_one_line(texts: pa.Array) -> pa.Array:
+    """Check that each text is one JSON value, in which a line break can only be white space."""
+    roots = Documents(texts.fill_null(literal("null"))).roots
+    arrays.refuse(roots < 0, "it is blank, and so is not valid JSON", "Declare it as string.")
+    for end in "\r\n":
+        texts = pc.replace_substring(texts, end, " ") if holds_byte(texts, end.encode()) else texts
+    return texts
+
+
+def json_objects(
+    keys: list[str], members: list[pa.Array], count: int, left_out: Sequence[Mask | None] = ()
+) -> pa.Array:
+    """Return an object for each row. `left_out` has, for each key, a mask of the rows that lack it."""
     if not keys:
         return arrays.make_strings(TEXT, np.arange(count + 1) * 2, b"{}" * count)
     parts: list[pa.Array | str] = []
-    for key, member in zip(keys, members, strict=True):
-        parts += [f"{',' if parts else '{'}{json.dumps(key, ensure_ascii=False)}:", member.fill_null(literal("null"))]
-    return joined(*parts, "}")
+    is_first_optional = bool(left_out) and left_out[0] is not None
+    for key, member, absent in zip_longest(keys, members, left_out):
+        start = f"{',' if parts or is_first_optional else ''}{json.dumps(key, ensure_ascii=False)}:"
+        pair = [start, member.fill_null(literal("null"))]
+        parts += pair if absent is None else [arrays.with_valid(joined(*pair), ~absent).fill_null(literal(""))]
+    if is_first_optional:  # which key comes first varies, so each has a comma
+        parts = [pc.utf8_ltrim(joined(*parts), ",")]
+    return joined("{", *parts, "}")

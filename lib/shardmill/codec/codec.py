@@ -1,7 +1,7 @@
 """`Codec`, which joins the stages from columns to features, to leaves, to records, and back."""
 
 import warnings
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -34,6 +34,7 @@ class _Routing(NamedTuple):
     dictionaries: list[int]  # the ready columns that are dictionaries
     others: list[str]  # the features that are left
     inputs: list[int]  # the columns that those features may read
+    exceptions: list[tuple[Leaf, int]]  # the columns of exceptions to JSON habits
 
 
 class Codec:
@@ -101,11 +102,12 @@ class Codec:
             raise records.cut_short(block.rows)
         return self.decode_block(block)
 
-    def decode_block(self, block: records.Block) -> pa.RecordBatch:
+    def decode_block(self, block: records.Block, *, with_exceptions: bool = False) -> pa.RecordBatch:
         """Decode as `decode` does, for records that are already counted.
 
         Args:
             block: A block from `encode_blocks` or `records.whole_records`. Its records' lengths are trusted.
+            with_exceptions: Whether to add a column for each companion that lists exceptions to JSON habits.
         """
         if self.schema.record == "bytes":
             stored = {name: cast(records.payloads(block), self._nodes[name].type) for name in self._read}
@@ -127,7 +129,10 @@ class Codec:
         except DataError as error:
             error.column = name
             raise
-        return self._restore(stored, block.rows, {giver: leaves[leaf] for giver, leaf in self._ready.items()})
+        batch = self._restore(stored, block.rows, {giver: leaves[leaf] for giver, leaf in self._ready.items()})
+        for column, leaf in self._exceptions(self._read) if with_exceptions else ():
+            batch = batch.append_column(column, leaves[leaf])
+        return batch
 
     def conform(self, batch: pa.RecordBatch, first_row: int = 0) -> pa.RecordBatch:
         """Return what encoding and then decoding would give, without making the records in between.
@@ -167,6 +172,7 @@ class Codec:
     @cached_property
     def _encoder(self) -> Encoder:
         leaves = [list(node.leaves()) for node in self._nodes.values()]
+        leaves += [[leaf] for _, leaf in self._exceptions(self._nodes)]
         marked = any(map(_has_rest, self._nodes.values()))
         return Encoder(leaves, is_sequence=self.schema.record == "sequence_example", marked=marked)
 
@@ -186,7 +192,11 @@ class Codec:
 
     @cached_property
     def _decoder(self) -> Decoder:
-        return Decoder([leaf for name in self._read for leaf in self._nodes[name].leaves_read()])
+        leaves = [leaf for name in self._read for leaf in self._nodes[name].leaves_read()]
+        return Decoder(leaves + [leaf for _, leaf in self._exceptions(self._read)])
+
+    def _exceptions(self, names: Iterable[str]) -> list[tuple[str, Leaf]]:
+        return [each for name in names for each in self._nodes[name].exceptions]
 
     def _pending(self, batch: pa.RecordBatch | pa.Table, first_row: int) -> records.Pending:
         if isinstance(batch, pa.Table):
@@ -201,7 +211,8 @@ class Codec:
         if routing.required and batch.select(routing.required).drop_null().num_rows < batch.num_rows:
             self._store(batch, first_row, self._written)  # raises the error that names the null's row and column
         stored = self._store(batch.select(routing.inputs), first_row, routing.others)
-        parts = [LeafBatch(routing.numbers, batch.select(routing.ready)), *self._encoder.columns(self._leaves(stored))]
+        leaves = [*self._leaves(stored), *((leaf, batch.column(place)) for leaf, place in routing.exceptions)]
+        parts = [LeafBatch(routing.numbers, batch.select(routing.ready)), *self._encoder.columns(leaves)]
         return self._encoder.pending(parts, batch.num_rows)
 
     def _route(self, schema: pa.Schema, *, takes_dictionaries: bool = True) -> _Routing:
@@ -226,6 +237,7 @@ class Codec:
             others,
             # A feature that lacks its column may derive it from another, or name the nearest.
             [place for name, place in places.items() if name in wanted or not wanted <= places.keys()],
+            [(leaf, places[column]) for column, leaf in self._exceptions(self._written) if column in places],
         )
 
     def _leaves(self, stored: dict[str, pa.Array]) -> Iterator[tuple[Leaf, pa.Array]]:

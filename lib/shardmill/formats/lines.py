@@ -21,7 +21,7 @@ from shardmill.codec.records import Block
 from shardmill.errors import DataError
 from shardmill.formats import base, without_codec
 from shardmill.formats.base import Chunk, LineStyle, Reader, ReadSettings, Section, Writer
-from shardmill.formats.compression import whole_rows
+from shardmill.formats.compression import Stream, whole_rows
 from shardmill.schema.binding import Binding, is_one_column, like_known, with_made_features
 from shardmill.schema.model import Feature, Schema
 from shardmill.schema.types import axes, plain, shaped
@@ -46,9 +46,13 @@ class Lines(NamedTuple):
     data: pa.Buffer
     section_line: Callable[[], int]  # slow: it counts from the start of the file
     passed: int  # lines of the section before these
+    unit: str = "line"  # what messages call one
 
     def first_line(self) -> int:
         return self.section_line() + self.passed
+
+    def place(self, line: int) -> str:
+        return f"{self.unit} {self.first_line() + line}"
 
 
 class RowBounds(NamedTuple):
@@ -135,6 +139,10 @@ class LineReader(Reader):
     def whole_lines(self, buffer: pa.Buffer, is_last: bool) -> int:
         return int(buffer.size if is_last else after_last_line_feed(buffer))
 
+    def as_lines(self, stream: pa.NativeFile, section: Section) -> tuple[Stream, str]:
+        """The section's text with LF between its lines, and what messages call those."""
+        return _WithLineFeeds(stream) if _has_cr_ends(section.detail) else stream, "line"
+
     def _blocks(
         self, section: Section, size: int, cut: Callable[[pa.Buffer, bool], int]
     ) -> Iterator[tuple[Lines, int]]:
@@ -147,12 +155,12 @@ class LineReader(Reader):
                 offset, stop = self.bounds(stream, section)
                 limit = stop - stream.seek(offset)
             first_line, passed = partial(self.line_at, file, offset), 0
-            with base.located(file.path, lambda lines: f"line {first_line() + passed + lines}"):
-                text = _WithLineFeeds(stream) if _has_cr_ends(section.detail) else stream
+            text, unit = self.as_lines(stream, section)
+            with base.located(file.path, lambda lines: f"{unit} {first_line() + passed + lines}"):
                 for data in whole_rows(text, limit, size, cut):
                     skipped = len(BOM) if offset == 0 and data[:3].to_pybytes() == BOM else 0
                     weight = data.size // 4 if limit is None else data.size  # a guess, where compressed
-                    yield Lines(data.slice(skipped), first_line, passed), weight
+                    yield Lines(data.slice(skipped), first_line, passed, unit), weight
                     offset += data.size
                     passed += count_line_feeds(data)
 
@@ -180,7 +188,7 @@ class LineReader(Reader):
                     raise DataError(cause, _ENCODING_REMEDY, row=count_line_feeds(lines.data[:valid]))
                 return parse(lines)
             except DataError as error:
-                error.place = None if error.row is None else f"line {lines.first_line() + error.row}"
+                error.place = None if error.row is None else lines.place(error.row)
                 raise
 
         def chunks() -> Iterator[Chunk]:
@@ -227,11 +235,11 @@ class _LazyLines:
         bounds = self._bounds()[part]
         line, start, _ = bounds[0]
         moved = [RowBounds(each.line - line, each.start - start, each.stop - start) for each in bounds]
-        data, first, passed = self.lines
-        return _LazyLines(Lines(data[start : bounds[-1].stop], first, passed + line), lambda: moved)
+        data, first, passed, unit = self.lines
+        return _LazyLines(Lines(data[start : bounds[-1].stop], first, passed + line, unit), lambda: moved)
 
     def place(self, row: int) -> str:
-        return f"line {self.lines.first_line() + self._bounds()[row].line}"
+        return self.lines.place(self._bounds()[row].line)
 
     def original(self, row: int) -> bytes:
         _, start, stop = self._bounds()[row]

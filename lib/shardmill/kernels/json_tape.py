@@ -6,6 +6,7 @@ Numbers keep their spelling, so that the same rules type them as type CSV cells.
 import numpy as np
 
 from shardmill.kernels.compiler import helper, inline, kernel
+from shardmill.kernels.json_rows import is_space
 from shardmill.kernels.memory import copy, load8, load32, load64, store8, store32, store64
 
 NULL, BOOL, NUMBER, STRING, ARRAY, OBJECT = range(6)
@@ -13,7 +14,8 @@ VALID, SYNTAX, BAD_ESCAPE, TOO_DEEP, BLANK = range(5)
 MOST_DEPTH = 64
 
 # The tape's arrays. Value i's key is text 2i and its own text is 2i + 1, both without escapes.
-KINDS, PARENTS, TEXT_OFFSETS, TEXT, COUNT = range(5)
+# SPANS, unless it is 0, takes the addresses at which each value starts and ends in the source.
+KINDS, PARENTS, TEXT_OFFSETS, TEXT, SPANS, COUNT = range(6)
 
 _QUOTE, _BACKSLASH, _COMMA, _COLON, _MINUS, _PLUS, _POINT, _ZERO, _U, _E, _Y = b'"\\,:-+.0uey'
 _OPEN_ARRAY, _CLOSE_ARRAY, _OPEN_OBJECT, _CLOSE_OBJECT = b"[]{}"
@@ -39,7 +41,7 @@ def _peek(at: int, end: int) -> int:
 
 @inline
 def _skip_space(at: int, end: int) -> int:
-    while at < end and load8(at, 0) <= 32 and (1 << load8(at, 0)) & 0x100002600:
+    while at < end and is_space(load8(at, 0)):
         at += 1
     return at
 
@@ -120,7 +122,7 @@ def _copy_string(at: int, end: int, out: int) -> tuple[int, int, int]:
 def _read_document(at: int, end: int, tape: int) -> tuple[int, int]:
     kinds, parents = load64(tape, KINDS), load64(tape, PARENTS)
     offsets, text = load64(tape, TEXT_OFFSETS), load64(tape, TEXT)
-    count = load64(tape, COUNT)
+    count, spans = load64(tape, COUNT), load64(tape, SPANS)
     out = text + load64(offsets, 2 * count)
     parent = depth = 0  # a parent is stored as its index plus one
     at = _skip_space(at, end)
@@ -134,7 +136,7 @@ def _read_document(at: int, end: int, tape: int) -> tuple[int, int]:
                 return max(status, SYNTAX), at
             at = _skip_space(at + 1, end)
         store64(offsets, 2 * count + 1, out - text)
-        byte = _peek(at, end)
+        start, byte = at, _peek(at, end)
         if byte == _OPEN_ARRAY or byte == _OPEN_OBJECT:
             kind, at = ARRAY if byte == _OPEN_ARRAY else OBJECT, at + 1
         elif byte == _QUOTE:
@@ -152,6 +154,9 @@ def _read_document(at: int, end: int, tape: int) -> tuple[int, int]:
         store8(kinds, count, kind)
         store32(parents, count, parent)
         store64(offsets, 2 * count + 2, out - text)
+        if spans:
+            store64(spans, 2 * count, start)
+            store64(spans, 2 * count + 1, at)
         count += 1
         just_opened = kind >= ARRAY
         if just_opened:
@@ -160,6 +165,8 @@ def _read_document(at: int, end: int, tape: int) -> tuple[int, int]:
                 return TOO_DEEP, at
         at = _skip_space(at, end)
         while parent and _peek(at, end) == (_CLOSE_ARRAY if load8(kinds, parent - 1) == ARRAY else _CLOSE_OBJECT):
+            if spans:
+                store64(spans, 2 * parent - 1, at + 1)
             parent, depth, just_opened = load32(parents, parent - 1), depth - 1, False
             at = _skip_space(at + 1, end)
         if not parent:

@@ -4,6 +4,7 @@ import pyarrow as pa
 
 from shardmill.errors import SchemaError
 from shardmill.schema import types
+from shardmill.schema.habits import with_habits
 from shardmill.schema.layout import Kind, Node, kind_of, lay_out
 from shardmill.schema.merging import merge_types
 from shardmill.schema.model import Feature, Schema
@@ -63,14 +64,14 @@ def _keeps_keys(old: Node, new: Node) -> bool:
 
 def _joined(old: Feature, new: Feature) -> Feature | None:
     if new.value_type == pa.null():
-        return old
+        return with_habits(old, old.habits, new.habits)
     layouts = [
         (each.encoding, each.sparse, each.key, [member.column for member in each.members]) for each in (old, new)
     ]
-    if layouts[0] != layouts[1]:
+    if layouts[0] != layouts[1] or types.differ_in_json(old.value_type, new.value_type):
         return None
     # How the input names and spells the column is the new feature's business.
-    joined = new.changed(
+    joined = with_habits(new, old.habits, new.habits).changed(
         required=old.required, sequence=old.sequence, default=new.default if new.default is not None else old.default
     )
     if old.value_type == new.value_type:

@@ -5,12 +5,12 @@ say goes into companions, whose keys are the feature's key, `#` and a word.
 """
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 
 import pyarrow as pa
 
-from shardmill.schema import types
+from shardmill.schema import habits, types
 from shardmill.schema.model import Schema
 
 
@@ -53,6 +53,7 @@ class Node:
     rest: Leaf | None = None  # what float32 loses of a double or decimal
     present: Leaf | None = None  # a struct that is not null although all its fields are
     bare: Leaf | None = None  # only read: a struct as it was written before an append gave it fields
+    exceptions: tuple[tuple[str, Leaf], ...] = ()  # to a whole feature's habits, each after its column
 
     def leaves_read(self) -> Iterator[Leaf]:
         yield from self.leaves()
@@ -87,6 +88,9 @@ def lay_out(schema: Schema) -> dict[str, Node]:
     for name, feature in schema.features.items():
         type_ = step_type(feature.stored_type) if feature.sequence else feature.stored_type
         nodes[name] = keys.node(pa.field("", type_), schema.key(name), 0, feature.sequence)
+    for name, feature in schema.features.items():  # last, so that habits change no other key
+        own = [(column, keys.exceptions(schema.key(name), path)) for path, column in habits.exceptions(name, feature)]
+        nodes[name] = replace(nodes[name], exceptions=tuple(own)) if own else nodes[name]
     return nodes
 
 
@@ -101,6 +105,10 @@ class _KeyClaims:
             key += "#"
         self._taken.add(key)
         return key
+
+    def exceptions(self, key: str, path: str) -> Leaf:
+        key = self._claim(f"{key}{path.removeprefix(habits.OWN)}#exceptions")
+        return Leaf(key, Kind.INT64, Form.LIST, is_companion=True)
 
     def node(self, field: pa.Field, path: str, depth: int, in_steps: bool) -> Node:
         type_, repeated = field.type, depth > 0

@@ -6,6 +6,7 @@ import pyarrow as pa
 
 from shardmill.errors import SchemaError
 from shardmill.schema import types
+from shardmill.schema.habits import with_habits
 from shardmill.schema.model import Feature, Schema
 
 
@@ -15,6 +16,8 @@ def merge_types(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
         return first
     if first == pa.null():
         return second
+    if types.differ_in_json(first, second):
+        return None
     if isinstance(first, pa.MapType) and isinstance(second, pa.MapType):
         key, item = (merge_types(first.key_type, second.key_type), merge_types(first.item_type, second.item_type))
         return None if key is None or item is None else pa.map_(key, item)
@@ -116,6 +119,7 @@ def _merge_features(first: Feature, second: Feature) -> Feature | None:
     if (first.encoding, first.sparse, first.key) != (second.encoding, second.sparse, second.key):
         return None
     first = first if first.fill == second.fill else first.changed(fill=None)
+    first = with_habits(first, first.habits, second.habits)
     required = first.required and second.required
     if first.value_type == second.value_type and first.categories == second.categories:
         same_columns = [field.name for field in first.columns("")] == [field.name for field in second.columns("")]

@@ -12,6 +12,8 @@ from shardmill.errors import did_you_mean
 
 MOST_DEPTH = 60  # Arrow's own interfaces stop at 64, the table included
 
+JSON = pa.json_()
+
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 _FLOATS = ["float16", "float32", "float64"]
 _STRINGS = ["string", "large_string", "string_view", "binary", "large_binary", "binary_view"]
@@ -21,7 +23,7 @@ _SIMPLE = {
     "date64": pa.date64(),
     "interval": pa.month_day_nano_interval(),
     "uuid": pa.uuid(),
-    "json": pa.json_(),
+    "json": JSON,
     "bool8": pa.bool8(),
 }
 _SIMPLE_NAMES = {str(type_): name for name, type_ in _SIMPLE.items() if name != "json"}
@@ -156,6 +158,27 @@ def plain(type_: pa.DataType) -> pa.DataType:
     if isinstance(type_, pa.Decimal32Type | pa.Decimal64Type):
         return pa.decimal128(type_.precision, type_.scale)
     return _PLAIN_SCALARS.get(type_.id, type_)
+
+
+def is_json(type_: pa.DataType) -> bool:
+    return isinstance(type_, pa.JsonType)
+
+
+def outer(type_: pa.DataType) -> pa.DataType:
+    """Return the plain type, unless that would hide a map or a json value."""
+    return type_ if is_nested(type_) or is_json(type_) or isinstance(type_, pa.MapType) else plain(type_)
+
+
+def differ_in_json(first: pa.DataType, second: pa.DataType) -> bool:
+    """Return whether a place is json in only one of two types. A string is spelt with quotes there, and bare here."""
+    if pa.null() in (first, second):
+        return False
+    if is_json(first) or is_json(second):
+        return is_json(first) != is_json(second)
+    if isinstance(first, pa.StructType) and isinstance(second, pa.StructType):
+        others = {field.name: field.type for field in second}
+        return any(differ_in_json(field.type, others.get(field.name, pa.null())) for field in first)
+    return first.num_fields == second.num_fields == 1 and differ_in_json(first.field(0).type, second.field(0).type)
 
 
 def map_scalars(type_: pa.DataType, change: Callable[[pa.DataType], pa.DataType]) -> pa.DataType:

@@ -1,38 +1,41 @@
-"""Reads and writes JSON Lines: an object on each line."""
+"""Reads JSON Lines, arrays of objects and objects that span lines. Writes JSON Lines."""
 
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from shardmill.arrays import Ints
 from shardmill.arrays.text import split_lines
 from shardmill.cells.joining import joined_type
-from shardmill.cells.json_values import Documents, JsonFacts, json_objects, to_json
-from shardmill.errors import DataError, in_column
+from shardmill.cells.json_facts import JsonFacts
+from shardmill.cells.json_values import Documents, Omissions, json_objects, to_json
+from shardmill.errors import DataError, in_column, listing
+from shardmill.formats import folder_columns, without_codec
 from shardmill.formats.base import Advance, Chunk, LineStyle, Section, Surveying, Wanted, batch_of, converted, located
-from shardmill.formats.lines import BOM, InferringReader, Lines, LineWriter, Readings, RowBounds, with_readings
+from shardmill.formats.compression import Stream
+from shardmill.formats.json.wrapping import WHOLE, Unwrapped, Wrapping
+from shardmill.formats.lines import InferringReader, Lines, LineWriter, Readings, RowBounds, with_readings
+from shardmill.schema import habits, types
 from shardmill.schema.binding import Binding, needs_types, no_columns
-from shardmill.schema.model import MOST_COLUMNS, Schema
+from shardmill.schema.model import MOST_COLUMNS, Feature, Schema
 from shardmill.storage.files import File
-
-_WHOLE_DOCUMENT = re.compile(rb"\s*(?:\[\s*\{|[\[{][ \t]*\r?\n)")
 
 
 class JsonReader(InferringReader):
     def sections(self, file: File) -> list[Section]:
         head = self.head(file, 1 << 16)
-        if _WHOLE_DOCUMENT.match(head.removeprefix(BOM)):
-            raise DataError(
-                "it is a JSON array or an indented document, not JSON Lines",
-                "Write one object on each line: jq -c '.[]' does so for an array, and jq -c . for objects.",
-                path=file.path,
-                place="line 1",
-            )
+        if wrapping := Wrapping.of(head, self.options.json_field):
+            return [Section(file, 0, -1, file.size, detail=wrapping)]
         return self.ranges(file, 0, LineStyle(cr=self.has_only_cr(file, head)))
+
+    def as_lines(self, stream: pa.NativeFile, section: Section) -> tuple[Stream, str]:
+        if isinstance(section.detail, Wrapping):
+            return Unwrapped(stream, section.detail), "row"
+        return super().as_lines(stream, section)
 
     def needs_survey(self, sections: list[Section], schema: Schema | None) -> bool:
         return True  # a key may first appear on the last line
@@ -43,23 +46,32 @@ class JsonReader(InferringReader):
         return [row for row in super().row_bounds(section, lines) if text[row.start : row.stop].strip(b" \t\r\n")]
 
     def surveyor(self, schema: Schema | None) -> Surveying:
-        return partial(self.survey, finds_types=needs_types(schema))
+        return partial(self.survey, schema=schema)
 
-    def survey(self, section: Section, advance: Advance, *, finds_types: bool = True) -> tuple[int, Any]:
-        rows, facts = 0, JsonFacts()
-        for chunk in self.parsed(section, partial(_Objects.of, is_checked=self.sifts)):
+    def _guides(self, schema: Schema | None) -> dict[str, pa.DataType]:
+        """The types that columns have whatever the input holds."""
+        known = {name: feature.value_type for name, feature in self.known_features.items()}
+        return known | {column: feature.value_type for column, (_, feature) in _whole_columns(schema).items()}
+
+    def _objects(self, section: Section) -> Iterator[Chunk]:
+        return self.parsed(section, partial(_Objects.of, is_checked=self.sifts))
+
+    def survey(self, section: Section, advance: Advance, schema: Schema | None = None) -> tuple[int, Any]:
+        rows, facts, guides = 0, JsonFacts(), self._guides(schema)
+        for chunk in self._objects(section):
             if isinstance(objects := chunk.data, _Objects):
-                place = _Place(section.file.path, objects.lines.first_line)
-                with located(section.file.path, lambda row, place=place: f"line {place(row).line}"):  # type: ignore[misc]
-                    facts = facts.merged(objects.documents.facts(objects.nodes, place, descends=finds_types))
-                    Schema.refuse_width(MOST_COLUMNS + facts.is_too_wide)
+                place = _Place(section.file.path, objects.lines._replace(data=None))
+                with located(section.file.path, objects.lines.place):
+                    more = objects.documents.row_facts(objects.nodes, place, guides, infers=needs_types(schema))
+                    facts = facts.merged(more)
+                    Schema.refuse_width(MOST_COLUMNS + bool(facts.pool))
             rows += chunk.rows
             advance(chunk.weight)
         return rows, facts
 
     def found(self, sections: list[Section], facts: Any, wanted: Wanted) -> Schema:
-        fields, known = {}, {name: feature.value_type for name, feature in self.known_features.items()}
-        Schema.refuse_width(MOST_COLUMNS + bool(facts and facts.is_too_wide))
+        fields, known = {}, self._guides(None)
+        Schema.refuse_width(MOST_COLUMNS + bool(facts and facts.pool))
         for key, member in facts.members.items() if facts else ():
             with in_column(key):
                 fields[key] = joined_type(known.get(key, pa.null()), member) if wanted(key) else pa.null()
@@ -70,21 +82,78 @@ class JsonReader(InferringReader):
             if schema is None:
                 raise no_columns(sections[0].file.path)
             return Binding(schema, [])  # with no objects, no key is missing
-        return super().resolve(sections, facts, schema)
+        if schema is None and self.options.json_field is None:
+            self._refuse_wrapped(sections, facts)
+        bound, left_out = super().resolve(sections, facts, schema)
+        if bound.record == "bytes":
+            return Binding(bound, left_out)
+        features, in_folders = dict(bound.features), {*folder_columns.names(sections)} - facts.members.keys()
+        if schema is None:  # the way back must know that these rows lacked the dataset's other keys
+            lacked = {
+                name: feature
+                for name, feature in self.known_features.items()
+                if not (feature.required or name in in_folders or (feature.sequence and bound.record == "example"))
+            }
+            order = dict.fromkeys([*(self.known.schema.features if self.known else ()), *features])
+            features = {
+                name: features.get(name) or lacked[name] for name in order if name in features or name in lacked
+            }
+        old = pa.struct(self._guides(None)) if self.known else None
+        for column, (name, feature) in _whole_columns(Schema.of(features, record=bound.record)).items():
+            if column not in in_folders:
+                is_inferred = schema is None or name not in schema.features
+                found = facts.habits_of(column, feature.value_type, old if is_inferred else None)
+                features[name] = habits.with_habits(feature, feature.habits, found)
+        return Binding(Schema.of(features, record=bound.record), left_out)
+
+    def _refuse_wrapped(self, sections: list[Section], facts: JsonFacts) -> None:
+        """Refuse .json files of one object each, in which an array of objects may as well be the rows."""
+        paths = {section.file.path for section in sections}
+        are_documents = all(without_codec(path)[0].endswith(".json") for path in paths)
+        is_array = any(isinstance(each.detail, Wrapping) and each.detail.is_array for each in sections)
+        keys = [key for key, member in facts.members.items() if member.item and member.item.objects]
+        if are_documents and not is_array and facts.objects <= len(paths) and {*keys} - self.known_features.keys():
+            raise DataError(
+                f"it is one object, with an array of objects under {listing(keys)}",
+                f"Choose the rows, as with `--json-field {keys[0]}`. With `--json-field {WHOLE}` each file is one row.",
+                path=sections[0].file.path,
+            )
 
     def read(self, sections: list[Section], schema: Schema) -> Iterator[Chunk]:
-        wanted = list(schema.sources())
+        wanted, whole = list(schema.sources()), _whole_columns(schema)
 
         def typed(readings: Readings, chunk: Chunk) -> pa.RecordBatch:
             documents, columns = chunk.data.documents, {}
-            for key, values in zip(wanted, documents.members(chunk.data.nodes, wanted), strict=True):
+            members = dict(zip(wanted, documents.members(chunk.data.nodes, wanted), strict=True))
+            for key, values in members.items():
                 with in_column(key):
                     columns[key] = documents.array(values, *readings[key])
-            return batch_of(columns, wanted, chunk.rows)
+            for key, (name, feature) in whole.items():
+                for path, column in habits.exceptions(name, feature):
+                    habit = (feature.habits or {})[path]
+                    columns[column] = documents.exceptions(members[key], readings[key][0], path, habit)
+            return batch_of(columns, list(columns), chunk.rows)
 
-        for section, readings in with_readings(sections, schema):
-            objects = self.parsed(section, partial(_Objects.of, is_checked=self.sifts))
-            yield from converted(objects, partial(typed, readings), sifts=self.sifts)
+        for section, plain in with_readings(sections, schema):
+            readings = dict(plain)
+            for key, (_, feature) in whole.items():  # a plain type hides which values are json
+                if plain[key][0] == types.plain(feature.value_type) and not (
+                    section.stored and section.stored.quotes_json
+                ):
+                    readings[key] = feature.value_type, plain[key][1]
+            yield from converted(self._objects(section), partial(typed, readings), sifts=self.sifts)
+
+
+def _whole_columns(schema: Schema | None) -> dict[str, tuple[str, Feature]]:
+    """The columns that one feature gives back by itself, each with that feature and its name."""
+    features = (
+        {column: (name, schema.features[name]) for column, (_, name) in schema.givers().items()} if schema else {}
+    )
+    return {
+        column: (name, feature)
+        for column, (name, feature) in features.items()
+        if not (feature.derive or feature.pack or isinstance(feature.sparse, tuple))
+    }
 
 
 @dataclass(frozen=True)
@@ -97,10 +166,10 @@ class _Objects:
     def of(cls, lines: Lines, *, is_checked: bool) -> "_Objects":
         """`is_checked` finds now what a survey would refuse, so that every pass sets aside the same rows."""
         documents = Documents(split_lines(lines.data))
-        documents.expect_objects()
+        documents.expect_objects(f"Make each {lines.unit} one JSON object.")
         nodes = documents.roots[documents.roots >= 0]
         if is_checked:
-            documents.facts(nodes, lambda row: row)
+            documents.row_facts(nodes, lambda row: row, {})
         return cls(lines, documents, nodes)
 
     def __len__(self) -> int:
@@ -113,24 +182,28 @@ class _Objects:
 class _Place:
     """Names a line of a file, but counts the lines before it only if it is ever shown."""
 
-    def __init__(self, path: str, first_line: Callable[[], int], row: int = 0) -> None:
-        self._path, self._first_line, self._row = path, first_line, row
+    def __init__(self, path: str, lines: Lines, row: int = 0) -> None:
+        self._path, self._lines, self._row = path, lines, row
 
     def __call__(self, row: int) -> "_Place":
-        return _Place(self._path, self._first_line, row)
-
-    @property
-    def line(self) -> int:
-        return self._first_line() + self._row
+        return _Place(self._path, self._lines, row)
 
     def __str__(self) -> str:
-        return f"{self._path}, line {self.line}"
+        return f"{self._path}, {self._lines.place(self._row)}"
 
 
 class JsonWriter(LineWriter):
+    takes_exceptions = True
+
     def lines(self, columns: dict[str, pa.Array], rows: int) -> pa.Array:
-        members = []
-        for name, column in columns.items():
-            with in_column(name):
-                members.append(to_json(column, self.formats[name]))
-        return json_objects(list(columns), members, rows)
+        schema, keys, members, left_out = self.codec.schema, [], [], []
+        for column, (field, name) in schema.givers().items():
+            feature, values, omissions = schema.features[name], columns[column], None
+            if feature.habits:
+                exceptions = {path: columns[each] for path, each in habits.exceptions(name, feature) if each in columns}
+                omissions = Omissions(feature.habits, exceptions, np.arange(rows + 1))
+            with in_column(column):
+                members.append(to_json(values, self.formats[column], field.type, omissions))
+            keys.append(column)
+            left_out.append(omissions.left_out(values) if omissions else None)
+        return json_objects(keys, members, rows, left_out)
