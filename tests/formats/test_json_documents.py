@@ -145,7 +145,7 @@ def test_random_documents_come_back_equal_or_are_refused(saved):
         try:
             found = there_and_back(saved("in.json", spell(rows)), json_field=field)
         except DataError as error:
-            assert "declares it as json" in str(error), seed  # noqa: PT017
+            assert "declares it as json" in str(error), seed
             continue
         assert found == rows, seed
         read += 1

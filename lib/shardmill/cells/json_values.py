@@ -275,7 +275,7 @@ class Documents:
         try:
             yield
         except DataError as error:
-            error.row = self._row(nodes[error.row])
+            error.row = self._row(int(nodes[error.row or 0]))
             raise
 
 
@@ -326,7 +326,7 @@ def from_json(strings: pa.Array, type_: pa.DataType) -> pa.Array:
 class Omissions(NamedTuple):
     """Which of a column's keys to leave out where they are null, at one path inside it."""
 
-    habits: Mapping[str, str]
+    by_path: habits.Habits
     exceptions: Mapping[str, pa.Array]  # by path, a list for each row
     offsets: Ints  # which of the values at this path belong to each row
     path: str = habits.OWN
@@ -335,15 +335,16 @@ class Omissions(NamedTuple):
         return self._replace(path=habits.below(self.path, key))
 
     def left_out(self, values: pa.Array) -> Mask | None:
-        if self.path not in self.habits or (valid := arrays.valid_mask(values)) is None:
+        if self.path not in self.by_path or (valid := arrays.valid_mask(values)) is None:
             return None
-        omits = np.full(len(values), habits.omits(self.habits[self.path]))
+        omits: Mask = np.full(len(values), habits.omits(self.by_path[self.path]))
         if self.path in self.exceptions:
             ends, indices = arrays.list_parts(self.exceptions[self.path])
             rows, own = np.repeat(np.arange(len(ends) - 1), np.diff(ends)), arrays.numbers(indices, np.int64)
             fits = (own >= 0) & (own < np.diff(self.offsets)[rows])
             omits[(self.offsets[rows] + own)[fits]] ^= True
-        return omits & ~valid
+        omits &= ~valid
+        return omits
 
 
 def to_json(
