@@ -161,7 +161,7 @@ class CsvReader(InferringReader):
             data = lines.data if syntax.is_plain else syntax.restated(lines.data)[1]
             if data[:3].to_pybytes() == BOM:  # Arrow would drop it from this cell
                 data = pa.py_buffer(BOM + data.to_pybytes())
-            if data[-1:].to_pybytes() == dialect.delimiter.encode():  # Arrow would take the last cell for quoted
+            if data[-1:].to_pybytes() == parsing.delimiter.encode():  # Arrow would take the last cell for quoted
                 data = pa.py_buffer(data.to_pybytes() + b"\n")
             reading = csv.ReadOptions(use_threads=False, block_size=data.size + 1, column_names=dialect.names)
             try:
