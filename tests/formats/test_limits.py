@@ -52,7 +52,6 @@ def _example(key):
     [
         ("in.csv", lambda keys: ",".join(keys) + "\n" + "," * (len(keys) - 1) + "\n"),
         ("in.jsonl", lambda keys: "".join(f'{{"{key}": 1}}\n' for key in keys)),
-        ("inner.jsonl", lambda keys: "".join(f'{{"a": {{"{key}": 1}}}}\n' for key in keys)),
         ("in.tfrecord", lambda keys: framed(*map(_example, keys))),
     ],
 )

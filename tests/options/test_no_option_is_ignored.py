@@ -68,6 +68,7 @@ CASES = {
     "quote": Case("none", input="dialect.csv"),
     "escape": Case("\\", input="dialect.csv"),
     "null": Case("?", input="dialect.csv"),
+    "json_field": Case("rows", input="in.jsonl", fails="no key"),
     "workers": Case(3),
     "to": Case("jsonl"),
     "shard_size": Case("1kB-2kB"),
@@ -286,7 +287,7 @@ def test_each_entry_point_obeys_or_refuses_each_option(here, entry, name):
 def test_each_format_obeys_or_refuses_each_option(here, format, name):
     case, suffix = CASES[name], format.suffixes[0]
     source = case.input if case.input.endswith(suffix) else f"in{suffix}"
-    check("read", name, Case(case.value, input=source, fails="header"))
+    check("read", name, Case(case.value, input=source, fails="header|no key"))
 
 
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.beside and case.existing is None])

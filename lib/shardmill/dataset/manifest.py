@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, NamedTuple
@@ -168,7 +169,7 @@ class Manifest:
             "splits": list(self.splits),
             "side_files": list(self.side_files),
         }
-        return {
+        content = {
             "format_version": FORMAT_VERSION,
             "format": self.format,
             "compression": self.compression,
@@ -180,9 +181,24 @@ class Manifest:
             "intakes": [{key: value for key, value in vars(each).items() if value} for each in self.intakes],
             "shards": [{key: value for key, value in vars(shard).items() if value != ()} for shard in self.shards],
         }
+        # Habits stand apart, because the first release refuses a feature with a setting that it does not know.
+        habits = {
+            part: {
+                name: each.pop("habits")
+                for name, each in features.items()
+                if isinstance(each, dict) and "habits" in each
+            }
+            for part, features in _features_in(content).items()
+        }
+        return content | ({"habits": habits} if any(habits.values()) else {})
 
     @classmethod
     def from_dict(cls, content: Any) -> "Manifest":
+        if "habits" in content:
+            content = deepcopy(content)
+            for part, features in _features_in(content).items():
+                for name, habits in content["habits"][part].items():
+                    features[name]["habits"] = habits
         manifest = _adapter().validate_python(content)
         return replace(manifest, options={}) if manifest.recipe else manifest
 
@@ -215,6 +231,10 @@ class Manifest:
                 path=path,
             ) from error
         return manifest
+
+
+def _features_in(content: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    return {"schema": content["schema"]["features"], "before_steps": content.get("before_steps", {})}
 
 
 @cache

@@ -94,6 +94,7 @@ class Stored:
     end: Mark
     start: Mark = Mark(0, 0, 0)  # noqa: RUF009
     marks: tuple[Mark, ...] = ()
+    quotes_json: bool = False  # JSON Lines from an early release, which wrote json values as strings
 
     @property
     def schema(self) -> Schema:
@@ -303,6 +304,7 @@ class Writer:
 
     header = b""  # what stands before a file's first block
     unended = 0  # how many bytes to take off the end of a whole output
+    takes_exceptions = False  # whether its batches keep the columns of exceptions to JSON habits
 
     def __init__(self, codec: Codec, path: str, style: LineStyle) -> None:
         """The codec has the output's schema, and the output's path may choose a variant of the format."""

@@ -18,6 +18,7 @@ from shardmill.formats import FORMATS, Format
 from shardmill.formats.base import BadRow, Batches, Chunk, LineStyle, Section, Writer, converted
 from shardmill.job.resume import Receipt, Receipts
 from shardmill.options.writing import Compression, SizeRange
+from shardmill.schema import habits
 from shardmill.schema.model import Schema
 from shardmill.steps.base import Rows
 from shardmill.steps.chain import Chain, Counts, numbered, traced
@@ -165,6 +166,9 @@ class Converter:
             table = writing.codec.conform(rows.batch) if writing.reader.derives or self._chain.steps else rows.batch
             if writing.format.takes_any_file:
                 return writing.writer.named(table)
+            table = habits.without_exceptions(table, writing.source_schema)
+            if writing.writer.takes_exceptions:
+                table = habits.with_exceptions(table, rows.batch, writing.output.schema)
             parts = writing.writer.blocks(table, writing.block_bytes) if writing.format.has_blocks else [table]
             return [(folder, each) for each in parts]
 

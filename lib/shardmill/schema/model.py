@@ -117,6 +117,9 @@ class Feature(Model):
     )
     if_missing: Literal["error", "absent"] = Field(default="error", description="For a column that no input has.")
     categories: tuple[Value, ...] | None = Field(default=None, description="A dictionary's values, in their order.")
+    habits: dict[str, Literal["omitted", "explicit", "omitted+explicit", "explicit+omitted"]] | None = Field(
+        default=None, description="How JSON spells the nulls of its key, `.`, and of its fields, as in `./a/b`."
+    )
 
     _check_type = field_validator("type")(_checked_type)
 

@@ -59,9 +59,8 @@ class Manifests:
         for shard in manifest.shards:
             file = File(files.join(place.folder, shard.path), shard.bytes)
             end = Mark(shard.bytes, shard.records, shard.crc32c)
-            listed[file.path] = InputFile(
-                file, dataset, Stored(schema, end, marks=shard.marks), split=manifest.split_of(shard)
-            )
+            stored = Stored(schema, end, marks=shard.marks, quotes_json=manifest.recipe is None)
+            listed[file.path] = InputFile(file, dataset, stored, split=manifest.split_of(shard))
         return listed
 
     def _list_names(self, folder: str) -> set[str]:

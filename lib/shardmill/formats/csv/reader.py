@@ -311,7 +311,7 @@ class CsvReader(InferringReader):
                         _refuse_dump_null(dialect, names[name], cells, chunk)
                     if name in self._checked:
                         documents = Documents(cells.fill_null(""))
-                        facts = documents.facts(documents.roots, lambda _: chunk.path)
+                        facts = documents.facts(documents.roots, lambda _: chunk.path, schema.features[name].value_type)
                         check_documents(schema.features[name].value_type, facts)
             return base.batch_of(columns, wanted, chunk.rows)
 

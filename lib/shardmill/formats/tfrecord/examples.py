@@ -14,7 +14,7 @@ from shardmill.errors import DataError
 from shardmill.formats import base
 from shardmill.formats.base import Advance, BadRow, Chunk, Reader, Section, Wanted, Writer
 from shardmill.formats.tfrecord.framing import blocks
-from shardmill.schema import types
+from shardmill.schema import habits, types
 from shardmill.schema.binding import Binding, missing_column, refuse_extra
 from shardmill.schema.layout import Form, lay_out
 from shardmill.schema.merging import merge_schemas
@@ -91,13 +91,24 @@ def decoder(stored: Schema, wanted: Schema, columns: list[str] | None) -> Callab
             features[own] = wanted.features[own]
             continue
         column = f"\0{index}" if own is None else wanted.features[own].columns(own)[0].name
-        as_written = {"type": types.spell(written.stored_type), "sequence": sequence, "key": key, "from": column}
+        as_written: dict[str, Any] = {
+            "type": types.spell(written.stored_type),
+            "sequence": sequence,
+            "key": key,
+            "from": column,
+        }
+        as_written["habits"] = written.habits
         features[f"\0{index}" if own is None else own] = Feature.model_validate(as_written)
     features |= {name: wanted.features[name] for name in asked.values()}
     conforming = Codec(wanted, columns)
     record = "sequence_example" if "sequence_example" in (stored.record, wanted.record) else "example"
     decoding = Codec(Schema.of(features, record=record), list(wanted.givers()))
-    return lambda block: conforming.conform(decoding.decode_block(block))
+
+    def decode(block: records.Block) -> pa.RecordBatch:
+        written = decoding.decode_block(block, with_exceptions=True)
+        return habits.with_exceptions(conforming.conform(written), written, wanted)
+
+    return decode
 
 
 def _as_declared(inferred: Schema, sections: list[Section]) -> Schema:
@@ -244,7 +255,7 @@ class TFRecordReader(Reader):
     def tables(
         self, sections: list[Section], schema: Schema, columns: list[str] | None, first_row: int = 0
     ) -> Iterator[pa.RecordBatch]:
-        return (chunk.data for chunk in self.read(sections, schema, columns))
+        return (habits.without_exceptions(chunk.data, schema) for chunk in self.read(sections, schema, columns))
 
     def read(self, sections: list[Section], schema: Schema, columns: list[str] | None = None) -> Iterator[Chunk]:
         decoders: dict[int, Callable[[records.Block], pa.RecordBatch]] = {}
@@ -253,7 +264,11 @@ class TFRecordReader(Reader):
             stored = section.stored.schema if section.stored and schema.record != "bytes" else schema
             if id(stored) not in decoders:
                 same = stored is schema or stored == schema
-                decoders[id(stored)] = Codec(schema, columns).decode_block if same else decoder(stored, schema, columns)
+                decoders[id(stored)] = (
+                    partial(Codec(schema, columns).decode_block, with_exceptions=True)
+                    if same
+                    else decoder(stored, schema, columns)
+                )
             most_rows = max(_MOST_CELLS // width, 1)
             chunks = self._blocks(section, base.batch_bytes(width), most_rows, are_examples=schema.record != "bytes")
             yield from base.converted(chunks, partial(_decoded, decoders[id(stored)]), sifts=self.sifts)

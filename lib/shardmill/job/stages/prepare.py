@@ -11,7 +11,7 @@ from shardmill.job.converting import Writing
 from shardmill.job.inheriting import new_recipe
 from shardmill.job.plan import Job
 from shardmill.job.stages import Stage
-from shardmill.schema import types
+from shardmill.schema import habits, types
 from shardmill.schema.appending import appended
 from shardmill.schema.merging import merge_types
 from shardmill.schema.model import Feature, Schema
@@ -22,6 +22,8 @@ def _prepare(job: Job, _: list[None]) -> None:
     spec, source, destination = job.run.spec, job.source, job.destination
     format, base, origin = spec.output_format, destination.base, destination.origin
     source_schema = _without_unused(job, source.settled)
+    if destination.model:
+        source_schema = habits.after(destination.model.features_read, source_schema)
     read = _with_known(source_schema, destination.model, is_declared="given_schema" in spec.model_fields_set)
     chain = _chain(job, source_schema, read)
     schema, folder_columns = _schemas(job, chain.schema)
