@@ -5,6 +5,7 @@ import keyword
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, TypeVar, get_args, get_origin
 
 from pydantic import BeforeValidator, ValidationError, model_validator
@@ -88,7 +89,12 @@ class Options(Model):
             raise UsageError(option + cause.removesuffix("."), remedy) from None
 
     @classmethod
-    def described(cls) -> Iterator[Option]:
+    @cache
+    def described(cls) -> tuple[Option, ...]:
+        return tuple(cls._describing())
+
+    @classmethod
+    def _describing(cls) -> Iterator[Option]:
         for field, info in cls.model_fields.items():
             (option,) = (each for each in info.metadata if isinstance(each, Option))
             group = next(each for each in cls.__mro__ if field in inspect.get_annotations(each))

@@ -28,7 +28,7 @@ from shardmill.options.writing import ADDING_MODES
 from shardmill.storage import archives, files, many
 from shardmill.storage.files import File
 
-_STRETCH_BYTES = 64 << 20  # a large file is summed in stretches, so that all the workers share it
+_STRETCH_BYTES = 16 << 20  # a large file is summed in stretches, so that all the workers share it
 _SMALL_FILE_BYTES = 1 << 19
 _CHECKS_AT_ONCE = 256
 _FILE_WEIGHT = 1 << 14  # what opening one costs
@@ -39,6 +39,7 @@ class Check(NamedTuple):
     start: int
     size: int
     known: Taken | None  # as the dataset took it, where an unchanged stamp may stand for reading it again
+    listed: int = 0  # a manifest's checksum, which reading will hold the file to
 
 
 def keeps_ledger(spec: JobSpec) -> bool:
@@ -50,15 +51,17 @@ def _checks(job: Job) -> Iterator[Check]:
     if not (inputs and keeps_ledger(spec)) or (spec.dry_run and spec.mode not in ADDING_MODES):
         return
     held = ledger.ledger_of(job.destination.base) if spec.new_files else {}
-    for file in (entry.file for entry in inputs.entries):
+    for entry in inputs.entries:
+        file, stored = entry.file, entry.stored
         known = held[file.path][0].file if file.path in held else None
-        stretch = file.size if known else min(file.size, _STRETCH_BYTES)
+        listed = stored.end.crc32c if stored and stored.end.offset == file.size else 0
+        stretch = file.size if known or listed else min(file.size, _STRETCH_BYTES)
         for start in range(0, file.size or 1, stretch or 1):
-            yield Check(file, start, stretch, known)
+            yield Check(file, start, stretch, known, listed)
 
 
 def _weight(check: Check) -> int:
-    return _FILE_WEIGHT + (0 if check.known else min(check.size, check.file.size - check.start))
+    return _FILE_WEIGHT + (0 if check.known or check.listed else min(check.size, check.file.size - check.start))
 
 
 def _work(job: Job) -> Work[list[Check], list[Taken]]:
@@ -73,6 +76,8 @@ def _run(is_adding: bool, checks: list[Check], advance: Advance) -> list[Taken]:
         file = check.file
         if check.known and (check.known.stamp, check.known.size) == (stamp, file.size) and stamp:
             return check.known.checksum
+        if check.listed:
+            return f"{check.listed:08x}"
         if archives.is_member(file.path):  # its stamp is a checksum
             return ""
         if "://" in file.path and stamp and not is_adding:  # a store's own tag spares a first write a second download
