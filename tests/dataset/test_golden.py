@@ -58,3 +58,19 @@ def test_version_1_takes_appends_and_is_compacted(tmp_path, name, compacts_first
     assert_same(shardmill.read(out).read_all(), TABLE.take(order))
     with pytest.raises(shardmill.StorageError, match="which files the dataset has taken"):
         shardmill.convert(source, out, mode="append", new_files=True)
+
+
+
+
+TEXTS = pa.table(
+    {
+        "name": ["name", "\\N", None],
+        "json": pa.array(['{"a": 1}', '"x"', None], pa.json_()),
+        "map": pa.array([[("k", 1)], [], None], pa.map_(pa.string(), pa.int64())),
+    }
+)
+
+
+@pytest.mark.parametrize("name", ["csv", "jsonl"])
+def test_version_1_text_datasets_open_whole(name):
+    assert_same(shardmill.read(ROOT / "tests/golden/1" / name).read_all(), TEXTS)
