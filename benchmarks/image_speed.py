@@ -11,16 +11,20 @@ from PIL import Image
 from job_speed import convert, write_plainly
 from measuring import Settings, at_most, heading, in_turns, row
 
-_IMAGES, _CLASSES, _SIDE = 20_000, 100, 64
+_IMAGES, _CLASSES, _SIDE, _SIZES = 20_000, 100, 64, 48
 
 
-def class_folders(settings: Settings, sizes: int = 1) -> Path:
+def class_folders(settings: Settings, *, has_own_tables: bool = False) -> Path:
+    """JPEG files of many sizes. Unless each has its own Huffman tables, their headers differ in nothing else."""
     count = int(_IMAGES * settings.scale)
-    folder, random = settings.folder / f"images-{count}-{sizes}-{settings.seed}", np.random.default_rng(settings.seed)
+    folder, random = (
+        settings.folder / f"images-{count}-{has_own_tables}-{settings.seed}",
+        np.random.default_rng(settings.seed),
+    )
     for index in range(0 if folder.exists() else count):
         (own := folder / f"class{index % _CLASSES}").mkdir(parents=True, exist_ok=True)
-        shape = _SIDE - sizes // 2 + random.integers(sizes), _SIDE, 3
-        Image.fromarray(random.integers(0, 256, shape, np.uint8)).save(own / f"{index}.jpg")
+        shape = _SIDE - _SIZES // 2 + random.integers(_SIZES), _SIDE, 3
+        Image.fromarray(random.integers(0, 256, shape, np.uint8)).save(own / f"{index}.jpg", optimize=has_own_tables)
     return folder
 
 
@@ -33,10 +37,10 @@ def floor(folder: Path, output: Path, size: int) -> None:
 
 
 def run(settings: Settings) -> None:
-    heading("Small JPEG files in class folders", "images", "sizes", "MB", "floor, s", "job, s", "job over floor")
-    for sizes in (1, 48):  # images of one size share their header, which the job then parses only once
-        job = partial(convert, folder := class_folders(settings, sizes), settings.output())
+    heading("Small JPEG files in class folders", "images", "headers", "MB", "floor, s", "job, s", "job over floor")
+    for headers in ("alike", "all different"):
+        job = partial(convert, folder := class_folders(settings, has_own_tables=headers != "alike"), settings.output())
         settings.clear()
         manifest = job()
         least, own = in_turns(partial(floor, folder, settings.output(), manifest.bytes), job, before=settings.clear)
-        row(f"{manifest.records:,}", sizes, manifest.bytes // 10**6, least, own, at_most(own / least, 1.5))
+        row(f"{manifest.records:,}", headers, manifest.bytes // 10**6, least, own, at_most(own / least, 1.5))

@@ -60,8 +60,6 @@ def test_version_1_takes_appends_and_is_compacted(tmp_path, name, compacts_first
         shardmill.convert(source, out, mode="append", new_files=True)
 
 
-
-
 TEXTS = pa.table(
     {
         "name": ["name", "\\N", None],

@@ -1,8 +1,10 @@
 """Image files, with what their headers and their folders say. No pixel is decoded."""
 
+import re
+import struct
 from collections.abc import Sequence
 from io import BytesIO
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -43,10 +45,31 @@ _SET_ASIDE = "Remove it, leave it out with a glob, or pass `--on-bad-rows quaran
 
 Header = tuple[str, int, int]  # the format, the height and the width
 
+_JPEG_SIZE = struct.Struct(">HH")
+_JPEG_FRAME = re.compile(rb"\xff[\xc0-\xc3\xc5-\xc7\xc9-\xcb\xcd-\xcf]..\x08", re.DOTALL)  # the size follows
+
+
+class _Pattern(NamedTuple):
+    """A header that Pillow has read. Small images mostly come from one program, so the next differs at most in size."""
+
+    header: Header
+    start: bytes = b""  # all its bytes, or those before a JPEG's size
+    end: bytes = b""  # those after that size
+
+    def match(self, content: bytes) -> Header | None:
+        if not (self.start and content.startswith(self.start)):
+            return None
+        if not self.end:
+            return self.header
+        if not content.startswith(self.end, len(self.start) + _JPEG_SIZE.size):
+            return None
+        height, width = _JPEG_SIZE.unpack_from(content, len(self.start))
+        return ("jpeg", height, width) if height and width else None
+
 
 class ImagesReader(FilesReader):
     label_column, image_column = LABEL, DATA
-    _last: tuple[bytes, Header] = b"", ("", 0, 0)
+    _last = _Pattern(("", 0, 0))
 
     def found(self, sections: list[Section], facts: Any, wanted: Wanted) -> Schema:
         header = {name: {"type": type_, "required": True} for name, type_ in _HEADER.items()}
@@ -61,10 +84,9 @@ class ImagesReader(FilesReader):
         return binding
 
     def examined(self, content: bytes) -> Header:
-        # Small images mostly come from one program at one size, and so have the very same header.
-        start, header = self._last
-        if not (start and content.startswith(start)):
-            self._last = start, header = _header(content)
+        if not (header := self._last.match(content)):
+            self._last = pattern = _pattern_of(content)
+            header = pattern.header
         if self.is_for_tfds and header[0] not in _FOR_TFDS:
             cause = f"it is a {header[0].upper()} image, and TFDS decodes only JPEG, PNG and BMP as still images"
             raise DataError(cause, "Leave out --tfds, or pass `--on-bad-rows quarantine`.")
@@ -83,8 +105,8 @@ class ImagesReader(FilesReader):
         return columns
 
 
-def _header(content: bytes) -> tuple[bytes, Header]:
-    """The header, after the bytes that settle it if those are known. The content decides: many a .jpg is a PNG."""
+def _pattern_of(content: bytes) -> _Pattern:
+    """The content decides the format: many a .jpg is a PNG."""
     if not content:
         raise DataError("it is empty, so it is no image", _SET_ASIDE)
     for name, kind in _KINDS.items():
@@ -92,5 +114,9 @@ def _header(content: bytes) -> tuple[bytes, Header]:
             width, height = kind(stream := BytesIO(content)).size
         except Exception:  # Pillow has many ways to say that these bytes are not of this kind
             continue
-        return content[: stream.tell()] if name in _READ_IN_ORDER else b"", (name, height, width)
+        read = content[: stream.tell()] if name in _READ_IN_ORDER else b""
+        places = [each.end() for each in _JPEG_FRAME.finditer(read)] if name == "jpeg" else []
+        if len(places) == 1 and read.startswith(_JPEG_SIZE.pack(height, width), places[0]):  # a thumbnail has one too
+            return _Pattern((name, height, width), read[: places[0]], read[places[0] + _JPEG_SIZE.size :])
+        return _Pattern((name, height, width), read)
     raise DataError("it is not a JPEG, PNG, GIF, BMP, TIFF, WebP or AVIF image, or its header is damaged", _SET_ASIDE)
