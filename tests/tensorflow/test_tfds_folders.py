@@ -55,7 +55,7 @@ def row(number):
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    class Pets(tfds.core.GeneratorBasedBuilder):
+    class Pets(tfds.core.GeneratorBasedBuilder, skip_registration=True):
         VERSION = tfds.core.Version("1.0.0")
 
         def _info(self):

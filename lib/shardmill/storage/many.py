@@ -30,7 +30,7 @@ def content(path: str) -> bytes:
 
 
 def stamps(paths: Sequence[str]) -> list[str]:
-    return _each(paths, stores.locate("/")[0].stamp, files.stamp)
+    return _each(paths, lambda path: stores.locate("/")[0].stamp(path), files.stamp)
 
 
 def _each(paths: Sequence[str], quick: Callable[[str], R], general: Callable[[str], R]) -> list[R]:
