@@ -1,6 +1,5 @@
 """A zip archive as a folder that can only be read. `data.zip!` is that folder, and `data.zip!/a.csv` a file in it."""
 
-import io
 import os
 import posixpath
 import re
@@ -126,23 +125,16 @@ def _opened(path: str, version: object) -> _Archive:
     return _Archive(path)
 
 
-class _Unpacking:
+class _Unpacking(stores.LazySeeking):
     """A member's bytes. A seek waits for a read, since Arrow finds a size by seeking, which would unpack it all."""
 
     def __init__(self, member: IO[bytes], size: int, path: str) -> None:
-        self._member, self._size, self._path = member, size, path
-        self._position, self.closed = 0, False
+        super().__init__(size)
+        self._member, self._path = member, path
 
     def close(self) -> None:
         self.closed = True
         self._member.close()
-
-    def tell(self) -> int:
-        return self._position
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
 
     def read(self, count: int) -> bytes:
         with _damage(self._path):

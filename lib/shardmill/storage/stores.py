@@ -226,22 +226,11 @@ class _Gcs(_Bucket):
             super().remove_prefix(folder)
 
 
-class _Download:
-    """Serves reads from a window, which grows while they follow one another and starts small after a jump.
+class LazySeeking:
+    """A file to read, in which a seek only notes where the next read starts."""
 
-    A failed request is a StorageError at once, so that no decoder takes it for damage to the file.
-    """
-
-    def __init__(self, source: pa.NativeFile, path: str) -> None:
-        self._source, self._path = source, path
-        self._size: int = source.size()
-        self._position = self._window_start = 0
-        self._window = pa.py_buffer(b"")
-        self.closed = False
-
-    def close(self) -> None:
-        self._window, self.closed = pa.py_buffer(b""), True
-        self._source.close()
+    def __init__(self, size: int) -> None:
+        self._size, self._position, self.closed = size, 0, False
 
     def tell(self) -> int:
         return self._position
@@ -249,6 +238,22 @@ class _Download:
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         self._position = offset + (0, self._position, self._size)[whence]
         return self._position
+
+
+class _Download(LazySeeking):
+    """Serves reads from a window, which grows while they follow one another and starts small after a jump.
+
+    A failed request is a StorageError at once, so that no decoder takes it for damage to the file.
+    """
+
+    def __init__(self, source: pa.NativeFile, path: str) -> None:
+        super().__init__(source.size())
+        self._source, self._path = source, path
+        self._window, self._window_start = pa.py_buffer(b""), 0
+
+    def close(self) -> None:
+        self._window, self.closed = pa.py_buffer(b""), True
+        self._source.close()
 
     def read(self, count: int) -> pa.Buffer | bytes:
         stop = min(self._position + count, self._size)
