@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Self
 
 # Quoted text is matched first, so that an option's name inside a user's value is left alone.
 _OPTION = re.compile(
@@ -80,6 +80,31 @@ class SchemaError(ShardmillError):
 
 class DataError(ShardmillError):
     """The input holds something that cannot be converted without changing it."""
+
+    # Gives the errors of the batch's other bad rows, as far as the check can tell. A quarantine takes them all at once.
+    others: Callable[[], Iterable["DataError"]] = tuple
+
+    def with_others(self, others: Callable[[], Iterable["DataError"]]) -> Self:
+        self.others = others
+        return self
+
+    def amend(self, change: Callable[["DataError"], None]) -> None:
+        """Make a change to this error, and to the others'."""
+
+        def changed(error: DataError) -> DataError:
+            change(error)
+            return error
+
+        others = changed(self).others
+        self.others = lambda: map(changed, others())
+
+    def move(self, to_row: Callable[[int], int]) -> None:
+        """Turn an index into one batch into an index into another."""
+        if self.row is not None:
+            self.amend(lambda error: setattr(error, "row", to_row(error.row or 0)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.cause,), {name: value for name, value in vars(self).items() if name != "others"}
 
 
 class BatchTooLongError(DataError):

@@ -35,11 +35,11 @@ def test_cells_are_those_that_pythons_writer_wrote(rows, end, is_ended):
     cells = Cells(data, Syntax(","), width)
     columns = cells.columns(range(width), ["", "NA"], [False] * (width - 1) + [True])
     expected = [[cell or None for cell in row[:-1]] + [None if row[-1] in ("", "NA") else row[-1]] for row in rows]
-    assert ([list(row) for row in zip(*map(pa.Array.to_pylist, columns), strict=True)], cells.has_misfits) == (
+    assert ([list(row) for row in zip(*map(pa.Array.to_pylist, columns), strict=True)], cells.misfits.size) == (
         expected,
         False,
     )
-    assert Cells(data, Syntax(","), width + 1).has_misfits
+    assert Cells(data, Syntax(","), width + 1).misfits.size
 
 
 @given(rows=st.lists(st.tuples(st.none() | TEXTS, st.none() | st.sampled_from(EDGES) | st.integers(-(2**63), 2**62))))

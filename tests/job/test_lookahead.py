@@ -8,7 +8,7 @@ import pytest
 import shardmill
 from shardmill import DataError, Schema
 from shardmill.formats.csv.reader import CsvReader
-from shardmill.job.stages.write import one_ahead
+from shardmill.formats.lookahead import one_ahead
 
 SCHEMA = Schema.of({"id": "int8", "text": "string"})
 

@@ -1,7 +1,7 @@
 """Takes Arrow arrays apart into NumPy offsets and masks, and puts them together again."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -173,9 +173,12 @@ def one_array(column: pa.Array | pa.ChunkedArray) -> pa.Array:
 
 def refuse(wrong: Mask, cause: str | Callable[[int], str], remedy: str) -> None:
     """Raise DataError for the first row that is wrong, if any is."""
+
+    def error(row: int) -> DataError:
+        return DataError(cause if isinstance(cause, str) else cause(row), remedy, row=row)
+
     if wrong.any():
-        row = int(wrong.argmax())
-        raise DataError(cause if isinstance(cause, str) else cause(row), remedy, row=row)
+        raise error(int(wrong.argmax())).with_others(lambda: map(error, np.flatnonzero(wrong)[1:].tolist()))
 
 
 def refuse_nulls(array: pa.Array, cause: str, remedy: str) -> None:
@@ -200,22 +203,51 @@ def inside_lists(offsets: Ints | None) -> Iterator[None]:
     try:
         yield
     except DataError as error:
-        if error.row is not None and offsets is not None:
-            error.row = int(np.searchsorted(offsets, error.row, "right")) - 1
+        if offsets is not None:
+            error.move(lambda row: int(offsets.searchsorted(row, "right")) - 1)
         raise
 
 
-def checked(convert: Callable[[pa.Array], pa.Array], array: pa.Array, target: pa.DataType, remedy: str) -> pa.Array:
-    """Convert an array. Where that raises ValueError, find the first value that it refuses."""
-    try:
+def checked(
+    convert: Callable[[pa.Array], pa.Array],
+    array: pa.Array,
+    target: pa.DataType,
+    remedy: str | Callable[[int], str],
+    surely_refused: Callable[[pa.Array], Mask | None] = lambda _: None,
+) -> pa.Array:
+    """Convert an array. Where that raises ValueError, find the first value that it refuses.
+
+    `surely_refused` spares trying values one by one, if all that it refuses are asked for.
+    """
+    with suppress(ValueError):
         return convert(array)
-    except ValueError:
-        low, high = 0, len(array)
-    while high - low > 1:
-        middle = (low + high) // 2
+    spelt = types.spell(target)
+
+    def error(row: int) -> DataError:
+        cause = f"{shown(array, row)} is not a valid {spelt}"
+        return DataError(cause, remedy if isinstance(remedy, str) else remedy(row), row=row)
+
+    def others() -> Iterator[DataError]:
         try:
-            convert(array.slice(low, middle - low))
-            low = middle
-        except ValueError:
-            high = middle
-    raise DataError(f"{shown(array, low)} is not a valid {types.spell(target)}", remedy, row=low)
+            encoded = array.dictionary_encode(null_encoding="encode")
+        except pa.ArrowNotImplementedError:
+            return
+        distinct = encoded.dictionary
+        wrong = np.zeros(len(distinct), bool) if (sure := surely_refused(distinct)) is None else sure
+        doubtful = np.flatnonzero(~wrong)
+        wrong[doubtful[list(_refused(convert, distinct.take(doubtful)))]] = True
+        yield from map(error, np.flatnonzero(wrong[encoded.indices.to_numpy()])[1:].tolist())
+
+    raise error(next(_refused(convert, array), max(len(array) - 1, 0))).with_others(others)
+
+
+def _refused(convert: Callable[[pa.Array], pa.Array], array: pa.Array, first: int = 0) -> Iterator[int]:
+    """Halve the array down to the values that cannot be converted."""
+    with suppress(ValueError):
+        convert(array)
+        return
+    if (half := len(array) // 2) == 0:
+        yield from [first] * len(array)
+        return
+    yield from _refused(convert, array.slice(0, half), first)
+    yield from _refused(convert, array.slice(half), first + half)

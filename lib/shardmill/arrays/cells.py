@@ -22,8 +22,13 @@ class Cells:
         )
         self.starts, self._ends = starts[: self.rows], ends[: self.rows * width].reshape(self.rows, width)
         # A line of blanks is no row.
-        lines = (data[start:stop].to_pybytes() for start, stop in misfits[: 2 * others].reshape(-1, 2).tolist())
-        self.has_misfits = any(line.decode(errors="replace").strip() for line in lines)
+        text, ranges = memoryview(data), misfits[: 2 * others].reshape(-1, 2)
+        self.misfits = ranges[[bool(str(text[a:b], "utf-8", "replace").strip()) for a, b in ranges.tolist()]]
+
+    def every_row(self) -> arrays.Ints:
+        """Where each row starts, and where it stops before its line end. The misfits are among them."""
+        both = np.concatenate([np.column_stack([self.starts, self._ends[:, -1]]), self.misfits]).astype(np.int64)
+        return both[np.argsort(both[:, 0], kind="stable")]
 
     def columns(self, places: Sequence[int], nulls: Sequence[str], last_null: Sequence[bool]) -> list[pa.Array]:
         """The columns at these places, as strings. The last word for null counts only where `last_null` says."""

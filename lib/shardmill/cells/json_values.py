@@ -72,15 +72,25 @@ class Documents:
         )
         text_offsets[0] = 8  # as the table of keys reads the word that ends with a key
         tape = np.array([*map(arrays.address, (kinds, afters, text_offsets, text)), spans, 0])
-        source = arrays.address(offsets), arrays.data_address(strings), len(strings)
-        status, row, offset = json_tape.read_documents(*source, arrays.address(tape), arrays.address(self.roots))
-        if status:
-            near = strings[row].as_buffer()[offset : offset + 20].to_pybytes().decode(errors="replace")
-            raise DataError(
-                f"{_FAULTS[status]}, {f'from {near!r} on' if near else 'as it ends too soon'}",
-                "Mend it. Each line or cell must hold one whole JSON value.",
-                row=row,
-            )
+        at = arrays.address
+        buffers = offsets, tape, self.roots, kinds, afters, text_offsets, text  # `faults` keeps them alive
+
+        def faults(first: int = 0) -> Iterator[DataError]:
+            addresses = arrays.data_address(strings), at(buffers[0]), at(buffers[1]), at(buffers[2])
+            while True:
+                status, row, offset = json_tape.read_documents(*addresses, first, len(strings))
+                if not status:
+                    return
+                near = strings[row].as_buffer()[offset : offset + 20].to_pybytes().decode(errors="replace")
+                yield DataError(
+                    f"{_FAULTS[status]}, {f'from {near!r} on' if near else 'as it ends too soon'}",
+                    "Mend it. Each line or cell must hold one whole JSON value.",
+                    row=row,
+                )
+                first = row + 1
+
+        if error := next(found := faults(), None):
+            raise error.with_others(lambda: found)
         count = int(tape[json_tape.COUNT])
         kinds[count] = NULL  # so that node -1, a missing value, reads as null
         return kinds[: count + 1], afters[:count], arrays.make_strings(TEXT, text_offsets[: 2 * count + 1], text)
@@ -297,7 +307,8 @@ class Documents:
         try:
             yield
         except DataError as error:
-            error.row = self._row(int(nodes[error.row or 0]))
+            error.row = error.row or 0
+            error.move(lambda index: self._row(int(nodes[index])))
             raise
 
 
@@ -328,7 +339,8 @@ def _at(inside: str) -> Iterator[None]:
     try:
         yield
     except DataError as error:
-        error.cause = f"in {named(inside)}, {error.cause}" if inside.strip("[]") else error.cause
+        if inside.strip("[]"):
+            error.amend(lambda each: setattr(each, "cause", f"in {named(inside)}, {each.cause}"))
         raise
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import UTC, datetime
 from functools import cache
 
@@ -21,6 +22,14 @@ _FIRST_SECOND, _LAST_SECOND = -62_167_219_200, 253_402_300_799  # the years 0000
 _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _ISO_TIMESTAMP = re.compile(r" *\d{4}-\d\d-\d\d[T ]\d\d:")
 _MARKED_NUMBER = re.compile(r" *[-+]?\d+(?:,\d+|(?:[.,'\s]\d{3})+[.,]\d+|(?:['\s]\d{3})+) *")
+# Each takes in all that can be parsed, and more.
+_SHAPES = (
+    (pa.types.is_integer, r"[-+]?[0-9]+(?:\.0*)?"),
+    (pa.types.is_floating, r"[-+]*(?:[0-9.]+(?:e[-+0-9]*)?|nan(?:\(.*)?|inf(?:inity)?)"),
+    (pa.types.is_boolean, r"true|false|yes|no|[ytnf]|[01](?:\.0)?"),
+    (pa.types.is_date, r"[0-9]{4}-(?:0[1-9]|1[0-2])-(?:[0-2][0-9]|3[01]).*"),
+    (pa.types.is_timestamp, r"[0-9]{4}-(?:0[1-9]|1[0-2])-(?:[0-2][0-9]|3[01]).*"),
+)
 
 
 def literal(text: str) -> pa.Scalar:
@@ -127,15 +136,23 @@ def from_text(strings: pa.Array, type_: pa.DataType, format: str | None = None) 
     if types.is_bytes(type_):
         decoded = respelt(escapes.from_base64, strings, 1, pa.large_binary())
         return arrays.checked(lambda part: part.cast(type_), decoded, type_, "Declare it as binary.")
-    try:
+    with suppress(ValueError):
         return _read(strings, type_, format)
-    except ValueError:
-        pass
-    try:
-        return arrays.checked(lambda part: _read(part, type_, format, is_untidy=True), strings, type_, "")
-    except DataError as error:
-        error.remedy = _remedy(strings[error.row].as_py(), type_, format)
-        raise
+    return arrays.checked(
+        lambda part: _read(part, type_, format, is_untidy=True),
+        strings,
+        type_,
+        lambda row: _remedy(strings[row].as_py(), type_, format),
+        lambda part: _shapeless(part, type_) if format is None else None,
+    )
+
+
+def _shapeless(strings: pa.Array, type_: pa.DataType) -> arrays.Mask | None:
+    """The strings that do not even look like values of the type."""
+    if (shape := next((shape for is_kind, shape in _SHAPES if is_kind(type_)), None)) is None:
+        return None
+    fits = pc.match_substring_regex(without_null_words(strings), f"(?is)^(?:{shape})$").fill_null(True)
+    return ~np.asarray(fits, bool)
 
 
 def _read(strings: pa.Array, type_: pa.DataType, format: str | None, *, is_untidy: bool = False) -> pa.Array:
@@ -168,7 +185,7 @@ def _tidied(strings: pa.Array, type_: pa.DataType) -> pa.Array:
     if pa.types.is_boolean(type_):
         strings = pc.replace_substring_regex(strings, r"(?i)^(?:yes|y|t|1\.0)$", "true")
         return pc.replace_substring_regex(strings, r"(?i)^(?:no|n|f|0\.0)$", "false")
-    if pa.types.is_integer(type_):
+    if pa.types.is_integer(type_) and (holds_byte(strings, b"+") or holds_byte(strings, b".")):
         return pc.replace_substring_regex(strings, r"^(?:\+|(-))?([0-9]+)(?:\.0*)?$", r"\1\2")
     return strings
 

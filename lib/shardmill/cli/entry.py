@@ -23,9 +23,7 @@ from shardmill.summaries.wording import printable
 _WITHOUT_ENGINE = ("compile", "diff", "inspect", "schema", "verify")
 
 
-def main(arguments: list[str] | None = None, engine: str | None = None) -> None:
-    """Run the command. `engine` is the default for jobs that name none."""
-    arguments = sys.argv[1:] if arguments is None else arguments
+def main(arguments: list[str], engine: str | None) -> None:
     cut = arguments.index("--") if "--" in arguments else len(arguments)
     overrides = Overrides(engine, arguments[cut + 1 :])
     own = [each for each in arguments[:cut] if each != "--verbose"]
@@ -54,11 +52,6 @@ def _prepare_output(*, is_data: bool) -> None:
 
 
 def launch(engine: str) -> None:
-    """Run a launcher script's arguments.
-
-    They are those of `shardmill convert` or `shardmill run`, or else only `--key=value` pairs, as
-    Dataflow and Airflow pass them, of which the engine gets those that are not a job's options.
-    """
     arguments = sys.argv[1:]
     if not any(argument.partition("=")[0] == "--output" for argument in arguments):
         return main(arguments if arguments[:1] in (["convert"], ["run"]) else ["convert", *arguments], engine)

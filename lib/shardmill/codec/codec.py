@@ -5,6 +5,7 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from shardmill import arrays
@@ -274,7 +275,7 @@ class Codec:
         self, conversion: Conversion, columns: dict[str, pa.Array], first_row: int, rows: int
     ) -> list[pa.Array]:
         if conversion.feature.derive:
-            return [derived(conversion.feature, columns, first_row, rows)]
+            return [derived(conversion.feature, columns, np.arange(first_row, first_row + rows))]
         if conversion.feature.if_missing == "error":
             raise missing_column(next(name for name in conversion.columns if name not in columns), list(columns), None)
         return [columns.get(name, pa.nulls(rows)) for name in conversion.columns]

@@ -238,9 +238,9 @@ def _densified(pairs: pa.Array, type_: pa.DataType) -> pa.Array:
     return pa.Array.from_buffers(type_, len(pairs), [arrays.bitmap(arrays.valid_mask(pairs))], children=[dense])
 
 
-def derived(feature: Feature, columns: Mapping[str, pa.Array], first_row: int, count: int) -> pa.Array:
+def derived(feature: Feature, columns: Mapping[str, pa.Array], row_numbers: arrays.Ints) -> pa.Array:
     if feature.derive == "row_number":
-        return arrays.from_numbers(np.arange(first_row, first_row + count))
+        return arrays.from_numbers(row_numbers)
     lines = columns.get(feature.source) if feature.source is not None else None
     if lines is None:
         if len(columns) != 1:

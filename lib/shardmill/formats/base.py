@@ -3,8 +3,7 @@
 import pickle
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple, Protocol, Self
@@ -12,9 +11,10 @@ from typing import Any, NamedTuple, Protocol, Self
 import pyarrow as pa
 
 from shardmill import arrays
-from shardmill.codec import Codec, records
+from shardmill.codec import Codec
 from shardmill.codec.records import Block
-from shardmill.errors import DataError, SchemaError, ShardmillError
+from shardmill.errors import DataError, SchemaError
+from shardmill.formats.chunks import BadRow, Chunk
 from shardmill.options.reading import ParseOptions
 from shardmill.schema.binding import Binding, bind
 from shardmill.schema.dialect import CsvDialect
@@ -124,48 +124,6 @@ class Section:
 
 
 Surveying = Callable[[list[Section], Advance], tuple[list[int], Any]]  # each one's count of rows, and their facts
-
-
-class BadRow(NamedTuple):
-    """A row that is set aside, with the error that it caused."""
-
-    error: DataError
-    content: bytes | pa.RecordBatch | None  # as the input has it
-    rows: int = 1  # damage can cost several
-
-
-class Chunk(NamedTuple):
-    data: Any  # a batch, a block of records, or a BadRow
-    weight: int
-    path: str | None
-    place: Callable[[int], str]  # of a row in the file
-    original: Callable[[int], bytes] | None = None  # a row as the file has it
-    first_row: int = 0  # among all the input's rows, once a task has numbered them
-    paths: Sequence[str] = ()  # each row's file, where they come from several
-
-    def located(self) -> Any:
-        return located(self.path, self.place, self.paths)
-
-    def part(self, start: int, stop: int) -> "Chunk":
-        data, rows, place, original = self.data, self.rows, self.place, self.original
-        if isinstance(data, Block):
-            skipped = records.whole_records(data.data, start).data.size
-            data = records.whole_records(data.data.slice(skipped), stop - start)
-        else:
-            data = data[start:stop]
-        return Chunk(
-            data,
-            self.weight * stop // rows - self.weight * start // rows,
-            self.paths[start] if self.paths else self.path,
-            lambda row: place(start + row),
-            original and (lambda row: original(start + row)),
-            self.first_row + start,
-            self.paths[start:stop],
-        )
-
-    @property
-    def rows(self) -> int:
-        return self.data.rows if isinstance(self.data, Block | BadRow) else len(self.data)
 
 
 class Facts(Protocol):
@@ -363,19 +321,6 @@ def counted(chunks: Iterable[Chunk], advance: Advance) -> tuple[int, None]:
     return rows, None
 
 
-@contextmanager
-def located(path: str | None, place: Callable[[int], str] | None = None, paths: Sequence[str] = ()) -> Iterator[None]:
-    """Say where in a file an error is."""
-    try:
-        yield
-    except ShardmillError as error:
-        if error.path is None:
-            error.path = paths[error.row] if paths and error.row is not None else path
-            if error.row is not None and place is not None:
-                error.place, error.row = error.place or place(error.row), None
-        raise
-
-
 def coalesced(sections: list[Section]) -> list[Section]:
     """Neighbouring sections joined, so that their file is opened once."""
     joined: list[Section] = []
@@ -395,7 +340,7 @@ def cut_short(chunks: Iterable[Chunk], section: Section) -> Iterator[Chunk]:
         yield from chunks
         return
     for chunk in chunks:
-        yield chunk if chunk.rows <= left or isinstance(chunk.data, BadRow) else chunk.part(0, left)
+        yield from [chunk] if chunk.rows <= left or isinstance(chunk.data, BadRow) else chunk.first(left)
         if (left := left - chunk.rows) <= 0:
             return
 

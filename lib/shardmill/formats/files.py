@@ -13,7 +13,8 @@ from shardmill.codec import Codec
 from shardmill.codec.records import Block
 from shardmill.errors import DataError, SchemaError, StorageFailedError, excerpt, listing
 from shardmill.formats import base
-from shardmill.formats.base import Advance, BadRow, Chunk, LineStyle, Reader, Section, Wanted, Writer
+from shardmill.formats.base import Advance, LineStyle, Reader, Section, Wanted, Writer
+from shardmill.formats.chunks import BadRow, Chunk
 from shardmill.formats.class_folders import FolderTree
 from shardmill.schema import types
 from shardmill.schema.model import Schema

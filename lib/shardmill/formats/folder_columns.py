@@ -15,7 +15,8 @@ from shardmill.cells.agreement import Group, Groups
 from shardmill.cells.casting import parse_cells
 from shardmill.cells.inference import CellFacts, ColumnFacts
 from shardmill.errors import in_column
-from shardmill.formats.base import BadRow, Batches, Chunk, Reader, Section, located
+from shardmill.formats.base import Batches, Reader, Section
+from shardmill.formats.chunks import BadRow, Chunk, located
 from shardmill.schema import types
 from shardmill.schema.binding import Binding, narrowed, refuse_extra
 from shardmill.schema.model import Feature, Schema

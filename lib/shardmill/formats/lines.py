@@ -5,9 +5,9 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache, partial
+from functools import partial
 from itertools import groupby, pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -19,8 +19,10 @@ from shardmill.codec import Codec
 from shardmill.codec.records import Block
 from shardmill.errors import DataError
 from shardmill.formats import base, sifting, without_codec
-from shardmill.formats.base import Chunk, LineStyle, Reader, ReadSettings, Section, Writer
+from shardmill.formats.base import LineStyle, Reader, ReadSettings, Section, Writer
+from shardmill.formats.chunks import Chunk, located
 from shardmill.formats.compression import Stream, decompressed, whole_rows
+from shardmill.formats.line_rows import CR, LF, LineRows, Lines, RowBounds
 from shardmill.schema.binding import Binding, is_one_column, like_known, with_made_features
 from shardmill.schema.model import Feature, Schema
 from shardmill.schema.types import axes, plain, shaped
@@ -30,7 +32,6 @@ from shardmill.storage.files import File
 Readings = dict[str, tuple[pa.DataType, str | None]]
 
 BOM = codecs.BOM_UTF8
-_LF, _CR = b"\n\r"
 _ENCODING_REMEDY = "Name its encoding with --encoding, such as cp1252 or utf-16."
 _NOT_TEXT = (
     (rb"\xff\xfe|\xfe\xff", "it is not UTF-8 text", _ENCODING_REMEDY),
@@ -39,25 +40,6 @@ _NOT_TEXT = (
     (rb"\x1f\x8b", "it is compressed with gzip", "End its name with .gz."),
     (rb"PK\x03\x04", "it is a zip archive or a workbook", "End its name with .zip, or save the sheet as CSV."),
 )
-
-
-class Lines(NamedTuple):
-    data: pa.Buffer
-    section_line: Callable[[], int]  # slow: it counts from the start of the file
-    passed: int  # lines of the section before these
-    unit: str = "line"  # what messages call one
-
-    def first_line(self) -> int:
-        return self.section_line() + self.passed
-
-    def place(self, line: int) -> str:
-        return f"{self.unit} {self.first_line() + line}"
-
-
-class RowBounds(NamedTuple):
-    line: int
-    start: int
-    stop: int
 
 
 class LineReader(Reader):
@@ -101,7 +83,7 @@ class LineReader(Reader):
     @contextmanager
     def _unpacked(self, file: File) -> Iterator[tuple[pa.NativeFile, pa.NativeFile]]:
         codec = without_codec(file.path)[1]
-        with base.located(file.path), files.reporting(file.path, "read"), files.open_read(file.path) as raw:
+        with located(file.path), files.reporting(file.path, "read"), files.open_read(file.path) as raw:
             try:
                 yield decompressed(raw, codec) if codec else raw, raw
             except OSError as error:
@@ -128,6 +110,8 @@ class LineReader(Reader):
     def line_at(self, file: File, offset: int) -> int:
         """Counts on from the nearest place that was asked for before, as each bad row asks."""
         known = self._lines_at.setdefault(file, {0: 1})
+        if offset in known:
+            return known[offset]
         start = max(each for each in list(known) if each <= offset)
         feeds = returns = 0
         if start < offset:
@@ -161,7 +145,7 @@ class LineReader(Reader):
                 limit = stop - stream.seek(offset)
             first_line, passed = partial(self.line_at, file, offset), 0
             text, unit = self.as_lines(stream, section)
-            with base.located(file.path, lambda lines: f"{unit} {first_line() + passed + lines}"):
+            with located(file.path, lambda lines: f"{unit} {first_line() + passed + lines}"):
                 for data in whole_rows(text, limit, size, cut):
                     skipped = len(BOM) if offset == 0 and data[:3].to_pybytes() == BOM else 0
                     weight = raw.tell() - weighed if limit is None else data.size
@@ -170,12 +154,11 @@ class LineReader(Reader):
                     offset += data.size
                     passed += count_line_feeds(data)
 
-    def row_bounds(self, section: Section, lines: Lines) -> list[RowBounds]:
-        """Where each row lies among the lines. This is slow, so it is only used to find bad rows."""
-        ends = (np.flatnonzero(np.frombuffer(lines.data, np.uint8) == _LF) + 1).tolist()
-        return [
-            RowBounds(line, *ends) for line, ends in enumerate(pairwise(dict.fromkeys([0, *ends, lines.data.size])))
-        ]
+    def row_bounds(self, section: Section, lines: Lines) -> RowBounds:
+        """Where each row lies among the lines. It is only used to find bad rows."""
+        ends = np.flatnonzero(np.frombuffer(lines.data, np.uint8) == LF) + 1
+        cuts = np.concatenate([[0], ends[ends < lines.data.size], [lines.data.size]])[: lines.data.size + 1]
+        return RowBounds(np.arange(len(cuts) - 1), cuts[:-1], cuts[1:])
 
     def parsed(
         self,
@@ -186,25 +169,40 @@ class LineReader(Reader):
     ) -> Iterator[Chunk]:
         """A section's rows, as `parse` gives them. Its errors count lines for their `row`."""
 
+        # A bad row is found by itself where it may lie beyond the last that is read.
+        sifts = self.sifts or section.most_rows is not None
+
         def convert(chunk: Chunk) -> Any:
-            lines = chunk.data.lines
+            rows: LineRows = chunk.data
+
+            def placed(error: DataError) -> None:
+                if error.row is not None:
+                    error.place, error.row = rows.lines.place(error.row), rows.row_at(error.row) if sifts else error.row
+
             try:
-                if (valid := utf8_prefix(lines.data)) < lines.data.size:
-                    cause = f"the byte {lines.data[valid]:#04x} is not UTF-8 text"
-                    raise DataError(cause, _ENCODING_REMEDY, row=count_line_feeds(lines.data[:valid]))
-                return parse(lines)
+                if error := next(undecodable := _not_utf8(rows.lines.data), None):
+                    raise error.with_others(lambda: undecodable)
+                return parse(rows.lines)
             except DataError as error:
-                error.place = None if error.row is None else lines.place(error.row)
+                error.amend(placed)
                 raise
 
         def chunks() -> Iterator[Chunk]:
             for lines, weight in self._blocks(section, size, cut or self.whole_lines):
-                rows = _LazyLines(lines, cache(partial(self.row_bounds, section, lines)))
+                rows = LineRows(lines, partial(self.row_bounds, section))
                 yield Chunk(rows, weight, section.file.path, rows.place, rows.original)
 
-        # A bad row is found by itself where it may lie beyond the last that is read.
-        parsed = sifting.converted(chunks(), convert, sifts=self.sifts or section.most_rows is not None)
+        parsed = sifting.converted(chunks(), convert, sifts=sifts)
         return sifting.within_limit(base.cut_short(parsed, section), self.most_bad_rows)
+
+
+def _not_utf8(data: pa.Buffer) -> Iterator[DataError]:
+    """An error for each byte that is not UTF-8, with its line for its `row`."""
+    start = line = 0
+    while (at := start + utf8_prefix(data.slice(start))) < data.size:
+        line += count_line_feeds(data[start:at])
+        yield DataError(f"the byte {data[at]:#04x} is not UTF-8 text", _ENCODING_REMEDY, row=line)
+        start = at + 1
 
 
 class InferringReader(LineReader):
@@ -228,30 +226,6 @@ class InferringReader(LineReader):
 
     def undecided(self, sections: list[Section], facts: Any) -> dict[str, Any]:
         return dict(self.known.undecided) if self.known else {}
-
-
-class _LazyLines:
-    """Lines that can be halved. Where their rows lie is found only when it is asked."""
-
-    def __init__(self, lines: Lines, bounds: Callable[[], list[RowBounds]]) -> None:
-        self.lines, self._bounds = lines, bounds
-
-    def __len__(self) -> int:
-        return len(self._bounds())
-
-    def __getitem__(self, part: slice) -> "_LazyLines":
-        bounds = self._bounds()[part]
-        line, start, _ = bounds[0]
-        moved = [RowBounds(each.line - line, each.start - start, each.stop - start) for each in bounds]
-        data, first, passed, unit = self.lines
-        return _LazyLines(Lines(data[start : bounds[-1].stop], first, passed + line, unit), lambda: moved)
-
-    def place(self, row: int) -> str:
-        return self.lines.place(self._bounds()[row].line)
-
-    def original(self, row: int) -> bytes:
-        _, start, stop = self._bounds()[row]
-        return bytes(self.lines.data[start:stop].to_pybytes().rstrip(b"\r\n"))
 
 
 def with_readings(sections: list[Section], schema: Schema) -> Iterator[tuple[Section, Readings]]:
@@ -279,7 +253,7 @@ class _WithLineFeeds:
     def readinto(self, buffer: memoryview, /) -> int:
         count = int(self._stream.readinto(buffer))
         data = np.frombuffer(buffer, np.uint8, count)
-        data[data == _CR] = _LF
+        data[data == CR] = LF
         return count
 
 

@@ -18,7 +18,8 @@ from shardmill.arrays.python_lists import number_lists
 from shardmill.arrays.soundness import refuse_unsound
 from shardmill.errors import DataError, StorageError, UsageError
 from shardmill.formats import base
-from shardmill.formats.base import Advance, Chunk, Reader, ReadSettings, Section, Wanted
+from shardmill.formats.base import Advance, Reader, ReadSettings, Section, Wanted
+from shardmill.formats.chunks import Chunk
 from shardmill.formats.typed import Categories, size_of, slices
 from shardmill.schema.binding import missing_column, needs_types, refuse_extra
 from shardmill.schema.merging import merge_fields

@@ -15,9 +15,11 @@ from shardmill.cells.casting import cast
 from shardmill.codec import Codec
 from shardmill.errors import SchemaError, in_column, listing
 from shardmill.formats import base
-from shardmill.formats.base import Advance, Chunk, LineStyle, ReadSettings, Section, Wanted
+from shardmill.formats.base import Advance, LineStyle, ReadSettings, Section, Wanted
+from shardmill.formats.chunks import Chunk
 from shardmill.formats.compression import MOST_LINE_BYTES
-from shardmill.formats.lines import BOM, LineReader, Lines, LineWriter, RowBounds, line_start
+from shardmill.formats.line_rows import Lines, RowBounds
+from shardmill.formats.lines import BOM, LineReader, LineWriter, line_start
 from shardmill.schema.model import Schema
 from shardmill.storage.files import File
 
@@ -128,13 +130,12 @@ class ParagraphReader(TextReader):
         filled = lines.filter(arrays.from_numbers(is_filled))
         return pc.binary_join(arrays.make_list(pa.list_(lines.type), np.append(starts, len(filled)), filled), "\n")
 
-    def row_bounds(self, section: Section, lines: Lines) -> list[RowBounds]:
-        text, bounds = lines.data.to_pybytes(), [RowBounds(0, 0, 0)]
+    def row_bounds(self, section: Section, lines: Lines) -> RowBounds:
+        text, bounds = lines.data.to_pybytes(), [(0, 0, 0)]
         for match in _PARAGRAPH.finditer(text):
-            bounds.append(
-                RowBounds(bounds[-1].line + text.count(b"\n", bounds[-1].start, match.start()), *match.span())
-            )
-        return bounds[1:]
+            line, start, _ = bounds[-1]
+            bounds.append((line + text.count(b"\n", start, match.start()), *match.span()))
+        return RowBounds.of(bounds[1:])
 
 
 def _after_blank_line(stream: pa.NativeFile, offset: int) -> int:
@@ -165,8 +166,8 @@ class FileReader(TextReader):
     def units(self, data: pa.Buffer) -> pa.Array:
         return arrays.make_strings(pa.string(), np.array([0, data.size]), data)
 
-    def row_bounds(self, section: Section, lines: Lines) -> list[RowBounds]:
-        return [RowBounds(0, 0, lines.data.size)]
+    def row_bounds(self, section: Section, lines: Lines) -> RowBounds:
+        return RowBounds.of([(0, 0, lines.data.size)])
 
     def _texts(self, section: Section, make: Callable[[pa.Array], Any]) -> Iterator[Chunk]:
         empty = Chunk(make(self.units(pa.py_buffer(b""))), 1, section.file.path, lambda _: "line 1")

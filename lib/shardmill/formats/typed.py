@@ -15,7 +15,8 @@ from shardmill.arrays.plain import to_plain
 from shardmill.cells.spelling import to_text
 from shardmill.errors import DataError
 from shardmill.formats import base
-from shardmill.formats.base import Advance, Chunk, Reader, Section, Wanted
+from shardmill.formats.base import Advance, Reader, Section, Wanted
+from shardmill.formats.chunks import Chunk, located
 from shardmill.schema import types
 from shardmill.schema.binding import needs_types
 from shardmill.schema.merging import merge_fields
@@ -113,7 +114,7 @@ def _shared(columns: bytes) -> pa.Schema:
 @contextmanager
 def opened(file: files.File, title: str) -> Iterator[pa.NativeFile]:
     """Open a file, and report Arrow's complaints about it as damage. `title` names its format."""
-    with base.located(file.path), files.reporting(file.path, "read"), files.open_read(file.path) as handle:
+    with located(file.path), files.reporting(file.path, "read"), files.open_read(file.path) as handle:
         try:
             yield handle
         except (pa.ArrowException, OSError) as error:

@@ -6,7 +6,8 @@ from itertools import groupby
 from shardmill.dataset.ownership import file_checksum
 from shardmill.errors import DataError
 from shardmill.formats import Format
-from shardmill.formats.base import Batches, Chunk, Section
+from shardmill.formats.base import Batches, Section
+from shardmill.formats.chunks import Chunk
 from shardmill.schema.model import Schema
 
 

@@ -7,8 +7,9 @@ import pyarrow as pa
 
 from shardmill.codec import Codec
 from shardmill.dataset.recipe import Dataset
-from shardmill.formats.base import BadRow, Batches, Chunk, Section
-from shardmill.formats.sifting import converted
+from shardmill.formats.base import Batches, Section
+from shardmill.formats.chunks import BadRow, Chunk
+from shardmill.formats.sifting import sifted
 from shardmill.job.inheriting import Origin
 from shardmill.options.commands import ConvertOptions
 from shardmill.options.reading import ReadOptions
@@ -48,7 +49,7 @@ class Chosen(Batches):
     def _passed(self, sections: list[Section], row: int, *, sifts: bool = False) -> Iterator[tuple[Chunk, Rows]]:
         for whole in self._inner.read(sections, self._read):
             numbered, row = whole._replace(first_row=row), row + whole.rows
-            for part in converted([numbered], lambda chunk: (chunk, self._chain.apply(chunk)[0]), sifts=sifts):
+            for part in sifted(numbered, lambda chunk: (chunk, self._chain.apply(chunk)[0]), sifts=sifts):
                 if not isinstance(part.data, BadRow):
                     yield part.data
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, fields
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,9 +14,10 @@ from shardmill.codec.records import Block
 from shardmill.dataset import partitions
 from shardmill.dataset.manifest import Manifest
 from shardmill.dataset.shuffling import Keyed
-from shardmill.formats import FORMATS, Format
-from shardmill.formats.base import BadRow, Batches, Chunk, LineStyle, Section, Writer
-from shardmill.formats.sifting import converted
+from shardmill.formats import FORMATS, Format, lookahead
+from shardmill.formats.base import Advance, Batches, LineStyle, Section, Writer
+from shardmill.formats.chunks import BadRow, Chunk
+from shardmill.formats.sifting import sifted
 from shardmill.job.resume import Receipt, Receipts
 from shardmill.options.writing import Compression, SizeRange
 from shardmill.schema import habits
@@ -24,7 +26,7 @@ from shardmill.schema.model import Schema
 from shardmill.steps.base import Rows
 from shardmill.steps.chain import Chain, Counts, numbered, traced
 
-Outputs = Iterable[tuple[str, Any]]  # blocks, batches or bad rows, each after its folder in the dataset
+Outputs = Iterable[tuple[str, Any]]  # blocks, batches or lists of bad rows, each after its folder in the dataset
 
 _BLOCK_BYTES = 1_000_000
 _COMPANION_SAMPLE_ROWS = 512
@@ -116,11 +118,13 @@ class Converter:
             reader = reader.with_dictionaries(self._writing.codec.dictionary_columns)
         return self._chain.slices(reader.read(sections, self._writing.source_schema))
 
-    def _sifted(self, chunk: Chunk, convert: Callable[[Chunk], Any]) -> Iterator[Chunk]:
-        """Number the chunk's rows and convert them. A bad row keeps its number, since the survey has counted it."""
+    def _numbered(self, chunk: Chunk) -> Chunk:
         chunk, self._row = chunk._replace(first_row=self._row), self._row + chunk.rows
         self.rows_read += chunk.rows
-        return converted([chunk], convert, sifts=self._writing.most_bad_rows is not None)
+        return chunk
+
+    def _sifted(self, chunk: Chunk, convert: Callable[[Chunk], Any]) -> Iterator[Chunk]:
+        return sifted(self._numbered(chunk), convert, sifts=self._writing.most_bad_rows is not None)
 
     def training_values(self, chunk: Chunk) -> Iterator[list[Any]]:
         """The training rows' values, for each step that learns from them."""
@@ -144,15 +148,19 @@ class Converter:
 
         return (part.data for part in self._sifted(chunk, keyed) if not isinstance(part.data, BadRow))
 
-    def outputs(self, chunk: Chunk) -> Iterator[tuple[str, Any]]:
-        for part in self._sifted(chunk, self._converted):
-            if isinstance(part.data, BadRow):
-                yield "", part.data
-                continue
-            outputs, counts = part.data
-            self.counts.update(counts)
-            with part.located():
-                yield from outputs
+    def outputs(self, chunks: Iterable[Chunk], advance: Advance = lambda _: None) -> Iterator[tuple[str, Any]]:
+        # Steps may have state. Records are encoded as they are taken, into memory that stays in the CPU's cache.
+        each = map if self._chain.steps or self._writing.format.has_records else lookahead.mapped
+        convert = partial(sifted, convert=self._converted, sifts=self._writing.most_bad_rows is not None)
+        for part in chain.from_iterable(each(convert, map(self._numbered, chunks))):
+            if bad := part.bad_rows:
+                yield "", bad
+            if not isinstance(part.data, BadRow):
+                outputs, counts = part.data
+                self.counts.update(counts)
+                with part.located():
+                    yield from outputs
+            advance(part.weight)
 
     def finish(self) -> Iterator[tuple[str, Any]]:
         if self._regrouper:
@@ -209,7 +217,7 @@ class Converter:
 
     def _note_partitions(self, rows: Rows, chunk: Chunk | None, names: list[str], which: Ints) -> None:
         if chunk and chunk.paths and rows.is_traceable:
-            for row, index in zip((rows.numbers - chunk.first_row).tolist(), which.tolist(), strict=True):
+            for row, index in zip(chunk.rows_at(rows.numbers).tolist(), which.tolist(), strict=True):
                 self.partitions.setdefault(chunk.paths[row], set()).add(names[index])
             return
         for path in (chunk and chunk.paths) or [rows.path or ""]:

@@ -19,6 +19,7 @@ from shardmill.job.plan import Job, Outcome, Run, tidied
 from shardmill.job.source import resolved, unchanged
 from shardmill.job.spec import JobSpec
 from shardmill.job.stages import Stage, commit, write
+from shardmill.options import commands
 from shardmill.storage import files
 
 _INPUT, _OUTPUT = "standard input", "standard output"
@@ -107,13 +108,9 @@ def _stream(sink: _Sink, progress: Progress, job: Job, _: list[None]) -> None:
     file = _Blocks(writing, sink) if writing.format.has_blocks else writing.writer.open(sink)
     progress.begin("write", job.source.weight)
 
-    def outputs(chunks: Iterator[Any]) -> Iterator[tuple[str, Any]]:
-        for chunk in chunks:
-            yield from converter.outputs(chunk)
-            progress.advance(chunk.weight)
-
-    with unchanged(sections), write.one_ahead(converter.chunks(sections)) as chunks:
-        for _folder, output in chain(outputs(chunks), converter.finish()):
+    cores = job.run.spec.workers or commands.cores()
+    with unchanged(sections), write.read_ahead(converter.chunks(sections), cores) as chunks:
+        for _folder, output in chain(converter.outputs(chunks, progress.advance), converter.finish()):
             file.write(output)
             rows += output.rows if writing.format.has_blocks else len(output)
     file.close()

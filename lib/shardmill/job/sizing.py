@@ -33,7 +33,7 @@ class WriteTask(NamedTuple):
     first_row: int = 0
     expected_bytes: int | None = None  # of what it writes to its largest split
     expected_total: int | None = None
-    has_spare_core: bool = False
+    cores: int = 1  # that it may use
     contents: str = ""  # a digest of its files, where the job has read them all
 
 
@@ -53,7 +53,7 @@ def _estimate(writing: Writing, sections: list[Section]) -> Estimate:
         enough_bytes = raw.total() + (1 if writing.chain.is_slow else _SAMPLE_BYTES)
         enough_weight = weight + _SAMPLE_WEIGHT
         for chunk in converter.chunks([sections[index]]):
-            for count, (folder, output) in enumerate(converter.outputs(chunk)):
+            for count, (folder, output) in enumerate(converter.outputs([chunk])):
                 output = output.block if isinstance(output, Keyed | Mixed) else output
                 split = folder.partition("/")[0] if writing.chain.splitting else ""
                 if isinstance(output, pa.RecordBatch):

@@ -1,9 +1,6 @@
-"""What a task writes to its staging folder: pieces of the output, and its bad rows."""
+"""What a task writes to its staging folder: pieces of the output."""
 
-import base64
-import json
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import chain, repeat
@@ -14,17 +11,15 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.arrays import Ints
-from shardmill.arrays.plain import to_plain
-from shardmill.cells.json_text import json_objects, member
 from shardmill.codec import records
 from shardmill.codec.records import Block
 from shardmill.dataset.packing import Span, read_spans
 from shardmill.dataset.pieces import Piece, PieceFile, StagedFile, staged_bytes, stored_form
 from shardmill.dataset.shuffling import SpillWriter
-from shardmill.errors import DataError
-from shardmill.formats.base import BadRow, Chunk
-from shardmill.formats.sifting import too_many
+from shardmill.formats.base import Advance
+from shardmill.formats.chunks import Chunk
 from shardmill.job.converting import Converter, Mixed, Outputs, Writing
+from shardmill.job.quarantine import Quarantine
 from shardmill.job.resume import Receipt
 from shardmill.options.writing import Compression, SizeRange
 from shardmill.steps.splitting import refuse_too_many
@@ -55,12 +50,12 @@ class TaskWriter:
         else:
             self._sink = _BySplit(partial(PieceWriter, writing, expected_bytes))
 
-    def add(self, chunk: Chunk) -> None:
-        self._stage(self.converter.outputs(chunk))
+    def add(self, chunks: Iterable[Chunk], advance: Advance = lambda _: None) -> None:
+        self._stage(self.converter.outputs(chunks, advance))
 
     def _stage(self, outputs: Outputs) -> None:
         for group, output in outputs:
-            if isinstance(output, BadRow):
+            if isinstance(output, list):
                 self._quarantine.add(output)
             else:
                 self._sink.add(group, output)
@@ -142,54 +137,6 @@ class _FileSink:
     def close(self) -> list[Piece]:
         self._flush()
         return self._pieces
-
-
-class Quarantine:
-    """One task's bad rows, as JSON Lines, which no spreadsheet runs."""
-
-    def __init__(self, staging: str, most: int) -> None:
-        self._staging, self._most = staging, most
-        self._file: PieceFile | None = None
-        self._rows = 0
-        self.first = ""
-
-    def add(self, bad: BadRow) -> None:
-        self._rows, self.first = self._rows + bad.rows, self.first or bad.error.message()
-        if self._rows > self._most:
-            raise too_many(self._most, self.first)
-        self._file = self._file or PieceFile(self._staging, "none", b"")
-        self._file.add(*stored_form(Block(pa.py_buffer(_line(bad).encode()), bad.rows), "none"))
-
-    def close(self) -> Piece | None:
-        return self._file.close() if self._file else None
-
-
-def _line(bad: BadRow) -> str:
-    error = bad.error
-    told = {
-        "file": error.path,
-        "place": error.place,
-        "column": error.column,
-        "reason": error.cause,
-        "rows": bad.rows,
-    }
-    return f"{json.dumps(told)[:-1]}{_content(bad.content)}}}\n"
-
-
-def _content(content: bytes | pa.RecordBatch | None) -> str:
-    if content is None:
-        return ""
-    if isinstance(content, bytes):
-        with suppress(UnicodeDecodeError):
-            return f', "text": {json.dumps(content.decode())}'
-        return f', "base64": "{base64.b64encode(content).decode()}"'
-    with suppress(DataError, UnicodeDecodeError, pa.ArrowInvalid):
-        values = json_objects({name: member(to_plain(content[name])) for name in content.schema.names}, 1)
-        return f', "values": {values[0].as_py()}'
-    stream = pa.BufferOutputStream()  # for what JSON cannot spell
-    with pa.ipc.new_stream(stream, content.schema) as writer:
-        writer.write_batch(content)
-    return f', "arrow": "{base64.b64encode(stream.getvalue()).decode()}"'
 
 
 _HELD_BYTES = 128 << 20

@@ -91,8 +91,7 @@ class StreamWriter:
         self.rows = 0
 
     def add(self, table: pa.Table | pa.RecordBatch) -> None:
-        for chunk in self._writing.chain.slices(memory.chunks([table], self._columns, self.rows)):
-            self._writer.add(chunk)
+        self._writer.add(self._writing.chain.slices(memory.chunks([table], self._columns, self.rows)))
         self.rows += table.num_rows
 
     def close(self) -> Report:

@@ -211,12 +211,13 @@ def _read_document(at: int, end: int, limit: int, tape: int) -> tuple[int, int]:
 
 
 @kernel
-def read_documents(offsets: int, data: int, count: int, tape: int, roots: int) -> tuple[int, int, int]:
-    """Read a document from each string. Return (status, index, offset in it). A blank string's root is -1.
+def read_documents(data: int, offsets: int, tape: int, roots: int, first: int, count: int) -> tuple[int, int, int]:
+    """Read a document from each string from `first` on. Return (status, index, offset in it).
 
+    A blank string's root is -1.
     A document of n bytes adds at most n / 2 + MOST_DEPTH + 1 values, and n bytes of text.
     """
-    for index in range(count):
+    for index in range(first, count):
         start = data + load64(offsets, index)
         store64(roots, index, load64(tape, COUNT))
         status, at = _read_document(start, data + load64(offsets, index + 1), data + load64(offsets, count), tape)

@@ -14,7 +14,7 @@ from shardmill.arrays import Ints
 from shardmill.codec import records
 from shardmill.codec.picks import Shelf
 from shardmill.errors import DataError, StorageFailedError
-from shardmill.formats.base import located
+from shardmill.formats.chunks import located
 from shardmill.loading import fetching
 from shardmill.loading.rows import Picked
 from shardmill.loading.shards import Stretch, indexed

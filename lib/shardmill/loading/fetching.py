@@ -11,7 +11,8 @@ import crc32c
 import pyarrow as pa
 
 from shardmill.errors import StorageFailedError, UsageError
-from shardmill.formats.base import Chunk, Section
+from shardmill.formats.base import Section
+from shardmill.formats.chunks import Chunk
 from shardmill.formats.tfrecord.framing import blocks
 from shardmill.loading.request import Request
 from shardmill.options.writing import parse_bytes

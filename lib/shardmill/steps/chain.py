@@ -13,7 +13,7 @@ import pyarrow as pa
 from shardmill.codec.features import derived
 from shardmill.dataset.manifest import Encoding
 from shardmill.errors import DataError, listing
-from shardmill.formats.base import Chunk
+from shardmill.formats.chunks import Chunk
 from shardmill.options.commands import ConvertOptions
 from shardmill.schema import names, nested
 from shardmill.schema.binding import narrowed
@@ -216,20 +216,20 @@ class Chain:
             if not self.is_slow or not isinstance(chunk.data, pa.RecordBatch):
                 yield chunk
                 continue
-            rows = chunk.rows
+            rows = len(chunk.data)
             size = max(_FEWEST_SLOW_ROWS, rows * _SLOW_BATCH_BYTES // max(chunk.data.get_total_buffer_size(), 1))
             size = min(size, *(step.most_rows for step in self.steps))
             yield from (chunk.part(start, min(start + size, rows)) for start in range(0, rows, size))
 
     def apply(self, chunk: Chunk, *, until: Step | None = None) -> tuple[Rows, Counts]:
         """The chunk's rows after the steps. With `until`, they are the rows that this step sees."""
-        rows, counts = Rows(chunk.data, chunk.first_row + np.arange(chunk.rows), chunk.path), Counts()
+        rows, counts = Rows(chunk.data, chunk.numbers(), chunk.path), Counts()
         for name in self._absent:
             rows = rows.with_column(name, pa.nulls(len(rows)))
         for name, feature in self._derived.items():
             columns = dict(zip(chunk.data.schema.names, chunk.data.columns, strict=True))
             if name not in columns:  # as it is in records that were written before
-                rows = rows.with_column(name, derived(feature, columns, chunk.first_row, chunk.rows))
+                rows = rows.with_column(name, derived(feature, columns, rows.numbers))
         for index, step in enumerate(self._before(until)):
             with traced(rows, chunk):
                 after = step.apply(replace(rows, counts={}, encoded=()))
@@ -269,7 +269,7 @@ def traced(rows: Rows, chunk: Chunk) -> Iterator[None]:
         yield
     except DataError as error:
         if error.row is not None and rows.is_traceable:
-            error.row = int(rows.numbers[error.row]) - chunk.first_row
+            error.move(chunk.rows_at(rows.numbers).item)
         elif error.row is not None:
             error.row, error.place = None, f"a row that the transform made of those from {chunk.place(0)} on"
         raise

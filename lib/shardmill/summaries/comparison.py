@@ -10,10 +10,10 @@ from shardmill.dataset.inputs import common_format, split_names
 from shardmill.dataset.manifest import Encoding
 from shardmill.dataset.recipe import ids_text
 from shardmill.errors import ShardmillError, UsageError, did_you_mean
+from shardmill.formats.lookahead import one_ahead
 from shardmill.job import Progress, local
 from shardmill.job.source import Source, find_inputs, open_source, resolved, unchanged
 from shardmill.job.spec import DiffSpec, ReadSpec, refuse_unused
-from shardmill.job.stages.write import one_ahead
 from shardmill.schema import types
 from shardmill.summaries import page
 from shardmill.summaries.differences import Differences, NumberedRows, by_position, numbered

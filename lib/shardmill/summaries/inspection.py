@@ -11,7 +11,8 @@ from shardmill.dataset.inputs import InputFile, discover, split_names
 from shardmill.dataset.manifest import Recipe
 from shardmill.dataset.ownership import file_checksum
 from shardmill.errors import DataError, ShardmillError
-from shardmill.formats.base import Advance, BadRow, Section, batch_bytes
+from shardmill.formats.base import Advance, Section, batch_bytes
+from shardmill.formats.chunks import BadRow
 from shardmill.formats.tfrecord.framing import blocks
 from shardmill.job import Progress, local
 from shardmill.job.inheriting import Origin

@@ -2,21 +2,28 @@
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill.arrays.cells import Cells
 from shardmill.cells.spelling import holds_byte
 from shardmill.errors import DataError
-from shardmill.formats.base import Chunk
+from shardmill.formats.chunks import Chunk
 from shardmill.formats.csv import dialects
 from shardmill.formats.csv.rows import Row, rows
-from shardmill.formats.lines import BOM, Lines
+from shardmill.formats.line_rows import CR, LF, Lines, RowBounds, lines_before
+from shardmill.formats.lines import BOM
+
+_MEND = (
+    "Mend the row or its quotes, or remove a footer. If the file was misjudged, pass --delimiter, --skip-rows, "
+    "--quote or --escape."
+)
 
 
 def cut(dialect: dialects.Dialect, lines: Lines) -> Cells:
-    if (cells := Cells(lines.data, dialect.syntax, len(dialect.names))).has_misfits:
-        raise _misshapen(dialect, lines)
+    if (cells := Cells(lines.data, dialect.syntax, len(dialect.names))).misfits.size:
+        raise next(errors := _misshapen(dialect, lines, cells)).with_others(lambda: errors)
     return cells
 
 
@@ -78,14 +85,26 @@ def data_rows(dialect: dialects.Dialect, lines: Lines) -> Iterator[Row]:
     )
 
 
-def _misshapen(dialect: dialects.Dialect, lines: Lines) -> DataError:
-    width = len(dialect.names)
-    row = next((row for row in data_rows(dialect, lines) if max(len(row.cells), 1) != width), None)
-    return DataError(
-        f"the row has {len(row.cells)} cell(s), but the header has {width}"
-        if row
-        else f"a row does not have the header's {width} cells",
-        "Mend the row or its quotes, or remove a footer. If the file was misjudged, pass --delimiter, --skip-rows, "
-        "--quote or --escape.",
-        row=row.line if row else None,
-    )
+def row_bounds(dialect: dialects.Dialect, lines: Lines) -> RowBounds:
+    if not dialect.syntax.is_plain:  # its cells are cut from a copy
+        return RowBounds.of([(row.line, row.start, row.stop) for row in data_rows(dialect, lines)])
+    starts, ends = Cells(lines.data, dialect.syntax, len(dialect.names)).every_row().T
+    text = np.frombuffer(lines.data, np.uint8)
+    stops = ends + 1 + ((text.take(ends, mode="clip") == CR) & (text.take(ends + 1, mode="clip") == LF))
+    return RowBounds(lines_before(lines.data, starts), starts, np.minimum(stops, len(text)))
+
+
+def _misshapen(dialect: dialects.Dialect, lines: Lines, cells: Cells) -> Iterator[DataError]:
+    width, text = len(dialect.names), memoryview(lines.data)
+    found: Iterator[tuple[int, Row]]
+    if dialect.syntax.is_plain:
+        alone = rows(b"\n".join(text[start:stop] for start, stop in cells.misfits.tolist()), dialect.syntax)
+        found = zip(lines_before(lines.data, cells.misfits[:, 0]).tolist(), alone, strict=False)
+    else:
+        found = ((row.line, row) for row in data_rows(dialect, lines) if max(len(row.cells), 1) != width)
+    is_placed = False
+    for line, row in found:
+        is_placed = True
+        yield DataError(f"the row has {len(row.cells)} cell(s), but the header has {width}", _MEND, row=line)
+    if not is_placed:
+        yield DataError(f"a row does not have the header's {width} cells", _MEND)

@@ -15,13 +15,15 @@ from shardmill.cells.casting import parse_cells
 from shardmill.cells.inference import ColumnFacts
 from shardmill.cells.joining import check_documents
 from shardmill.cells.json_values import Documents
-from shardmill.errors import DataError, SchemaError, in_column
+from shardmill.errors import DataError, SchemaError
 from shardmill.formats import base, sifting
-from shardmill.formats.base import Advance, BadRow, Chunk, LineStyle, Section, Surveying, Wanted
+from shardmill.formats.base import Advance, LineStyle, Section, Surveying, Wanted
+from shardmill.formats.chunks import BadRow, Chunk, located
 from shardmill.formats.compression import whole_rows
 from shardmill.formats.csv import dialects, parsing, quotes, tiny
 from shardmill.formats.csv.facts import CsvFacts, FileFacts, Findings, count_empty_rows
-from shardmill.formats.lines import InferringReader, Lines, Readings, RowBounds, line_start, with_readings
+from shardmill.formats.line_rows import Lines, RowBounds
+from shardmill.formats.lines import InferringReader, Readings, line_start, with_readings
 from shardmill.schema.binding import Binding, needs_types
 from shardmill.schema.dialect import NONE, CsvDialect
 from shardmill.schema.model import Schema
@@ -69,7 +71,7 @@ class CsvReader(InferringReader):
 
     def _detect(self, file: File, head: bytes, is_whole: bool) -> dialects.Dialect | None:
         stated = (_OURS if file.path in self._stored else self._stated).model_copy(update=self._asked)
-        with base.located(file.path, lambda line: f"line {line + 1}"):
+        with located(file.path, lambda line: f"line {line + 1}"):
             dialect = dialects.detect(
                 head, is_whole, file.path, stated, self.options.skip_rows, lambda name: _folded(name) in self._expected
             )
@@ -149,8 +151,8 @@ class CsvReader(InferringReader):
         chunks = self.parsed(section, parse, size, partial(quotes.whole_records, dialect))
         yield from (chunk for chunk in chunks if chunk.rows)
 
-    def row_bounds(self, section: Section, lines: Lines) -> list[RowBounds]:
-        return [RowBounds(row.line, row.start, row.stop) for row in parsing.data_rows(section.detail, lines)]
+    def row_bounds(self, section: Section, lines: Lines) -> RowBounds:
+        return parsing.row_bounds(section.detail, lines)
 
     def needs_survey(self, sections: list[Section], schema: Schema | None) -> bool:
         if schema is None or needs_types(schema):
@@ -247,7 +249,7 @@ class CsvReader(InferringReader):
         bound, left_out = super().resolve(sections, facts, schema)
         features, open_to_formats = dict(bound.features), _open_to_formats(bound)
         are_ours = all(section.stored for section in sections)
-        with base.located(sections[0].file.path):
+        with located(sections[0].file.path):
             for column in known:
                 findings.check(column)
             for name, feature in bound.features.items():
@@ -297,17 +299,19 @@ class CsvReader(InferringReader):
         spellings = _spellings(wanted)
 
         def typed(dialect: dialects.Dialect, names: dict[str, str], readings: Readings, chunk: Chunk) -> pa.RecordBatch:
-            columns = {}
-            for name, cells in zip(names, chunk.data.columns, strict=False):
-                with in_column(name):
-                    columns[name] = parse_cells(cells, *readings[name])
-                    if dialect.doubts_null and is_text(readings[name][0]):
-                        parsing.refuse_dump_null(dialect, names[name], cells, chunk)
-                    if name in self._checked:
-                        documents = Documents(cells.fill_null(""))
-                        facts = documents.facts(documents.roots, lambda _: chunk.path, schema.features[name].value_type)
-                        check_documents(schema.features[name].value_type, facts)
-            return base.batch_of(columns, wanted, chunk.rows)
+            strings = dict(zip(names, chunk.data.columns, strict=False))
+
+            def column(name: str) -> pa.Array:
+                parsed = parse_cells(cells := strings[name], *readings[name])
+                if dialect.doubts_null and is_text(readings[name][0]):
+                    parsing.refuse_dump_null(dialect, names[name], cells, chunk)
+                if name in self._checked:
+                    documents = Documents(cells.fill_null(""))
+                    facts = documents.facts(documents.roots, lambda _: chunk.path, schema.features[name].value_type)
+                    check_documents(schema.features[name].value_type, facts)
+                return parsed
+
+            return base.batch_of(sifting.by_column(strings, column), wanted, chunk.length)
 
         for _, group in groupby(with_readings(sections, schema), lambda pair: id(pair[1])):
             own, (readings, *_) = zip(*group, strict=True)

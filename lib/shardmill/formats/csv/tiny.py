@@ -17,7 +17,7 @@ from shardmill.formats.base import Section
 from shardmill.formats.csv import headers, parsing, quotes
 from shardmill.formats.csv.dialects import DELIMITERS, DUMP_NULL, SPARKS_NAME, Dialect, usual_delimiter
 from shardmill.formats.csv.facts import CsvFacts, FileFacts, Spellings, count_empty_rows, is_total
-from shardmill.formats.lines import Lines
+from shardmill.formats.line_rows import Lines
 from shardmill.storage import many
 
 _TINY_BYTES, _JOINED_BYTES, _MOST_JOINED = 1 << 16, 1 << 20, 1024

@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from shardmill import arrays
 from shardmill.arrays import Ints
 from shardmill.arrays.text import split_lines
 from shardmill.cells.joining import joined_type
@@ -16,11 +18,13 @@ from shardmill.cells.json_text import Omissions, json_objects, member
 from shardmill.cells.json_values import Documents
 from shardmill.errors import DataError, in_column, listing
 from shardmill.formats import folder_columns, without_codec
-from shardmill.formats.base import Advance, Chunk, LineStyle, Section, Surveying, Wanted, batch_of, located, one_by_one
+from shardmill.formats.base import Advance, LineStyle, Section, Surveying, Wanted, batch_of, one_by_one
+from shardmill.formats.chunks import Chunk, located
 from shardmill.formats.compression import Stream
 from shardmill.formats.json.wrapping import WHOLE, Unwrapped, Wrapping
-from shardmill.formats.lines import InferringReader, Lines, LineWriter, Readings, RowBounds, with_readings
-from shardmill.formats.sifting import converted
+from shardmill.formats.line_rows import Lines, RowBounds
+from shardmill.formats.lines import InferringReader, LineWriter, Readings, with_readings
+from shardmill.formats.sifting import by_column, converted
 from shardmill.schema import habits, types
 from shardmill.schema.binding import Binding, needs_types, no_columns
 from shardmill.schema.model import MOST_COLUMNS, Feature, Schema
@@ -42,10 +46,11 @@ class JsonReader(InferringReader):
     def needs_survey(self, sections: list[Section], schema: Schema | None) -> bool:
         return True  # a key may first appear on the last line
 
-    def row_bounds(self, section: Section, lines: Lines) -> list[RowBounds]:
+    def row_bounds(self, section: Section, lines: Lines) -> RowBounds:
         """Find the rows, which are the lines that are not blank."""
-        text = lines.data.to_pybytes()
-        return [row for row in super().row_bounds(section, lines) if text[row.start : row.stop].strip(b" \t\r\n")]
+        every = super().row_bounds(section, lines)
+        texts = arrays.make_strings(pa.large_binary(), np.append(every.starts, lines.data.size), lines.data)
+        return every.taken(np.flatnonzero(pc.match_substring_regex(texts, r"^[ \t\r\n]*[^ \t\r\n]").to_numpy(False)))
 
     def surveyor(self, schema: Schema | None) -> Surveying:
         return partial(one_by_one, partial(self.survey, schema=schema))
@@ -62,7 +67,7 @@ class JsonReader(InferringReader):
         rows, facts, guides = 0, JsonFacts(), self._guides(schema)
         for chunk in self._objects(section):
             if isinstance(objects := chunk.data, _Objects):
-                place = _Place(section.file.path, objects.lines._replace(data=None))
+                place = _Place(section.file.path, objects.lines)
                 with located(section.file.path, objects.lines.place):
                     more = objects.documents.row_facts(objects.nodes, place, guides, infers=needs_types(schema))
                     facts = facts.merged(more)
@@ -125,16 +130,14 @@ class JsonReader(InferringReader):
         wanted, whole = list(schema.sources()), _whole_columns(schema)
 
         def typed(readings: Readings, chunk: Chunk) -> pa.RecordBatch:
-            documents, columns = chunk.data.documents, {}
+            documents = chunk.data.documents
             members = dict(zip(wanted, documents.members(chunk.data.nodes, wanted), strict=True))
-            for key, values in members.items():
-                with in_column(key):
-                    columns[key] = documents.array(values, *readings[key])
+            columns = by_column(wanted, lambda key: documents.array(members[key], *readings[key]))
             for key, (name, feature) in whole.items():
                 for path, column in habits.exceptions(name, feature):
                     habit = (feature.habits or {})[path]
                     columns[column] = documents.exceptions(members[key], readings[key][0], path, habit)
-            return batch_of(columns, list(columns), chunk.rows)
+            return batch_of(columns, list(columns), chunk.length)
 
         for section, plain in with_readings(sections, schema):
             readings = dict(plain)
@@ -177,8 +180,10 @@ class _Objects:
     def __len__(self) -> int:
         return len(self.nodes)
 
-    def __getitem__(self, part: slice) -> "_Objects":
-        return replace(self, nodes=self.nodes[part])
+    def take(self, rows: Ints | slice) -> "_Objects":
+        return replace(self, nodes=self.nodes[rows])
+
+    __getitem__ = take
 
 
 class _Place:
@@ -188,7 +193,7 @@ class _Place:
         self._path, self._lines, self._row = path, lines, row
 
     def __call__(self, row: int) -> "_Place":
-        return _Place(self._path, self._lines, row)
+        return _Place(self._path, self._lines._replace(data=None, as_read=int), self._lines.as_read(row))
 
     def __str__(self) -> str:
         return f"{self._path}, {self._lines.place(self._row)}"

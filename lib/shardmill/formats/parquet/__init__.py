@@ -16,7 +16,8 @@ from shardmill.arrays.plain import to_plain
 from shardmill.arrays.text import first_not_utf8
 from shardmill.errors import DataError, in_column
 from shardmill.formats import base, sifting
-from shardmill.formats.base import Advance, Batches, Chunk, Reader, Section, TableFile, Wanted, Writer
+from shardmill.formats.base import Advance, Batches, Reader, Section, TableFile, Wanted, Writer
+from shardmill.formats.chunks import Chunk
 from shardmill.formats.typed import Categories, merged_columns, opened
 from shardmill.schema import types
 from shardmill.schema.binding import needs_types
@@ -267,7 +268,7 @@ class ParquetReader(Reader):
                     chunk = Chunk(
                         batch, section.weight * rows // (section.rows or 1), section.file.path, base.rows_from(first)
                     )
-                    yield from sifting.converted([chunk], partial(_with_checked_text, texts), sifts=self.sifts)
+                    yield from sifting.sifted(chunk, partial(_with_checked_text, texts), sifts=self.sifts)
                     if (first := first + rows) == end:
                         break
 

@@ -12,7 +12,8 @@ from shardmill.codec import Codec, records
 from shardmill.codec.inference import RecordFacts, Surveyor
 from shardmill.errors import DataError
 from shardmill.formats import base, sifting
-from shardmill.formats.base import Advance, BadRow, Chunk, Reader, Section, Wanted, Writer
+from shardmill.formats.base import Advance, Reader, Section, Wanted, Writer
+from shardmill.formats.chunks import BadRow, Chunk, located
 from shardmill.formats.tfrecord.framing import blocks
 from shardmill.schema import habits, types
 from shardmill.schema.binding import Binding, missing_column, refuse_extra
@@ -203,7 +204,7 @@ class TFRecordReader(Reader):
                     surveyor.add(chunk.data)
             rows += chunk.rows
             advance(chunk.weight)
-        with base.located(section.file.path):
+        with located(section.file.path):
             return rows, surveyor.facts(section.file.path)
 
     def count(self, section: Section, advance: Advance) -> tuple[int, None]:

@@ -9,7 +9,8 @@ import pyarrow as pa
 from shardmill.codec import records
 from shardmill.errors import DataError
 from shardmill.formats import compression
-from shardmill.formats.base import BadRow, Chunk, Section, located
+from shardmill.formats.base import Section
+from shardmill.formats.chunks import BadRow, Chunk, located
 from shardmill.options.writing import Compression
 from shardmill.storage import files
 

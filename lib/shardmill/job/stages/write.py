@@ -2,17 +2,17 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
 
 from shardmill.dataset import packing
 from shardmill.dataset.pieces import staged_bytes
 from shardmill.dataset.places import QUARANTINE
 from shardmill.errors import DataError, listing
+from shardmill.formats import lookahead
 from shardmill.formats.base import Advance
+from shardmill.formats.chunks import Chunk
 from shardmill.formats.sifting import too_many
 from shardmill.job import reports, resume
 from shardmill.job.converting import Writing
@@ -26,9 +26,8 @@ from shardmill.options.commands import cores
 from shardmill.steps import splitting
 from shardmill.storage.globs import natural_order
 
-Item = TypeVar("Item")
-
 _LEAST_WEIGHT_AHEAD = 1 << 20  # tinier files are mostly Python's work, and two threads would only trade the GIL
+_MOST_WEIGHT_IN_ONE = 8 << 30  # a longer job should have tasks to resume from
 
 
 def _work(job: Job) -> Work[WriteTask, Report]:
@@ -39,14 +38,14 @@ def _work(job: Job) -> Work[WriteTask, Report]:
         basis = writing.source_schema, layout, steps, writing.chain.side_files(), writing.first_row
         tree = [source.whole_files.tree] if source.whole_files else []  # other tasks' files can change a label
         writing.receipts = resume.Receipts.of(job.run.place.staging(job.run.key), *basis, *tree)
-    in_one = spec.is_single_file and not writing.format.has_blocks  # such files cannot be joined afterwards
+    in_one = spec.is_single_file and (not writing.format.has_blocks or _is_quicker_in_one(job))
     tasks = write_tasks(writing, source.sections, spec.sizes, in_one=in_one, estimates=spec.dry_run)
     if checksums := {file.path: file.checksum or file.stamp for file in job.taken}:
         own = ([checksums[path] for path in dict.fromkeys(each.file.path for each in task.sections)] for task in tasks)
         tasks = [task._replace(contents=resume.digest(each)) for task, each in zip(tasks, own, strict=True)]
     # A caller's own iterator may have to stay in its thread.
-    if spec.engine == "local" and writing.reader.can_reread and len(tasks) < (spec.workers or cores()):
-        tasks = [task._replace(has_spare_core=True) for task in tasks]
+    if spec.engine == "local" and writing.reader.can_reread and len(tasks) < (workers := spec.workers or cores()):
+        tasks = [task._replace(cores=-(-workers // len(tasks))) for task in tasks]
     if spec.dry_run:
         expected, features = [task.expected_total for task in tasks], len(job.manifest.schema.features)
         size = "" if None in expected else f" about {sum(each or 0 for each in expected) / 1e6:,.1f} MB with"
@@ -55,15 +54,20 @@ def _work(job: Job) -> Work[WriteTask, Report]:
     return Work(partial(_run, writing, len(tasks)), tasks, source.weight)
 
 
+def _is_quicker_in_one(job: Job) -> bool:
+    """Whether one task with all the cores writes a file's text sooner than many, whose pieces must then be copied."""
+    writing, source = job.writing, job.source
+    is_light = not (writing.format.has_records or writing.chain.steps) and writing.compression == "none"
+    is_short = source.weight <= _MOST_WEIGHT_IN_ONE and not job.run.spec.shuffle
+    return job.run.spec.engine == "local" and source.format.has_records and is_light and is_short
+
+
 def _run(writing: Writing, tasks: int, task: WriteTask, advance: Advance) -> Report:
     def work() -> resume.Receipt:
         writer = TaskWriter(writing, task.first_row, task.expected_bytes)
-        reads_ahead = task.has_spare_core and weight_of(task.sections) > _LEAST_WEIGHT_AHEAD * len(task.sections)
-        reading = one_ahead if reads_ahead else nullcontext
-        with unchanged(task.sections), reading(writer.converter.chunks(task.sections)) as chunks:
-            for chunk in chunks:
-                writer.add(chunk)
-                advance(chunk.weight)
+        cores = task.cores if weight_of(task.sections) > _LEAST_WEIGHT_AHEAD * len(task.sections) else 1
+        with unchanged(task.sections), read_ahead(writer.converter.chunks(task.sections), cores) as chunks:
+            writer.add(chunks, advance)
         return writer.close()
 
     ranges = [(section.file, section.start, section.stop) for section in task.sections]
@@ -73,17 +77,10 @@ def _run(writing: Writing, tasks: int, task: WriteTask, advance: Advance) -> Rep
 
 
 @contextmanager
-def one_ahead(chunks: Iterator[Item]) -> Iterator[Iterator[Item]]:
-    """Read the next chunk in a second thread while the last is written. Chunks and errors keep their order."""
-
-    def taken() -> Iterator[Item]:
-        coming = reader.submit(next, chunks, None)
-        while (chunk := coming.result()) is not None:
-            coming = reader.submit(next, chunks, None)
-            yield chunk
-
-    with ThreadPoolExecutor(1) as reader:
-        yield taken()
+def read_ahead(chunks: Iterator[Chunk], cores: int) -> Iterator[Iterator[Chunk]]:
+    """With spare cores, one thread reads, some convert, and the task's own writes."""
+    with lookahead.sharing(cores), lookahead.one_ahead(chunks) if cores > 1 else nullcontext(chunks) as taken:
+        yield taken
 
 
 def _merge(job: Job, results: list[Report]) -> None:

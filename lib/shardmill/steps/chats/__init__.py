@@ -93,7 +93,7 @@ class Chats(Step):
             try:
                 rendered.append(self._rendered({part: each[row] for part, each in texts.items()}, renderer))
             except DataError as error:
-                error.row = row
+                error.row, error.others = row, tuple
                 raise
         offsets, ids, mask = masker.tokenized(rendered)
         rows = rows.with_column(TOKENS, as_lists(offsets, ids)).with_column(LOSS_MASK, as_lists(offsets, mask))
