@@ -79,6 +79,13 @@ def data_address(array: pa.Array) -> int:
     return 0 if data is None else int(data.address)
 
 
+def string_buffers(strings: pa.Array) -> tuple[int, int, int, int]:
+    """For a kernel: a string array's offsets, whether those are int64, its data, and its bitmap or else 0."""
+    valid, offsets, data = strings.buffers()
+    is_wide = int(strings.type.id in _WIDE_OFFSETS)
+    return offsets.address, is_wide, 0 if data is None else data.address, valid.address if strings.null_count else 0
+
+
 def content(array: pa.Array) -> pa.Buffer:
     """Return the bytes of a string or binary array's values, end to end."""
     offsets = offsets_of(array)
@@ -235,8 +242,8 @@ def checked(
         distinct = encoded.dictionary
         wrong = np.zeros(len(distinct), bool) if (sure := surely_refused(distinct)) is None else sure
         doubtful = np.flatnonzero(~wrong)
-        wrong[doubtful[list(_refused(convert, distinct.take(doubtful)))]] = True
-        yield from map(error, np.flatnonzero(wrong[encoded.indices.to_numpy()])[1:].tolist())
+        wrong[doubtful[list(_refused(convert, distinct.take(from_numbers(doubtful))))]] = True
+        yield from map(error, np.flatnonzero(wrong[numbers(encoded.indices, np.int32)])[1:].tolist())
 
     raise error(next(_refused(convert, array), max(len(array) - 1, 0))).with_others(others)
 

@@ -33,8 +33,11 @@ class Cells:
     def columns(self, places: Sequence[int], nulls: Sequence[str], last_null: Sequence[bool]) -> list[pa.Array]:
         """The columns at these places, as strings. The last word for null counts only where `last_null` says."""
         rows, count, words = self.rows, len(places), [word.encode() for word in nulls]
-        totals = np.concatenate([[self.starts.sum(dtype=np.int64) - rows], self._ends.sum(0, np.int64)])
-        bounds = arrays.offsets_from((np.diff(totals) - rows)[list(places)] + splitting.SLACK)
+        totals = np.concatenate([[self.starts.sum(dtype=np.int64) - rows], self._ends.sum(0, np.uint32)]).astype(
+            np.int64
+        )
+        # The sums may wrap around, which is quicker, and their differences are still right.
+        bounds = arrays.offsets_from((np.diff(totals) - rows)[list(places)] % 2**32 + splitting.SLACK)
         data, valid = pa.allocate_buffer(int(bounds[-1])), arrays.allocate(count * rows, bool).reshape(count, rows)
         offsets = arrays.allocate(count * (rows + 1), np.int32).reshape(count, rows + 1)
         offsets[:, 0] = 0

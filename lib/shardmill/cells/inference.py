@@ -45,11 +45,9 @@ class CellFacts(NamedTuple):
     @classmethod
     def of_parts(cls, strings: pa.Array, bounds: list[int], *, are_numbers: bool = False) -> arrays.Ints:
         """A row of fields for the cells between each two bounds."""
-        facts = np.array([cls()] * (len(bounds) - 1), np.int64)
+        facts = np.array([cls()], np.int64).repeat(len(bounds) - 1, 0)
         if len(strings):
-            strings, at = strings.cast(pa.string()), arrays.address(facts)
-            valid, offsets, _ = strings.buffers()
-            buffers = offsets.address, arrays.data_address(strings), valid.address if strings.null_count else 0
+            buffers, at = arrays.string_buffers(strings), arrays.address(facts)
             for start, stop in pairwise(bounds):
                 cell_kernel.classify(*buffers, strings.offset + start, stop - start, at, int(are_numbers))
                 at += facts.strides[0]

@@ -54,6 +54,12 @@ class JsonFacts:
     def _member(self, key: str) -> "JsonFacts":
         return self.members.get(key) or JsonFacts(habit=habits.OMITTED if self.objects else "")
 
+    @property
+    def may_hold_map(self) -> bool:
+        """Whether a batch's objects, here or further down, could have been taken for a map."""
+        inner = [*self.members.values(), *filter(None, [self.item])]
+        return bool(self.pool) or len(self.members) > _MOST_RARE_KEYS or any(each.may_hold_map for each in inner)
+
     def all_keys(self) -> CellFacts:
         return self.keys if self.pool else CellFacts.of(pa.array(list(self.members), pa.string()))
 

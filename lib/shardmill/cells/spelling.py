@@ -1,7 +1,7 @@
 """Spells plain scalars as text and parses them back without loss, in number and date formats too."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import cache
@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from shardmill import arrays
 from shardmill.errors import DataError
-from shardmill.kernels import escapes
+from shardmill.kernels import escapes, integers
 from shardmill.kernels.cells import NOT_FINITE, NULL_WORDS
 from shardmill.kernels.lines import find_byte
 from shardmill.schema import types
@@ -32,14 +32,20 @@ _SHAPES = (
 )
 
 
+def texts(words: Iterable[str], type_: pa.DataType = TEXT) -> pa.Array:
+    """`pa.array` would import pandas, which takes longer than a small job."""
+    encoded = [word.encode() for word in words]
+    return arrays.make_strings(type_, arrays.offsets_from(np.array(list(map(len, encoded)), int)), b"".join(encoded))
+
+
 def literal(text: str) -> pa.Scalar:
-    return arrays.make_strings(TEXT, np.array([0, len(text.encode())]), text.encode())[0]
+    return texts([text])[0]
 
 
 def joined(*parts: pa.Array | str, between: str = "") -> pa.Array:
     """Concatenate arrays and strings row by row. A row is null where any part is."""
-    texts = [literal(part) if isinstance(part, str) else part for part in parts]
-    return pc.binary_join_element_wise(*texts, literal(between))
+    each = [literal(part) if isinstance(part, str) else part for part in parts]
+    return pc.binary_join_element_wise(*each, literal(between))
 
 
 def holds_byte(strings: pa.Array, byte: bytes) -> bool:
@@ -177,7 +183,12 @@ def _remedy(cell: str, type_: pa.DataType, format: str | None) -> str:
 def without_null_words(strings: pa.Array) -> pa.Array:
     """Trim the spaces around each string, and turn words such as `NA` into nulls."""
     strings = pc.ascii_trim(strings, " ")
-    return pc.if_else(pc.is_in(strings, pa.array(NULL_WORDS, strings.type)), None, strings)
+    return pc.if_else(pc.is_in(strings, _null_words(strings.type)), pa.nulls(1, strings.type)[0], strings)
+
+
+@cache
+def _null_words(type_: pa.DataType) -> pa.Array:
+    return texts(NULL_WORDS, type_)
 
 
 def _tidied(strings: pa.Array, type_: pa.DataType) -> pa.Array:
@@ -201,6 +212,8 @@ def _parse(strings: pa.Array, type_: pa.DataType, format: str | None) -> pa.Arra
         return joined("1970-01-01 ", strings.cast(TEXT)).cast(pa.timestamp(type_.unit)).cast(type_)
     if pa.types.is_duration(type_):
         return _parse(strings, pa.int64(), None).view(type_)
+    if type_ == pa.int64() and (plain := _plain_integers(strings)) is not None:
+        return plain
     # Arrow would read 0xFF as the int8 -1.
     if type_ == pa.null() or (pa.types.is_integer(type_) and _has_hexadecimal(strings)):
         raise ValueError
@@ -218,6 +231,18 @@ def _parse(strings: pa.Array, type_: pa.DataType, format: str | None) -> pa.Arra
     return parsed
 
 
+def _plain_integers(strings: pa.Array) -> pa.Array | None:
+    """Several times quicker than Arrow's cast, which takes the other spellings."""
+    values = arrays.allocate(len(strings), np.int64)
+    if not integers.parse_plain(*arrays.string_buffers(strings), strings.offset, len(strings), arrays.address(values)):
+        return None
+    if strings.offset:
+        return arrays.from_numbers(values, arrays.valid_mask(strings))
+    return pa.Array.from_buffers(
+        pa.int64(), len(values), [strings.buffers()[0], pa.py_buffer(values)], strings.null_count
+    )
+
+
 def _has_hexadecimal(strings: pa.Array) -> bool:
     suspect = holds_byte(strings, b"x") or holds_byte(strings, b"X")
     return suspect and bool(pc.match_substring(strings, "x", ignore_case=True).true_count)
@@ -230,10 +255,10 @@ def quick_moments(strings: pa.Array, format: str) -> pa.Array | None:
     moments = pc.strptime(strings, format, "s", error_is_null=True).cast(pa.timestamp("s"))
     if moments.null_count > strings.null_count:
         return None
-    texts = pc.strftime(moments, format).cast(strings.type), strings
-    if not texts[0].equals(strings):
-        texts = tuple(pc.replace_substring_regex(text, r"\b0([0-9])\b", r"\1") for text in texts)
-    return moments if texts[0].equals(texts[1]) else None
+    both = pc.strftime(moments, format).cast(strings.type), strings
+    if not both[0].equals(strings):
+        both = tuple(pc.replace_substring_regex(text, r"\b0([0-9])\b", r"\1") for text in both)
+    return moments if both[0].equals(both[1]) else None
 
 
 def _parse_formatted(strings: pa.Array, type_: pa.DataType, format: str) -> pa.Array:

@@ -31,12 +31,17 @@ def main(arguments: list[str], engine: str | None) -> None:
         if overrides.engine_args and own and own[0] in _WITHOUT_ENGINE:
             raise UsageError(f"arguments after -- go to an engine, and {own[0]} has none", "Leave them out.")
         _prepare_output(is_data="--json" in own or own[:1] == ["schema"])
-        _command()(own, "shardmill", obj=overrides)
+        _command(own[:1])(own, "shardmill", obj=overrides)
 
 
-def _command() -> Any:
-    """The application, with --verbose in each command's help."""
-    root: Any = typer.main.get_command(app)
+def _command(named: list[str]) -> Any:
+    """The application, with --verbose in each command's help. Each command takes time to build."""
+    chosen = copy(app)
+    if own := [
+        each for each in app.registered_commands if [each.name or getattr(each.callback, "__name__", "")] == named
+    ]:
+        chosen.registered_commands, chosen.registered_groups = own, []
+    root: Any = typer.main.get_command(chosen)
     verbose = copy(next(each for each in root.params if each.name == "verbose"))
     verbose.expose_value = False
     for command in root.commands.values():

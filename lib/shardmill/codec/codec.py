@@ -177,7 +177,7 @@ class Codec:
     def _encoder(self) -> Encoder:
         leaves = [list(node.leaves()) for node in self._nodes.values()]
         leaves += [[leaf] for _, leaf in self._exceptions(self._nodes)]
-        marked = any(map(_has_rest, self._nodes.values()))
+        marked = any(node.has_rest for node in self._nodes.values())
         return Encoder(leaves, is_sequence=self.schema.record == "sequence_example", marked=marked)
 
     @cached_property
@@ -305,7 +305,3 @@ def _is_dictionary_of(given: pa.DataType, stored: pa.DataType) -> bool:
         return False
     is_alike = any(is_kind(given.value_type) and is_kind(stored) for is_kind in (types.is_text, types.is_bytes))
     return is_alike and given.value_type.id in WIRE_TYPES
-
-
-def _has_rest(node: Node) -> bool:
-    return node.rest is not None or any(map(_has_rest, node.children))

@@ -121,6 +121,7 @@ class Section:
     split: str | None = None  # train, test or the like
     declared: SharedSchema | None = None  # the types that another tool keeps beside the file
     most_rows: int | None = None  # after which reading stops
+    survey: Any = None  # from `Reader.open_survey`, if it is to hear of the rows as they are read
 
 
 Surveying = Callable[[list[Section], Advance], tuple[list[int], Any]]  # each one's count of rows, and their facts
@@ -130,6 +131,17 @@ class Facts(Protocol):
     """What a survey has found. Facts merge in the order of the input."""
 
     def merged(self, other: Self) -> Self: ...
+
+
+class Survey(Protocol):
+    """Gathers the facts of the sections that carry it, while they are read."""
+
+    @property
+    def facts(self) -> Facts: ...
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether a pass of its own, which cuts the rows into other batches, would find the same."""
 
 
 def merged_facts(first: Facts | None, second: Facts | None) -> Facts | None:
@@ -224,6 +236,14 @@ class Reader(Batches):
     def surveyor(self, schema: Schema | None) -> Surveying:
         """Return what surveys a task's sections, and skips any work that the schema makes needless."""
         return partial(one_by_one, self.survey)
+
+    def open_survey(self, schema: Schema | None) -> "Survey | None":
+        """A survey that needs no pass of its own, if the format has one."""
+        return None
+
+    def own_formats(self, section: Section) -> object:
+        """How the section spells values otherwise than the settled schema says, if it does."""
+        return None
 
     def count(self, section: Section, advance: Advance) -> tuple[int, None]:
         """Count a section's rows without finding its types."""

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from shardmill import arrays
 from shardmill.arrays import Ints
 from shardmill.codec import records
 from shardmill.codec.records import Block
@@ -89,7 +90,7 @@ class Chunk(NamedTuple):
         """Set some of the data's rows aside, or return None if it can only be sliced."""
         place, original, kept = self.place, self.original, np.delete(np.arange(self.length), list(bad))
         try:
-            data = self.data.take(kept)
+            data = self.data.take(arrays.from_numbers(kept) if isinstance(self.data, pa.RecordBatch) else kept)
         except NotImplementedError:
             return None
         aside = sorted([*self.aside, *bad.items()], key=itemgetter(0))

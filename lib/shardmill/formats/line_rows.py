@@ -67,7 +67,7 @@ class LineRows:
         if (text[gone.starts - 1] == CR).any() and (text[gone.stops[inner]] == LF).any():  # two ends would become one
             raise NotImplementedError
         cuts = np.concatenate([[0], np.column_stack([gone.starts, gone.stops]).ravel(), [data.size]])
-        rest = arrays.make_strings(pa.large_binary(), cuts, data).take(np.arange(0, len(cuts), 2))
+        rest = arrays.make_strings(pa.large_binary(), cuts, data).take(arrays.from_numbers(np.arange(0, len(cuts), 2)))
 
         def as_read(line: int) -> int:
             row = rows.row_at(line)
@@ -91,4 +91,6 @@ def lines_before(data: pa.Buffer, offsets: Ints) -> Ints:
     """How many lines end before each offset, with LF, CRLF or CR."""
     text = np.frombuffer(data, np.uint8)
     feeds, returns = np.flatnonzero(text == LF), np.flatnonzero(text == CR)
-    return np.searchsorted(feeds, offsets) + np.searchsorted(returns[~np.isin(returns + 1, feeds)], offsets)
+    return np.searchsorted(feeds, offsets) + np.searchsorted(
+        returns[text.take(returns + 1, mode="clip") != LF], offsets
+    )

@@ -26,20 +26,21 @@ from shardmill.formats.line_rows import CR, LF, LineRows, Lines, RowBounds
 from shardmill.schema.binding import Binding, is_one_column, like_known, with_made_features
 from shardmill.schema.model import Feature, Schema
 from shardmill.schema.types import axes, plain, shaped
-from shardmill.storage import files
+from shardmill.storage import files, many
 from shardmill.storage.files import File
 
 Readings = dict[str, tuple[pa.DataType, str | None]]
 
 BOM = codecs.BOM_UTF8
 _ENCODING_REMEDY = "Name its encoding with --encoding, such as cp1252 or utf-16."
-_NOT_TEXT = (
+_SIGNS = (
     (rb"\xff\xfe|\xfe\xff", "it is not UTF-8 text", _ENCODING_REMEDY),
     (rb"\0?(?:[^\0]\0){4}", "it is not UTF-8 text", "Name its encoding with --encoding: utf-16-le or utf-16-be."),
     (BOM.decode("cp1252").encode(), "it starts with UTF-8's byte-order mark", "Leave out --encoding."),
     (rb"\x1f\x8b", "it is compressed with gzip", "End its name with .gz."),
     (rb"PK\x03\x04", "it is a zip archive or a workbook", "End its name with .zip, or save the sheet as CSV."),
 )
+_NOT_TEXT = [(re.compile(start), cause, remedy) for start, cause, remedy in _SIGNS]
 
 
 class LineReader(Reader):
@@ -93,10 +94,13 @@ class LineReader(Reader):
                 raise DataError(cause, "Restore it from its source, or rename it.") from error
 
     def head(self, file: File, size: int) -> bytes:
-        with self.opened(file) as stream:
-            head = bytes(stream.read(size))
+        if file.size < size and self.is_seekable(file):
+            head = many.contents([file])[0][:size]
+        else:
+            with self.opened(file) as stream:
+                head = bytes(stream.read(size))
         for start, cause, remedy in _NOT_TEXT:
-            if re.match(start, head):
+            if start.match(head):
                 raise DataError(cause, remedy, path=file.path, place="line 1")
         return head
 

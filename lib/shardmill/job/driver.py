@@ -17,6 +17,7 @@ from shardmill.job.stages import (
     collate,
     commit,
     dedup,
+    draft,
     index,
     intake,
     outline,
@@ -39,7 +40,8 @@ Runner = Callable[[str, Work[Any, Any]], list[Any]]  # an engine: runs a named s
 Answer = TypeVar("Answer")
 
 SETTLING: Stages = (outline.STAGE, scan.STAGE, survey.STAGE)
-PREPARING: Stages = (intake.STAGE, *SETTLING, prepare.STAGE)
+_OPENING: Stages = (intake.STAGE, outline.STAGE, scan.STAGE)
+PREPARING: Stages = (*_OPENING, survey.STAGE, prepare.STAGE)
 _SHUFFLING: Stages = (collate.SPILLS, shuffle.SPREAD, collate.FINER_SPILLS, shuffle.SORT)
 _PACKING: Stages = (collate.PIECES, pack.ARRANGE, pack.STAGE, index.STAGE)
 
@@ -69,7 +71,9 @@ def conversion(run: Run, open_rows: Callable[[Run], Source] | None = None) -> Pr
     """A whole job, from its plan to its commit."""
     deduplicating: Stages = (dedup.KEYS, dedup.DUPLICATES) if run.spec.dedup or may_inherit(run.spec) else ()
     tallying: Stages = tally.STAGES if chain.may_learn(run.spec) or may_inherit(run.spec) else ()
-    stages = [*PREPARING, *deduplicating, *tallying, write.STAGE, *after_write(run.spec)]
+    drafting: Stages = () if chain.needs_row_numbers(run.spec) or chain.may_learn(run.spec) else (draft.STAGE,)
+    preparing: Stages = (*_OPENING, *drafting, survey.STAGE, prepare.STAGE)
+    stages = [*preparing, *deduplicating, *tallying, write.STAGE, *after_write(run.spec)]
     return Program(run.spec, partial(plan, run, open_rows), stages, commit.commit, _outcome, run.staging)
 
 

@@ -25,6 +25,7 @@ from shardmill.job import resume
 from shardmill.job.converting import Writing
 from shardmill.job.inheriting import Origin, inherited
 from shardmill.job.reports import Report
+from shardmill.job.sizing import Estimate
 from shardmill.job.source import SECTION_BYTES, Source, find_inputs, resolved
 from shardmill.job.spec import JobSpec
 from shardmill.schema.model import Schema
@@ -176,6 +177,16 @@ def _check_layout(base: Dataset, spec: JobSpec) -> None:
         ledger.check_known(base)
 
 
+class Draft(NamedTuple):
+    """What was written under the types of a sample."""
+
+    writing: Writing
+    formats: str  # a digest of the formats that files have of their own
+    estimate: Estimate
+    counts: list[int]  # of each task's sections
+    fits: Sequence[bool] = ()  # whether each task finished, and had nothing that the sample lacks
+
+
 @dataclass
 class Job:
     destination: Destination
@@ -186,6 +197,7 @@ class Job:
     taken: list[Taken] = field(default_factory=list)  # the input files, where the output keeps a ledger of them
     fingerprint: str | None = None  # of all the input files that were found, where the job can be run again
     splits_found: int = 0  # among those files, of which --new-files may read only some
+    draft: Draft | None = None  # until the write stage has taken it up
     writing: Writing = field(init=False)
     manifest: Manifest = field(init=False)  # of what this job writes, without its shards
     keys: list[Bucketed] = field(default_factory=list)  # those of --dedup, between its two stages

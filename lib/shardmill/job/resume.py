@@ -90,17 +90,24 @@ class Receipts:
     def of(cls, folder: str, *shared: Any) -> "Receipts":
         return cls(folder, digest(*shared), may_have_receipts(folder))
 
+    def _path(self, task: Any) -> str:
+        return files.join(self.folder, digest(self.basis, task) + _SUFFIX)
+
+    def found(self, task: Any) -> Receipt | None:
+        """Return the saved receipt for `task`, a description that JSON can hold."""
+        path = self._path(task)
+        return self._loaded(files.read_bytes(path)) if self.are_there and files.size(path) is not None else None
+
     def recalled(self, task: Any, work: Callable[[], Receipt]) -> Receipt:
-        """Return the saved receipt for `task`, a description that JSON can hold, or do the work and save one."""
-        path = files.join(self.folder, digest(self.basis, task) + _SUFFIX)
-        if self.are_there and files.size(path) is not None and (receipt := self._loaded(files.read_bytes(path))):
+        """Return the saved receipt, or do the work and save one."""
+        if receipt := self.found(task):
             return receipt
         receipt = work()
         content = receipt._asdict() | {
             "pieces": list(map(self._saved_piece, receipt.pieces)),
             "quarantine": receipt.quarantine and self._saved_piece(receipt.quarantine),
         }
-        files.put(path, json.dumps(content).encode())
+        files.put(self._path(task), json.dumps(content).encode())
         return receipt
 
     def _saved_piece(self, piece: Piece) -> dict[str, Any]:

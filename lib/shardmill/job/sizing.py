@@ -14,6 +14,7 @@ from shardmill.dataset.pieces import stored_form
 from shardmill.dataset.shuffling import Keyed
 from shardmill.formats.base import Section
 from shardmill.job.converting import Converter, Mixed, Writing
+from shardmill.job.resume import Receipts
 from shardmill.options.writing import SizeRange
 
 _SAMPLE_BYTES = 1 << 20
@@ -34,6 +35,7 @@ class WriteTask(NamedTuple):
     expected_bytes: int | None = None  # of what it writes to its largest split
     expected_total: int | None = None
     cores: int = 1  # that it may use
+    receipts: Receipts | None = None  # a draft's, where those hold for it
     contents: str = ""  # a digest of its files, where the job has read them all
 
 
@@ -45,7 +47,7 @@ class Estimate(NamedTuple):
     largest_share: float = 1.0  # of a split of the output
 
 
-def _estimate(writing: Writing, sections: list[Section]) -> Estimate:
+def estimate(writing: Writing, sections: list[Section]) -> Estimate:
     weight = deflated = sampled = 0
     raw: Counter[str] = Counter()
     for index in sorted({0, len(sections) // 2}):
@@ -75,17 +77,23 @@ def _estimate(writing: Writing, sections: list[Section]) -> Estimate:
 
 
 def write_tasks(
-    writing: Writing, sections: list[Section], sizes: SizeRange, *, in_one: bool, estimates: bool
+    writing: Writing,
+    sections: list[Section],
+    sizes: SizeRange,
+    known: Estimate | None,
+    *,
+    in_one: bool,
+    is_dry: bool,
 ) -> list[WriteTask]:
-    if (in_one and not estimates) or not writing.reader.can_reread:
+    if (in_one and not is_dry) or not writing.reader.can_reread:
         return [WriteTask(sections)]
     weights = np.array([section.weight for section in sections], np.int64)
-    if not sections or (len(sections) == 1 and weights.sum() < sizes.least // 16 and not estimates):
+    if not sections or (len(sections) == 1 and weights.sum() < sizes.least // 16 and not is_dry):
         return [WriteTask(sections)]
-    estimate = _estimate(writing, sections)
-    expected = (weights * estimate.stored * estimate.largest_share).astype(np.int64)
+    rates = known or estimate(writing, sections)
+    expected = (weights * rates.stored * rates.largest_share).astype(np.int64)
     cuts = cut(expected, int(sizes.least * (1 + _MARGIN)), int(sizes.most * (1 - _MARGIN)))
-    raw_bytes = int(weights.sum() * estimate.raw)
+    raw_bytes = int(weights.sum() * rates.raw)
     has_few_large_tasks = len(cuts) <= _FEW_TASKS and raw_bytes > 2 * _COPIED_TASK_BYTES * (len(cuts) - 1)
     if writing.compression != "none" and has_few_large_tasks:
         # Deflating costs far more than copying, so a few shards are better shared among more workers.
@@ -93,13 +101,13 @@ def write_tasks(
     if len(cuts) - 1 > (most := max(_MOST_SMALL_TASKS, raw_bytes // _SMALL_TASK_BYTES)):
         cuts = even_cuts(weights, most)
     # Where little of the input is kept, or a step is slow, the output's size says little about the work.
-    fewest = int(weights.sum()) // _FILTERED_TASK_WEIGHT if estimate.raw < 1 / 4 else 0
+    fewest = int(weights.sum()) // _FILTERED_TASK_WEIGHT if rates.raw < 1 / 4 else 0
     fewest = max(fewest, min(raw_bytes // _SLOW_TASK_BYTES, _MOST_SLOW_TASKS) * writing.chain.is_slow)
     if len(cuts) - 1 < fewest:
         cuts = even_cuts(weights, fewest)
     ends = offsets_from(expected)
     return [
-        task._replace(expected_bytes=size, expected_total=int(size / estimate.largest_share))
+        task._replace(expected_bytes=size, expected_total=int(size / rates.largest_share))
         for task, size in zip(tasks_between(sections, cuts), np.diff(ends[cuts]).tolist(), strict=True)
     ]
 

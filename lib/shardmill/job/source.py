@@ -25,7 +25,7 @@ from shardmill.dataset.manifest import Manifest
 from shardmill.dataset.recipe import Dataset, refuse_mixed
 from shardmill.errors import ShardmillError, StorageFailedError, UsageError, listing
 from shardmill.formats import FORMATS, IMAGES, IN_MEMORY, RECORDS, Format, by_name, folder_columns
-from shardmill.formats.base import Batches, LineStyle, Reader, ReadSettings, Section, Stored
+from shardmill.formats.base import Batches, Facts, LineStyle, Reader, ReadSettings, Section, Stored, unnumbered
 from shardmill.formats.files import FilesReader
 from shardmill.job.checksums import checked
 from shardmill.job.choosing import Chosen, filtering, step_options
@@ -54,6 +54,13 @@ T = TypeVar("T")
 R = TypeVar("R", bound=ReadOptions)
 
 
+class Surveyed(NamedTuple):
+    """Some consecutive sections, and their facts if a draft has found them."""
+
+    sections: int
+    facts: Facts | None
+
+
 @dataclass
 class Source:
     """An input on its way through scan and survey."""
@@ -72,6 +79,7 @@ class Source:
     undecided: dict[str, Any] = field(default_factory=dict)  # what the survey left open, for the recipe
     unopened: list[InputFile] = field(default_factory=list)  # the files that are not yet cut into sections
     start: Start | None = None  # the part that --limit leaves, which is already scanned and surveyed
+    surveyed: list[Surveyed] = field(default_factory=list)  # all the sections, after a draft
     batches: Batches = field(init=False)  # what reads the sections, once settled
 
     def __post_init__(self) -> None:
@@ -113,7 +121,7 @@ class Source:
         count = 1
         while self.unopened:
             known, opened = len(self.sections), [entry.file for entry in self.unopened[:count]]
-            self.outlined(files.in_parallel(self.reader.sections, opened), count)
+            self.outlined(many.opened(self.reader.sections, opened), count)
             yield from self.sections[known:]
             count *= 2
 
@@ -140,6 +148,11 @@ class Source:
     @property
     def settled(self) -> Schema:
         return cast(Schema, self.schema)
+
+    @property
+    def counts_rows(self) -> bool:
+        """Whether a step or the schema may use a row's number."""
+        return self.numbers_rows or bool(self.schema and unnumbered(self.schema, ()))
 
     @property
     def weight(self) -> int:
@@ -351,7 +364,7 @@ def open_source(
         source.unopened = entries
     else:
         source.unopened = entries
-        source.outlined(files.in_parallel(reader.sections, [entry.file for entry in entries]))
+        source.outlined(many.opened(reader.sections, [entry.file for entry in entries]))
     stored = [each.stored for each in source.sections]
     stored += [_stored(entry, format) for entry in source.unopened if entry.file.size]
     are_ours = reader.reads_as_written and stored and all(stored)

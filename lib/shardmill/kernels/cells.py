@@ -5,6 +5,7 @@ from fractions import Fraction
 import numpy as np
 
 from shardmill.kernels.compiler import helper, inline, kernel
+from shardmill.kernels.integers import offset_at, read_plain
 from shardmill.kernels.memory import load8, load32, load64, store64
 
 NULL_WORDS = ("", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None", "\\N")
@@ -13,6 +14,7 @@ NOT_FINITE = ("nan", "NaN", "inf", "-inf", "Inf", "-Inf")
 # The readings that a cell allows. THOUSANDS is a whole number, once a point as in 1.234 is left out.
 INTEGER, DOUBLE, DECIMAL, BOOL, DATE, TIMESTAMP, UTC_TIMESTAMP, THOUSANDS = (1 << bit for bit in range(8))
 ANY = (1 << 8) - 1
+_WHOLE_NUMBER, _EXACT_DIGITS = INTEGER | DOUBLE | DECIMAL | THOUSANDS, 15  # of up to that many digits
 
 # A column's facts. Those after READINGS merge by taking the larger.
 READINGS, HAS_VALUE, HAS_NULL_WORD, HAS_FRACTION, WHOLE_DIGITS, FRACTION_DIGITS = range(6)
@@ -106,9 +108,9 @@ def _number_readings(at: int, end: int, facts: int, is_number: int) -> int:
     whole = cursor - at
     if whole > 1 and load8(at, 0) == _ZERO:
         return 0
-    if cursor == end and 0 < whole <= 15 and not (negative and load8(at, 0) == _ZERO):
+    if cursor == end and 0 < whole <= _EXACT_DIGITS and not (negative and load8(at, 0) == _ZERO):
         store64(facts, WHOLE_DIGITS, max(whole, load64(facts, WHOLE_DIGITS)))
-        return INTEGER | DOUBLE | DECIMAL | THOUSANDS
+        return _WHOLE_NUMBER
     fraction = exponent = 0
     if cursor < end and load8(cursor, 0) == _POINT:
         fraction = _skip_digits(cursor + 1, end) - cursor - 1
@@ -207,15 +209,22 @@ def _other_readings(at: int, end: int, facts: int) -> int:
 
 
 @kernel
-def classify(offsets: int, data: int, valid: int, first: int, count: int, facts: int, are_numbers: int) -> None:
+def classify(
+    offsets: int, are_wide: int, data: int, valid: int, first: int, count: int, facts: int, are_numbers: int
+) -> None:
     """Add a string array's cells to a column's facts. `are_numbers` says that they were numbers in JSON."""
-    readings = load64(facts, READINGS)
+    readings, digits = load64(facts, READINGS), read_plain(offsets, are_wide, data, valid, first, count, 0)
+    if 0 < digits <= _EXACT_DIGITS:
+        store64(facts, READINGS, readings & _WHOLE_NUMBER)
+        store64(facts, HAS_VALUE, 1)
+        store64(facts, WHOLE_DIGITS, max(digits, load64(facts, WHOLE_DIGITS)))
+        return
     for index in range(first, first + count):
         if not readings:
             break
         if valid and not (load8(valid, index >> 3) >> (index & 7)) & 1:
             continue
-        at, end = data + load32(offsets, index), data + load32(offsets, index + 1)
+        at, end = data + offset_at(offsets, are_wide, index), data + offset_at(offsets, are_wide, index + 1)
         while at < end and load8(at, 0) == _SPACE:
             at += 1
         while at < end and load8(end, -1) == _SPACE:

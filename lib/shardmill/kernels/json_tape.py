@@ -45,6 +45,7 @@ def _table(entries: dict[int, int]) -> np.ndarray:
 _UNESCAPED = _table(dict(zip(b'"\\/bfnrt', b'"\\/\b\f\n\r\t', strict=True)))
 _HEX = _table({digit: int(chr(digit), 16) for digit in b"0123456789abcdefABCDEF"})
 _WORDS = {"null": NULL, "true": BOOL, "false": BOOL, "NaN": NUMBER, "Infinity": NUMBER, "-Infinity": NUMBER}
+_INITY = len("inity")  # which a tape leaves off Infinity
 _WORD_TEXT = np.array([list(word.encode().ljust(10, b"\0")) for word in _WORDS], np.uint8).ravel()
 _WORD_KINDS = np.array(list(_WORDS.values()))
 
@@ -179,7 +180,7 @@ def _read_document(at: int, end: int, limit: int, tape: int) -> tuple[int, int]:
             kind, stop = _skip_literal(at, end)
             if not stop:
                 return SYNTAX, at
-            size = stop - at - (len("inity") if load8(stop, -1) == _Y else 0)
+            size = stop - at - (_INITY if load8(stop, -1) == _Y else 0)
             copy_value(out, at, size, limit)
             out, at = out + size, stop
         store8(kinds, count, kind)

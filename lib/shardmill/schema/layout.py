@@ -4,7 +4,7 @@ Every feature is a tree of structs, lists and scalars. Scalars hold the values. 
 say goes into companions, whose keys are the feature's key, `#` and a word.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, replace
 from enum import IntEnum
 
@@ -62,6 +62,10 @@ class Node:
             yield from (node.bare for node in level if node.bare)
             level = [child for node in level for child in node.children]
 
+    @property
+    def has_rest(self) -> bool:
+        return self.rest is not None or any(child.has_rest for child in self.children)
+
     def leaves(self) -> Iterator[Leaf]:
         yield from filter(None, [self.values])
         for child in self.children:
@@ -92,6 +96,23 @@ def lay_out(schema: Schema) -> dict[str, Node]:
         own = [(column, keys.exceptions(schema.key(name), path)) for path, column in habits.exceptions(name, feature)]
         nodes[name] = replace(nodes[name], exceptions=tuple(own)) if own else nodes[name]
     return nodes
+
+
+def stores_alike(narrower: Schema, wider: Schema) -> bool:
+    """Whether rows that fit one schema give the same records under another, which may have more features."""
+
+    def typed(schema: Schema, names: Container[str]) -> list[object]:
+        nodes = lay_out(schema)
+        described = (
+            (name, each.changed(habits=None), [leaf.key for leaf in nodes[name].leaves()])
+            for name, each in schema.features.items()
+            if name in names or each.required or each.derive or each.pack or each.fill is not None
+        )
+        exceptions = [(column, leaf.key) for node in nodes.values() for column, leaf in node.exceptions]
+        return [schema.record, any(node.has_rest for node in nodes.values()), exceptions, *described]
+
+    with_values = {name for name, each in narrower.features.items() if each.value_type != pa.null()}
+    return typed(narrower, with_values) == typed(wider, with_values)
 
 
 class _KeyClaims:

@@ -10,6 +10,7 @@ from shardmill.storage.files import File
 
 R = TypeVar("R")
 
+_TINY_BYTES = 1 << 14
 _READING = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 
 
@@ -24,6 +25,16 @@ def contents(found: Sequence[File]) -> list[bytes]:
 
 def stamps(paths: Sequence[str]) -> list[str]:
     return _each(paths, lambda path: stores.locate("/")[0].stamp(path), files.stamp)
+
+
+def are_tiny(found: Sequence[File]) -> bool:
+    """Whether these are so small, and on a disk, that they are mostly Python's work. Threads would trade the GIL."""
+    return bool(found) and "://" not in found[0].path and sum(file.size for file in found) < _TINY_BYTES * len(found)
+
+
+def opened(call: Callable[[File], R], found: Sequence[File]) -> list[R]:
+    """Call a function that looks into each file."""
+    return list(map(call, found)) if are_tiny(found) else files.in_parallel(call, found)
 
 
 def _each(paths: Sequence[str], quick: Callable[[str], R], general: Callable[[str], R]) -> list[R]:

@@ -22,6 +22,7 @@ from shardmill.formats.chunks import BadRow, Chunk, located
 from shardmill.formats.compression import whole_rows
 from shardmill.formats.csv import dialects, parsing, quotes, tiny
 from shardmill.formats.csv.facts import CsvFacts, FileFacts, Findings, count_empty_rows
+from shardmill.formats.csv.survey import CsvSurvey, is_part
 from shardmill.formats.line_rows import Lines, RowBounds
 from shardmill.formats.lines import InferringReader, Readings, line_start, with_readings
 from shardmill.schema.binding import Binding, needs_types
@@ -108,7 +109,7 @@ class CsvReader(InferringReader):
             size *= 16
 
     def needs_scan(self, section: Section) -> bool:
-        return section.detail.awaits_scan or _is_part(section)
+        return section.detail.awaits_scan or is_part(section)
 
     def scan(self, section: Section) -> quotes.Scan:
         is_first = section.start == section.detail.data_start
@@ -179,32 +180,27 @@ class CsvReader(InferringReader):
     def surveyor(self, schema: Schema | None) -> Surveying:
         return self._survey
 
+    def open_survey(self, schema: Schema | None) -> CsvSurvey:
+        return CsvSurvey()
+
     def _survey(self, sections: list[Section], advance: Advance) -> tuple[list[int], CsvFacts]:
-        counts, pool, last = [], tiny.Pool(), None
+        counts, survey = [], CsvSurvey()
         for run, joined in tiny.runs(sections, self._may_join):
             if joined:
-                counts += pool.add(joined)
+                counts += survey.add(joined)
                 advance(sum(section.weight for section in run))
                 continue
             for section in run:
-                path, dialect = section.file.path, section.detail
-                # A column that an earlier part of the file has shown to be text needs no further look.
-                texts = last[1].texts() if last and last[0] == path else ()
-                facts, count = FileFacts.blank(dialect.syntax.delimiter, dialect.names, texts), 0
-                for chunk in self._cells(section, list(dialect.names), facts=facts):
-                    if not isinstance(chunk.data, BadRow):
-                        facts.add(chunk.data)
-                    count += chunk.rows
-                    advance(chunk.weight)
-                counts.append(count)
-                last = path, facts
-                pool.facts.merged(
-                    CsvFacts(parts={path: facts}) if _is_part(section) else CsvFacts.of_whole(path, facts)
-                )
-        return counts, pool.facts
+                facts = survey.begin(section)
+                chunks = self._cells(section, list(section.detail.names), facts=facts)
+                counts.append(base.counted(survey.follow(section, facts, chunks), advance)[0])
+        return counts, survey.facts
+
+    def own_formats(self, section: Section) -> object:
+        return section.detail.formats if isinstance(section.detail, _Spelt) else None
 
     def _may_join(self, section: Section) -> bool:
-        is_whole = section.stop >= 0 and section.most_rows is None and not _is_part(section)
+        is_whole = section.stop >= 0 and section.most_rows is None and not is_part(section)
         return is_whole and not (self.sifts or section.stored)
 
     def count(self, section: Section, advance: Advance) -> tuple[int, None]:
@@ -299,10 +295,10 @@ class CsvReader(InferringReader):
         spellings = _spellings(wanted)
 
         def typed(dialect: dialects.Dialect, names: dict[str, str], readings: Readings, chunk: Chunk) -> pa.RecordBatch:
-            strings = dict(zip(names, chunk.data.columns, strict=False))
+            strings = dict(zip(chunk.data.schema.names, chunk.data.columns, strict=True))
 
             def column(name: str) -> pa.Array:
-                parsed = parse_cells(cells := strings[name], *readings[name])
+                parsed = parse_cells(cells := strings[names[name]], *readings[name])
                 if dialect.doubts_null and is_text(readings[name][0]):
                     parsing.refuse_dump_null(dialect, names[name], cells, chunk)
                 if name in self._checked:
@@ -311,7 +307,7 @@ class CsvReader(InferringReader):
                     check_documents(schema.features[name].value_type, facts)
                 return parsed
 
-            return base.batch_of(sifting.by_column(strings, column), wanted, chunk.length)
+            return base.batch_of(sifting.by_column(names, column), wanted, chunk.length)
 
         for _, group in groupby(with_readings(sections, schema), lambda pair: id(pair[1])):
             own, (readings, *_) = zip(*group, strict=True)
@@ -322,10 +318,15 @@ class CsvReader(InferringReader):
                     spelt |= {name: (spelt[name][0], format) for name, format in dialect.formats if name in spelt}
                 convert, headers = partial(typed, dialect, names, spelt), list(names.values())
                 if joined and (chunk := self._of_tiny_files(joined, headers, convert)):
+                    if first.survey:
+                        first.survey.add(joined)
                     yield from [chunk] * bool(chunk.rows)
                     continue
                 for section in run:
-                    yield from sifting.converted(self._cells(section, headers), convert, sifts=self.sifts)
+                    survey = section.survey
+                    strings = self._cells(section, list(dialect.names) if survey else headers)
+                    chunks = survey.follow(section, survey.begin(section), strings) if survey else strings
+                    yield from sifting.converted(chunks, convert, sifts=self.sifts)
 
     def _of_tiny_files(
         self, joined: tiny.Joined, names: list[str], convert: Callable[[Chunk], pa.RecordBatch]
@@ -389,7 +390,3 @@ def _matched(section: Section, wanted: Any, spellings: dict[str, str]) -> dict[s
                 raise SchemaError(cause, "Name one exactly, with `from`.", path=section.file.path, column=column)
             loose[column] = name
     return exact | loose
-
-
-def _is_part(section: Section) -> bool:
-    return section.stop >= 0 and (section.start, section.stop) != (section.detail.data_start, section.file.size)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from shardmill import arrays
 from shardmill.arrays.text import utf8_prefix
 from shardmill.cells.inference import CellFacts
 from shardmill.errors import DataError
@@ -121,7 +122,8 @@ class Pool:
         """Return each file's count of rows."""
         (sections, batch, bounds), dialect = joined, joined.sections[0].detail
         allowed = np.stack([CellFacts.of_parts(cells, bounds) for cells in batch.columns], axis=1)
-        firsts = batch.column(0).take(np.maximum(np.array(bounds[1:]) - 1, 0)).to_pylist() if len(batch) else None
+        lasts = arrays.from_numbers(np.maximum(np.array(bounds[1:]) - 1, 0))
+        firsts = batch.column(0).take(lasts).to_pylist() if len(batch) else None
         self.facts.empty_rows += count_empty_rows(batch)
         seen, is_open = self._seen(dialect, allowed)
         for index, (section, (start, stop)) in enumerate(zip(sections, pairwise(bounds), strict=True)):

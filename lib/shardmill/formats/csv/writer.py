@@ -50,7 +50,7 @@ class CsvWriter(LineWriter):
 
     def _names(self, names: list[str]) -> list[str]:
         """If one name could be misread, all are quoted, which tells a reader to take them as they are."""
-        text, special = pa.array(names, spelling.TEXT), {*DELIMITERS, *self._special, *'"\0\ufeff'}
+        text, special = spelling.texts(names), {*DELIMITERS, *self._special, *'"\0\ufeff'}
         odd = [name for name in names if not name or name != name.strip() or name.startswith("\ufeff")]
         if self._syntax.quote:
             is_plain = not odd and all(special.isdisjoint(name) and not headers.is_value(name) for name in names)

@@ -1,7 +1,6 @@
 """Reads JSON Lines, arrays of objects and objects that span lines. Writes JSON Lines."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -10,17 +9,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill import arrays
-from shardmill.arrays import Ints
-from shardmill.arrays.text import split_lines
+from shardmill.arrays import Ints as Ints
+from shardmill.arrays.text import split_lines as split_lines
 from shardmill.cells.joining import joined_type
 from shardmill.cells.json_facts import JsonFacts
 from shardmill.cells.json_text import Omissions, json_objects, member
-from shardmill.cells.json_values import Documents
+from shardmill.cells.json_values import Documents as Documents
 from shardmill.errors import DataError, in_column, listing
 from shardmill.formats import folder_columns, without_codec
-from shardmill.formats.base import Advance, LineStyle, Section, Surveying, Wanted, batch_of, one_by_one
-from shardmill.formats.chunks import Chunk, located
+from shardmill.formats.base import Advance, LineStyle, Section, Surveying, Wanted, batch_of, counted, one_by_one
+from shardmill.formats.chunks import Chunk
+from shardmill.formats.chunks import located as located
 from shardmill.formats.compression import Stream
+from shardmill.formats.json.objects import JsonSurvey, Objects
 from shardmill.formats.json.wrapping import WHOLE, Unwrapped, Wrapping
 from shardmill.formats.line_rows import Lines, RowBounds
 from shardmill.formats.lines import InferringReader, LineWriter, Readings, with_readings
@@ -61,20 +62,14 @@ class JsonReader(InferringReader):
         return known | {column: feature.value_type for column, (_, feature) in _whole_columns(schema).items()}
 
     def _objects(self, section: Section) -> Iterator[Chunk]:
-        return self.parsed(section, partial(_Objects.of, is_checked=self.sifts))
+        return self.parsed(section, partial(Objects.of, is_checked=self.sifts))
+
+    def open_survey(self, schema: Schema | None) -> JsonSurvey:
+        return JsonSurvey(self._guides(schema), infers=needs_types(schema))
 
     def survey(self, section: Section, advance: Advance, schema: Schema | None = None) -> tuple[int, Any]:
-        rows, facts, guides = 0, JsonFacts(), self._guides(schema)
-        for chunk in self._objects(section):
-            if isinstance(objects := chunk.data, _Objects):
-                place = _Place(section.file.path, objects.lines)
-                with located(section.file.path, objects.lines.place):
-                    more = objects.documents.row_facts(objects.nodes, place, guides, infers=needs_types(schema))
-                    facts = facts.merged(more)
-                    Schema.refuse_width(MOST_COLUMNS + bool(facts.pool))
-            rows += chunk.rows
-            advance(chunk.weight)
-        return rows, facts
+        survey = self.open_survey(schema)
+        return counted(survey.follow(section.file.path, self._objects(section)), advance)[0], survey.facts
 
     def found(self, sections: list[Section], facts: Any, wanted: Wanted) -> Schema:
         fields, known = {}, self._guides(None)
@@ -85,7 +80,7 @@ class JsonReader(InferringReader):
         return Schema.from_arrow(pa.schema(fields))
 
     def resolve(self, sections: list[Section], facts: Any, schema: Schema | None) -> Binding:
-        if not any(section.rows for section in sections):
+        if not ((facts and facts.objects) or any(section.rows for section in sections)):
             if schema is None:
                 raise no_columns(sections[0].file.path)
             return Binding(schema, [])  # with no objects, no key is missing
@@ -146,7 +141,9 @@ class JsonReader(InferringReader):
                     section.stored and section.stored.quotes_json
                 ):
                     readings[key] = feature.value_type, plain[key][1]
-            yield from converted(self._objects(section), partial(typed, readings), sifts=self.sifts)
+            chunks = self._objects(section)
+            chunks = section.survey.follow(section.file.path, chunks) if section.survey else chunks
+            yield from converted(chunks, partial(typed, readings), sifts=self.sifts)
 
 
 def _whole_columns(schema: Schema | None) -> dict[str, tuple[str, Feature]]:
@@ -159,44 +156,6 @@ def _whole_columns(schema: Schema | None) -> dict[str, tuple[str, Feature]]:
         for column, (name, feature) in features.items()
         if not (feature.derive or feature.pack or isinstance(feature.sparse, tuple))
     }
-
-
-@dataclass(frozen=True)
-class _Objects:
-    lines: Lines
-    documents: Documents
-    nodes: Ints
-
-    @classmethod
-    def of(cls, lines: Lines, *, is_checked: bool) -> "_Objects":
-        """`is_checked` finds now what a survey would refuse, so that every pass sets aside the same rows."""
-        documents = Documents(split_lines(lines.data))
-        documents.expect_objects(f"Make each {lines.unit} one JSON object.")
-        nodes = documents.roots[documents.roots >= 0]
-        if is_checked:
-            documents.row_facts(nodes, lambda row: row, {})
-        return cls(lines, documents, nodes)
-
-    def __len__(self) -> int:
-        return len(self.nodes)
-
-    def take(self, rows: Ints | slice) -> "_Objects":
-        return replace(self, nodes=self.nodes[rows])
-
-    __getitem__ = take
-
-
-class _Place:
-    """Names a line of a file, but counts the lines before it only if it is ever shown."""
-
-    def __init__(self, path: str, lines: Lines, row: int = 0) -> None:
-        self._path, self._lines, self._row = path, lines, row
-
-    def __call__(self, row: int) -> "_Place":
-        return _Place(self._path, self._lines._replace(data=None, as_read=int), self._lines.as_read(row))
-
-    def __str__(self) -> str:
-        return f"{self._path}, {self._lines.place(self._row)}"
 
 
 class JsonWriter(LineWriter):

@@ -35,5 +35,5 @@ class Work(Generic[Task, Result]):
 @dataclass(frozen=True)
 class Stage(Generic[S, Task, Result]):
     name: str
-    work: Callable[[S], Work[Task, Result]] | None  # None for a stage that has no tasks
+    work: Callable[[S], Work[Task, Result] | None] | None  # None for a stage that has no tasks
     merge: Callable[[S, list[Result]], None]  # takes the results in the order of their tasks

@@ -68,9 +68,7 @@ def _weight(check: Check) -> int:
 
 def _work(job: Job) -> Work[list[Check], list[Taken]]:
     weights = np.fromiter(map(_weight, checks := list(_checks(job))), np.int64)
-    sizes = weights - _FILE_WEIGHT
-    # Tiny files on a disk are mostly Python's work, and more threads would only trade the GIL.
-    are_tiny = checks and "://" not in checks[0].file.path and sizes.mean() < _FILE_WEIGHT
+    sizes, are_tiny = weights - _FILE_WEIGHT, many.are_tiny([check.file for check in checks])
     tasks = in_groups(checks, sizes + _FILE_WEIGHT // 8, fewest=1) if are_tiny else in_groups(checks, weights)
     return Work(partial(_run, job.run.spec.mode in ADDING_MODES), tasks, int(weights.sum()))
 

@@ -16,13 +16,14 @@ from shardmill.formats.chunks import Chunk
 from shardmill.formats.sifting import too_many
 from shardmill.job import reports, resume
 from shardmill.job.converting import Writing
-from shardmill.job.plan import Job, Outcome
+from shardmill.job.plan import Draft, Job, Outcome
 from shardmill.job.reports import Report
-from shardmill.job.sizing import WriteTask, write_tasks
+from shardmill.job.sizing import Estimate, WriteTask, write_tasks
 from shardmill.job.source import unchanged, weight_of
 from shardmill.job.stages import Stage, Work
 from shardmill.job.staging import TaskWriter
 from shardmill.options.commands import cores
+from shardmill.schema.layout import stores_alike
 from shardmill.steps import splitting
 from shardmill.storage.globs import natural_order
 
@@ -30,23 +31,60 @@ _LEAST_WEIGHT_AHEAD = 1 << 20  # tinier files are mostly Python's work, and two 
 _MOST_WEIGHT_IN_ONE = 8 << 30  # a longer job should have tasks to resume from
 
 
-def _work(job: Job) -> Work[WriteTask, Report]:
-    spec, source, writing = job.run.spec, job.source, job.writing
-    if job.run.key and all(step.can_resume for step in writing.chain.steps):
-        output, steps = writing.output, [(step.settings, step.learnt) for step in writing.chain.steps]
-        layout = output.schema, output.compression, output.partition_by, output.line_style, writing.sizes
-        basis = writing.source_schema, layout, steps, writing.chain.side_files(), writing.first_row
-        tree = [source.whole_files.tree] if source.whole_files else []  # other tasks' files can change a label
-        writing.receipts = resume.Receipts.of(job.run.place.staging(job.run.key), *basis, *tree)
+def formats_of(job: Job) -> str:
+    reader = job.source.reader
+    return resume.digest({each.file.path: own for each in job.source.sections if (own := reader.own_formats(each))})
+
+
+def receipts_of(job: Job) -> resume.Receipts | None:
+    """Named after all that the tasks' results depend on in common. None where the job cannot resume."""
+    source, writing = job.source, job.writing
+    if not (job.run.key and all(step.can_resume for step in writing.chain.steps)):
+        return None
+    output, steps = writing.output, [(step.settings, step.learnt) for step in writing.chain.steps]
+    layout = output.schema, output.compression, output.partition_by, output.line_style, writing.sizes
+    basis = writing.source_schema, formats_of(job), layout, steps, writing.chain.side_files(), writing.first_row
+    tree = [source.whole_files.tree] if source.whole_files else []  # other tasks' files can change a label
+    return resume.Receipts.of(job.run.place.staging(job.run.key), *basis, *tree)
+
+
+def tasks_of(job: Job, estimate: Estimate | None) -> list[WriteTask]:
+    spec, writing = job.run.spec, job.writing
     in_one = spec.is_single_file and (not writing.format.has_blocks or _is_quicker_in_one(job))
-    tasks = write_tasks(writing, source.sections, spec.sizes, in_one=in_one, estimates=spec.dry_run)
+    tasks = write_tasks(writing, job.source.sections, spec.sizes, estimate, in_one=in_one, is_dry=spec.dry_run)
+    if not job.source.counts_rows:  # so that a task is the same, whether or not a survey has counted them
+        tasks = [task._replace(first_row=0) for task in tasks]
     if checksums := {file.path: file.checksum or file.stamp for file in job.taken}:
         own = ([checksums[path] for path in dict.fromkeys(each.file.path for each in task.sections)] for task in tasks)
         tasks = [task._replace(contents=resume.digest(each)) for task, each in zip(tasks, own, strict=True)]
-    # A caller's own iterator may have to stay in its thread.
-    if spec.engine == "local" and writing.reader.can_reread and len(tasks) < (workers := spec.workers or cores()):
-        tasks = [task._replace(cores=-(-workers // len(tasks))) for task in tasks]
-    if spec.dry_run:
+    # The last round's tasks share all the cores. A caller's own iterator may have to stay in its thread.
+    workers = spec.workers or cores()
+    if spec.engine == "local" and writing.reader.can_reread and (last := len(tasks) % workers):
+        tasks[-last:] = [task._replace(cores=-(-workers // last)) for task in tasks[-last:]]
+    return tasks
+
+
+def _after_draft(job: Job, draft: Draft) -> list[WriteTask]:
+    """Where the schema has only gained features, the tasks that had no values for them keep their records."""
+    writing, guessed, receipts = job.writing, draft.writing, draft.writing.receipts
+    assert receipts and writing.receipts
+    if receipts.basis == writing.receipts.basis:
+        return tasks_of(job, draft.estimate)
+    tasks = tasks_of(job, None)
+    is_plain = writing.format.has_records and not (writing.chain.steps or writing.output.partition_by)
+    schemas = (guessed.source_schema, writing.source_schema), (guessed.output.schema, writing.output.schema)
+    is_alike = is_plain and draft.formats == formats_of(job) and all(stores_alike(*pair) for pair in schemas)
+    if not is_alike or draft.counts != [len(task.sections) for task in tasks]:
+        return tasks
+    kept = replace(receipts, are_there=True)
+    return [task._replace(receipts=kept) if fits else task for task, fits in zip(tasks, draft.fits, strict=True)]
+
+
+def _work(job: Job) -> Work[WriteTask, Report]:
+    source, writing = job.source, job.writing
+    writing.receipts = receipts_of(job)
+    tasks = _after_draft(job, job.draft) if job.draft else tasks_of(job, None)
+    if job.run.spec.dry_run:
         expected, features = [task.expected_total for task in tasks], len(job.manifest.schema.features)
         size = "" if None in expected else f" about {sum(each or 0 for each in expected) / 1e6:,.1f} MB with"
         note = f"A real run would write{size} {features} feature(s), in {len(tasks)} task(s)."
@@ -63,6 +101,10 @@ def _is_quicker_in_one(job: Job) -> bool:
 
 
 def _run(writing: Writing, tasks: int, task: WriteTask, advance: Advance) -> Report:
+    return reports.of(written(writing, task, advance), writing, tasks, are_spills=writing.shuffle_seed is not None)
+
+
+def written(writing: Writing, task: WriteTask, advance: Advance) -> resume.Receipt:
     def work() -> resume.Receipt:
         writer = TaskWriter(writing, task.first_row, task.expected_bytes)
         cores = task.cores if weight_of(task.sections) > _LEAST_WEIGHT_AHEAD * len(task.sections) else 1
@@ -71,9 +113,10 @@ def _run(writing: Writing, tasks: int, task: WriteTask, advance: Advance) -> Rep
         return writer.close()
 
     ranges = [(section.file, section.start, section.stop) for section in task.sections]
-    receipt = writing.recalled([ranges, task.contents, task.first_row, task.expected_bytes], work)
+    described = [ranges, task.contents, task.first_row, task.expected_bytes]
+    receipt = (task.receipts and task.receipts.found(described)) or writing.recalled(described, work)
     advance(weight_of(task.sections) * receipt.was_resumed)
-    return reports.of(receipt, writing, tasks, are_spills=writing.shuffle_seed is not None)
+    return receipt
 
 
 @contextmanager
@@ -88,7 +131,8 @@ def _merge(job: Job, results: list[Report]) -> None:
     rows, least = sum(each.rows for each in results), job.run.spec.min_rows
     _report_steps(job, receipts, {name for each in results for name in each.top_folders})
     _gather_quarantine(job, receipts, rows or job.manifest.filtered)
-    if resumed := sum(receipt.was_resumed for receipt in receipts):
+    was_drafted, job.draft = job.draft is not None, None
+    if (resumed := sum(receipt.was_resumed for receipt in receipts)) and not was_drafted:
         job.source.notes.append(f"Resumed: an earlier run had finished {resumed} of {len(receipts)} write task(s).")
     if rows < least:
         cause = f"the job has {rows:,} rows, and --min-rows is {least:,}, so the output is left as it was"
