@@ -54,7 +54,7 @@ class CellFacts(NamedTuple):
         return facts
 
     def merged(self, other: "CellFacts") -> "CellFacts":
-        return CellFacts(self.readings & other.readings, *map(max, self[1:], other[1:]))
+        return self if self == other else CellFacts(self.readings & other.readings, *map(max, self[1:], other[1:]))
 
     def type(self, *, are_numbers: bool = False) -> pa.DataType:
         """Return the narrowest type. Unless they `are_numbers`, integers too long for int64 are ids and stay text."""

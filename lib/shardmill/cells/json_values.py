@@ -3,8 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
-from itertools import pairwise
-from typing import NamedTuple
+from typing import TypeVar, cast
 
 import numpy as np
 import pyarrow as pa
@@ -12,8 +11,10 @@ from numpy.typing import NDArray
 
 from shardmill import arrays
 from shardmill.arrays import Ints, Mask
+from shardmill.arrays.sparse import FEWEST_COLUMNS
 from shardmill.cells import spelling
 from shardmill.cells.inference import CellFacts
+from shardmill.cells.json_entries import Entries
 from shardmill.cells.json_facts import KIND_NAMES, JsonFacts, is_map, named
 from shardmill.cells.spelling import TEXT
 from shardmill.errors import BatchTooLongError, DataError, in_column
@@ -22,7 +23,9 @@ from shardmill.kernels.json_tape import ARRAY, BOOL, NULL, NUMBER, OBJECT, STRIN
 from shardmill.schema import habits, types
 from shardmill.schema.model import MOST_COLUMNS
 
-_MOST_CELLS = 1 << 24
+Found = TypeVar("Found")
+
+_MOST_CELLS, _KEY_NODES = 1 << 24, 16
 _FAULTS = {
     json_tape.SYNTAX: "it is not valid JSON",
     json_tape.BAD_ESCAPE: "it has an escape that stands for no character",
@@ -52,11 +55,25 @@ class Values:
         return count, out[:size].data
 
 
+def _kept(find: Callable[["Documents", Ints], Found]) -> Callable[["Documents", Ints], Found]:
+    """Keep what a method finds for some nodes, as a survey and the conversion of the same rows both ask for it."""
+
+    def recalled(documents: "Documents", nodes: Ints) -> Found:
+        key = find.__name__, len(nodes), nodes[:_KEY_NODES].tobytes()
+        known = documents.known.get(key)
+        if known is None or not np.array_equal(known[0], nodes):
+            known = documents.known[key] = nodes, find(documents, nodes)
+        return cast(Found, known[1])
+
+    return recalled
+
+
 class Documents:
     """The JSON documents parsed from an array of strings. A node is an index into the tape; -1 is a missing value."""
 
     def __init__(self, strings: pa.Array) -> None:
         self._strings = strings
+        self.known: dict[object, tuple[Ints, object]] = {}
         self.roots: Ints = np.empty(len(strings), np.int64)
         self._kinds, self._afters, self._texts = self._parse(0)
 
@@ -120,15 +137,28 @@ class Documents:
         return rows, self.roots[rows]
 
     def _text(self, nodes: Ints, valid: Mask | None = None, *, of_key: bool = False) -> pa.Array:
-        return self._texts.take(arrays.from_numbers(2 * nodes + (not of_key), valid))
+        picks, offsets = 2 * nodes + (not of_key), np.zeros(len(nodes) + 1, np.int32)
+        picks = picks if valid is None else np.where(valid, picks, -1)
+        source = self._texts.buffers()[1].address, arrays.data_address(self._texts), arrays.address(picks), len(picks)
+        size = json_members.gather_texts(*source, arrays.address(offsets), 0)
+        data = pa.allocate_buffer(size + json_tape.SLACK)
+        json_members.gather_texts(*source, arrays.address(offsets), data.address)
+        return pa.Array.from_buffers(
+            pa.string(), len(picks), [arrays.bitmap(valid), pa.py_buffer(offsets), data[:size]]
+        )
 
+    @_kept
     def _children(self, nodes: Ints) -> tuple[Ints, Ints]:
         nodes, offsets = np.ascontiguousarray(nodes, np.int64), np.zeros(len(nodes) + 1, np.int64)
-        children, at = arrays.allocate(len(self._kinds), np.int64), arrays.address
+        most = (
+            int((self._afters.take(nodes, mode="clip") - nodes - 1).sum(where=nodes >= 0)) if len(self._afters) else 0
+        )
+        children, at = arrays.allocate(most + 1, np.int64), arrays.address
         json_members.list_children(at(nodes), len(nodes), at(self._afters), at(offsets), at(children))
         return offsets, children[: offsets[-1]]
 
-    def _entries(self, nodes: Ints) -> "_Entries":
+    @_kept
+    def entries(self, nodes: Ints) -> "Entries":
         (offsets, children), at = self._children(nodes), arrays.address
         objects, codes = (at(offsets), len(nodes), at(children)), np.empty(len(children), np.int32)
         texts = self._texts.buffers()[1].address, arrays.data_address(self._texts)
@@ -142,23 +172,25 @@ class Documents:
         keys, twice = self._text(by_key[bounds[:-1]], of_key=True), None
         if repeat >= 0:
             twice = keys[codes[repeat]].as_py(), int(np.searchsorted(offsets, repeat, "right")) - 1
-        return _Entries(keys, children, bounds, owners, by_key, twice)
+        return Entries(keys, children, bounds, owners, by_key, twice)
 
     def members(self, nodes: Ints, wanted: list[str]) -> list[Ints]:
         """Return, for each wanted key, the node of its value in each of the objects."""
         self._expect(nodes, (OBJECT,), "an object")
         if len(nodes) * len(wanted) > max(_MOST_CELLS, 16 * len(self._kinds)):
             raise BatchTooLongError("its objects leave too many of their fields out", "Declare it as a map.")
-        found = {key: own for key, *own in self._entries(nodes).by_key()}
+        entries = self.entries(nodes)
+        entries.refuse_repeats()
 
-        def values(owners: Ints, children: Ints) -> Ints:
+        def values(key: str) -> Ints:
+            owners, children = entries.of(entries.places[key]) if key in entries.places else (nodes[:0], nodes[:0])
             if len(owners) == len(nodes):
                 return children
             every = np.full(len(nodes), -1)
             every[owners] = children
             return every
 
-        return [values(*found.get(key, [nodes[:0]] * 2)) for key in wanted]
+        return list(map(values, wanted))
 
     def expect_objects(self, remedy: str) -> None:
         kinds = self._kinds[self.roots]
@@ -239,7 +271,7 @@ class Documents:
     ) -> JsonFacts:
         """Gather the facts of rows. Unless it `infers`, only the columns with a nested guide are looked into."""
         facts = JsonFacts(objects=len(nodes))
-        self._add_members(facts, nodes, self._entries(nodes), place, guides, infers)
+        self._add_members(facts, nodes, self.entries(nodes), place, guides, infers)
         return facts
 
     def facts(self, nodes: Ints, place: Callable[[int], object], guide: pa.DataType | None = None) -> JsonFacts:
@@ -262,7 +294,7 @@ class Documents:
         return facts
 
     def _add_objects(self, facts: JsonFacts, nodes: Ints, place: Callable[[int], object], guide: pa.DataType) -> None:
-        entries, is_struct = self._entries(nodes), isinstance(guide, pa.StructType)
+        entries, is_struct = self.entries(nodes), isinstance(guide, pa.StructType)
         facts.objects, facts.entries = len(nodes), len(entries.nodes)
         is_known_map = isinstance(guide, pa.MapType)
         if is_known_map or (not is_struct and is_map(len(entries.keys), facts.objects, facts.entries)):
@@ -279,7 +311,7 @@ class Documents:
         self,
         facts: JsonFacts,
         nodes: Ints,
-        entries: "_Entries",
+        entries: "Entries",
         place: Callable[[int], object],
         guides: Mapping[str, pa.DataType],
         infers: bool,
@@ -288,11 +320,15 @@ class Documents:
             facts.pool = JsonFacts()  # whoever needs their types refuses so many
             return
         with self._in_rows(nodes):
-            members = list(entries.by_key())
-        for key, owners, children in members:
-            guide = guides.get(key)
+            entries.refuse_repeats()
+        plain = self._of_plain_members(entries, len(nodes), place) if len(entries.keys) >= FEWEST_COLUMNS else {}
+        for key, index in entries.places.items():
+            guide, (owners, children) = guides.get(key), entries.of(index)
+            descends = infers or (guide is not None and guide.num_fields)
+            if index in plain and (guide is None or not types.is_json(types.outer(guide))):
+                facts.members[key] = plain[index] if descends else JsonFacts(habit=plain[index].habit)
+                continue
             with in_column(key):
-                descends = infers or (guide is not None and guide.num_fields)
                 member = facts.members[key] = self.facts(children, place, guide) if descends else JsonFacts()
             firsts = {}
             if len(owners) < len(nodes):
@@ -300,6 +336,25 @@ class Documents:
             if (nulls := self._kinds[children] == NULL).any():
                 firsts[int(owners[nulls.argmax()])] = habits.EXPLICIT
             member.habit = "+".join(firsts[at] for at in sorted(firsts))
+
+    def _of_plain_members(
+        self, entries: "Entries", objects: int, place: Callable[[int], object]
+    ) -> dict[int, JsonFacts]:
+        """The facts of the keys whose values are all of one scalar kind, found together since there are many."""
+        nodes, firsts = entries.sorted_nodes, entries.bounds[:-1]
+        kinds = self._kinds[nodes]
+        least, most = np.minimum.reduceat(kinds, firsts), np.maximum.reduceat(kinds, firsts)
+        chosen = np.flatnonzero((least == most) & (least > NULL) & (most < ARRAY))
+        texts = self._text(nodes, kinds == NUMBER)
+        numbers = CellFacts.of_parts(texts, entries.bounds.tolist(), are_numbers=True)[chosen].tolist()
+        rows, roots = self._filled
+        seen_in = rows[np.searchsorted(roots, nodes[firsts[chosen]], "right") - 1].tolist()
+        are_full = (np.diff(entries.bounds)[chosen] == objects).tolist()
+        found = zip(chosen.tolist(), least[chosen].tolist(), seen_in, numbers, are_full, strict=True)
+        return {
+            index: JsonFacts({kind: place(row)}, CellFacts(*own), habit="" if is_full else habits.OMITTED)
+            for index, kind, row, own, is_full in found
+        }
 
     @contextmanager
     def _in_rows(self, nodes: Ints) -> Iterator[None]:
@@ -310,27 +365,6 @@ class Documents:
             error.row = error.row or 0
             error.move(lambda index: self._row(int(nodes[index])))
             raise
-
-
-class _Entries(NamedTuple):
-    """What some objects hold."""
-
-    keys: pa.Array
-    nodes: Ints  # in the order of the documents
-    bounds: Ints  # of each key's values in the next two
-    owners: Ints  # the index of each value's object
-    sorted_nodes: Ints
-    twice: tuple[str, int] | None  # a key that an object gives twice, and that object
-
-    def refuse_repeats(self) -> None:
-        if self.twice:
-            raise DataError(f"the key {self.twice[0]!r} is given twice", "Keep one.", row=self.twice[1])
-
-    def by_key(self) -> Iterator[tuple[str, Ints, Ints]]:
-        """Yield each key, with the indices of the objects that have it and the nodes of its values."""
-        self.refuse_repeats()
-        for key, (start, stop) in zip(self.keys.to_pylist(), pairwise(self.bounds.tolist()), strict=True):
-            yield key, self.owners[start:stop], self.sorted_nodes[start:stop]
 
 
 @contextmanager

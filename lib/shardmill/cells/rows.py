@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill import arrays
+from shardmill.arrays import sparse
 from shardmill.cells.spelling import TEXT
 from shardmill.kernels import rows as kernel
 from shardmill.kernels.rows import BARE, CSV_STRINGS, INTEGERS, JSON_STRINGS
@@ -24,6 +25,7 @@ class Spelt(NamedTuple):
     style: int = BARE
     key: str = ""  # stands before each value
     left_out: arrays.Mask | None = None  # the rows that have neither
+    rows: arrays.Ints | None = None  # those that the values belong to, where all the others are left out
 
 
 def as_integers(array: pa.Array) -> Spelt | None:
@@ -40,8 +42,8 @@ def spelt_rows(
     places = np.column_stack([joined.address + arrays.offsets_from(sizes)[:-1], sizes])
     table, held = [], []
     room = kernel.SLACK + rows * (len(texts[kernel.OPENING]) + len(texts[kernel.CLOSING]))
-    for (array, style, _, left_out), (key, key_size) in zip(columns, places[3:].tolist(), strict=True):
-        present = rows if left_out is None else rows - int(np.count_nonzero(left_out))
+    for (array, style, _, left_out, _), (key, key_size) in zip(columns, places[3:].tolist(), strict=True):
+        present = len(array) if left_out is None else len(array) - int(np.count_nonzero(left_out))
         room += present * (key_size + 3 + len(texts[kernel.NULL]) + _LONGEST_INTEGER * (style == INTEGERS))
         if style == INTEGERS:
             values, data, end = arrays.numbers(array, np.int64), 0, 0
@@ -52,7 +54,16 @@ def spelt_rows(
         first, *masks = (0 if each is None else arrays.address(each) for each in own)
         table.append((style, first, data, end, *masks, key, key_size))
     described, offsets, out = np.array(table, np.int64), np.zeros(rows + 1, np.int64), arrays.allocate(room, np.uint8)
+    owners = [column.rows for column in columns]
+    listed = sparse.cells_by_row(owners, rows) if any(each is not None for each in owners) else None
+    bounds, cells = map(arrays.address, listed) if listed else (0, 0)
     kernel.spell_rows(
-        arrays.address(described), len(table), rows, ord(delimiter), *map(arrays.address, (places, offsets, out))
+        arrays.address(described),
+        len(table),
+        bounds,
+        cells,
+        rows,
+        ord(delimiter),
+        *map(arrays.address, (places, offsets, out)),
     )
     return arrays.make_strings(TEXT, offsets, out)

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import os
 import sys
 from importlib import import_module
 
@@ -34,6 +35,7 @@ def launch(engine: str) -> None:
 def _start_process(*, does_work: bool) -> None:
     """Keep the garbage collector from walking the modules, at import and at exit: a third of a small job's time."""
     gc.disable()
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")  # or NumPy's threads spin on the other cores meanwhile
     import_module("shardmill.cli.entry")
     if does_work:
         import_module("shardmill.job.engine")

@@ -1,7 +1,7 @@
 """`Codec`, which joins the stages from columns to features, to leaves, to records, and back."""
 
 import warnings
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -9,7 +9,9 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill import arrays
+from shardmill.arrays import sparse
 from shardmill.arrays.soundness import refuse_unsound
+from shardmill.arrays.sparse import Sparse, is_sparse
 from shardmill.cells.casting import cast
 from shardmill.codec import records
 from shardmill.codec.decoder import DECODED_TYPES, Decoder
@@ -35,6 +37,7 @@ class _Routing(NamedTuple):
     dictionaries: list[int]  # the ready columns that are dictionaries
     others: list[str]  # the features that are left
     inputs: list[int]  # the columns that those features may read
+    sparse: dict[str, int]  # the features whose columns are run-end encoded, and those columns
     exceptions: list[tuple[Leaf, int]]  # the columns of exceptions to JSON habits
 
 
@@ -45,16 +48,23 @@ class Codec:
         schema: A `Schema`, or an Arrow schema whose columns are all to be stored as they are.
         columns: The columns that decoding gives, in order. By default it gives all of them.
         absent: The names of features that encoding leaves out of every record.
+        runs: The columns that decoding may give run-end encoded, where the records have few of many features.
     """
 
     def __init__(
-        self, schema: Schema | pa.Schema, columns: Sequence[str] | None = None, *, absent: Container[str] = ()
+        self,
+        schema: Schema | pa.Schema,
+        columns: Sequence[str] | None = None,
+        *,
+        absent: Container[str] = (),
+        runs: Collection[str] = (),
     ) -> None:
         self.schema = schema if isinstance(schema, Schema) else Schema.from_arrow(schema)
         self._nodes = lay_out(self.schema)
         self._conversions = {name: Conversion(name, feature) for name, feature in self.schema.features.items()}
         self._written = [name for name in self._conversions if name not in absent]
         self._arguments = columns and list(columns), frozenset(self._conversions.keys() - self._written)
+        self._runs = frozenset(runs)
         self._routing: _Routing | None = None
         givers = self.schema.givers()
         for column in columns or ():
@@ -68,7 +78,7 @@ class Codec:
     def __reduce__(self) -> tuple[Any, ...]:
         # The kernels' tables hold addresses, which mean nothing in a copy.
         columns, absent = self._arguments
-        return partial(Codec, absent=absent), (self.schema, columns)
+        return partial(Codec, absent=absent, runs=self._runs), (self.schema, columns)
 
     def encode(self, batch: pa.RecordBatch | pa.Table, first_row: int = 0) -> pa.Buffer:
         """Return one buffer with a framed record for each row. A value that does not fit raises `DataError`.
@@ -116,24 +126,27 @@ class Codec:
             assert isinstance(block, records.Block)
             stored = {name: cast(records.payloads(block), self._nodes[name].type) for name in self._read}
             return self._restore(stored, block.rows)
-        leaves, marked, has_feature_lists = self._decoder.decode(block)
+        leaves, marked, has_feature_lists, owners = self._decoder.decode(block, is_sparse=self._is_sparse(block))
         if has_feature_lists and self.schema.record == "example":
             warnings.warn(
                 "These records are SequenceExamples, and a schema for Examples skips their feature lists. "
                 "To read them, set `record: sequence_example`.",
                 stacklevel=2,
             )
-        assembler, stored, name = Assembler(leaves, marked), {}, ""
+        whole, rows = Assembler(leaves, marked), dict(zip(self._sparse_features, owners, strict=False))
+        stored, name = {}, ""
         try:
             for name in self._assembled:
                 feature, node = self.schema.features[name], self._nodes[name]
+                assembler = Assembler(leaves, marked[rows[name]]) if name in rows else whole
                 stored[name] = (
                     assembler.steps(node, feature.stored_type) if feature.sequence else assembler.feature(node)
                 )
         except DataError as error:
             error.column = name
+            error.move(rows[name].item if name in rows else int)
             raise
-        batch = self._restore(stored, block.rows, {giver: leaves[leaf] for giver, leaf in self._ready.items()})
+        batch = self._restore(stored, block.rows, {giver: leaves[leaf] for giver, leaf in self._ready.items()}, rows)
         for column, leaf in self._exceptions(self._read) if with_exceptions else ():
             batch = batch.append_column(column, leaves[leaf])
         return batch
@@ -174,6 +187,18 @@ class Codec:
         return frozenset(column for column, is_taken in taken.items() if is_taken)
 
     @cached_property
+    def sparse_columns(self) -> frozenset[str]:
+        """The columns that cost only their values if they are run-end encoded, since a null is a key left out."""
+        taken: dict[str, bool] = {}
+        is_wide = self.schema.record == "example" and len(self._conversions) >= sparse.FEWEST_COLUMNS
+        for name, conversion in self._conversions.items() if is_wide else ():
+            feature = conversion.feature
+            is_taken = conversion.is_only_cast and conversion.is_direct and not self._nodes[name].exceptions
+            is_taken &= not (feature.required or feature.derive)
+            taken |= {column: is_taken and column not in taken for column in conversion.columns}
+        return frozenset(column for column, is_taken in taken.items() if is_taken)
+
+    @cached_property
     def _encoder(self) -> Encoder:
         leaves = [list(node.leaves()) for node in self._nodes.values()]
         leaves += [[leaf] for _, leaf in self._exceptions(self._nodes)]
@@ -196,8 +221,18 @@ class Codec:
 
     @cached_property
     def _decoder(self) -> Decoder:
-        leaves = [leaf for name in self._read for leaf in self._nodes[name].leaves_read()]
-        return Decoder(leaves + [leaf for _, leaf in self._exceptions(self._read)])
+        leaves = {name: list(self._nodes[name].leaves_read()) for name in self._read}
+        every = [leaf for own in leaves.values() for leaf in own] + [leaf for _, leaf in self._exceptions(self._read)]
+        return Decoder(every, [leaves[name] for name in self._sparse_features])
+
+    @cached_property
+    def _sparse_features(self) -> list[str]:
+        taken = self._runs and self._runs & self.sparse_columns
+        return [name for name in self._read if self._conversions[name].columns[0] in taken]
+
+    def _is_sparse(self, block: records.Block | records.Scattered) -> bool:
+        """A value takes ten bytes or more, so most cells must be null."""
+        return isinstance(block, records.Block) and block.data.size < 4 * block.rows * len(self._sparse_features)
 
     def _exceptions(self, names: Iterable[str]) -> list[tuple[str, Leaf]]:
         return [each for name in names for each in self._nodes[name].exceptions]
@@ -217,16 +252,33 @@ class Codec:
         stored = self._store(batch.select(routing.inputs), first_row, routing.others)
         leaves = [*self._leaves(stored), *((leaf, batch.column(place)) for leaf, place in routing.exceptions)]
         parts = [LeafBatch(routing.numbers, batch.select(routing.ready)), *self._encoder.columns(leaves)]
+        for name, place in routing.sparse.items():
+            parts += self._sparse_leaves(name, batch.column(place))
         return self._encoder.pending(parts, batch.num_rows)
+
+    def _sparse_leaves(self, name: str, column: pa.Array) -> list[LeafBatch]:
+        values, rows = Sparse.of(column)
+        conversion = self._conversions[name]
+        try:
+            stored = conversion.store([values])
+        except DataError as error:
+            error.column = conversion.columns[0]
+            error.move(rows.item)
+            raise
+        return self._encoder.columns(self._leaves({name: stored}), rows)
 
     def _route(self, schema: pa.Schema, *, takes_dictionaries: bool = True) -> _Routing:
         places, given = {name: place for place, name in enumerate(schema.names)}, schema.types
-        ready, others = {}, []
+        ready, others, in_runs = {}, [], {}
         for name in self._written:
             conversion, node = self._conversions[name], self._nodes[name]
-            place = places.get(conversion.columns[0]) if conversion.is_only_cast and _is_wire_scalar(node) else None
-            if place is not None and (
-                given[place] == node.type or (takes_dictionaries and _is_dictionary_of(given[place], node.type))
+            place = places.get(conversion.columns[0]) if conversion.is_only_cast else None
+            if place is not None and is_sparse(given[place]) and conversion.columns[0] in self.sparse_columns:
+                in_runs[name] = place
+            elif (
+                place is not None
+                and _is_wire_scalar(node)
+                and (given[place] == node.type or (takes_dictionaries and _is_dictionary_of(given[place], node.type)))
             ):
                 ready[name] = place
             else:
@@ -241,6 +293,7 @@ class Codec:
             others,
             # A feature that lacks its column may derive it from another, or name the nearest.
             [place for name, place in places.items() if name in wanted or not wanted <= places.keys()],
+            in_runs,
             [(leaf, places[column]) for column, leaf in self._exceptions(self._written) if column in places],
         )
 
@@ -281,8 +334,13 @@ class Codec:
         return [columns.get(name, pa.nulls(rows)) for name in conversion.columns]
 
     def _restore(
-        self, stored: dict[str, pa.Array], rows: int, ready: dict[_Giver, pa.Array] | None = None
+        self,
+        stored: dict[str, pa.Array],
+        rows: int,
+        ready: dict[_Giver, pa.Array] | None = None,
+        owners: dict[str, arrays.Ints] | None = None,
     ) -> pa.RecordBatch:
+        """`owners` has the rows of each feature whose array leaves the others out."""
         restored, name = ready or {}, ""
         try:
             for name in stored:
@@ -292,7 +350,11 @@ class Codec:
         except DataError as error:
             error.column = name
             raise
-        return arrays.make_batch([restored[giver] for giver in self._givers], self.arrow_schema, rows)
+        if not owners:
+            return arrays.make_batch([restored[giver] for giver in self._givers], self.arrow_schema, rows)
+        held = {giver: Sparse(values, owners[giver[0]]) for giver, values in restored.items() if giver[0] in owners}
+        restored |= dict(zip(held, sparse.spread(list(held.values()), rows), strict=True))
+        return pa.RecordBatch.from_arrays([restored[giver] for giver in self._givers], self.arrow_schema.names)
 
 
 def _is_wire_scalar(node: Node) -> bool:

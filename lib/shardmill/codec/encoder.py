@@ -2,12 +2,14 @@
 
 import ctypes
 from collections.abc import Iterable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from shardmill import arrays
+from shardmill.arrays import sparse
 from shardmill.codec.records import Pending
 from shardmill.kernels import encode
 from shardmill.kernels.wire import ENTRY_KEY
@@ -23,6 +25,7 @@ class LeafBatch(NamedTuple):
 
     numbers: arrays.Ints  # for each column, the number of its leaf in the encoder's table
     batch: pa.RecordBatch
+    rows: arrays.Ints | None = None  # that its own stand for, if they are not all
 
 
 def _varint(value: int) -> bytes:
@@ -49,18 +52,24 @@ class Encoder:
     def numbers(self, chosen: Iterable[Leaf]) -> arrays.Ints:
         return np.array([self._numbers[leaf] for leaf in chosen], np.int64)
 
-    def columns(self, given: Iterable[tuple[Leaf, pa.Array]]) -> list[LeafBatch]:
-        held = dict(given)
-        return [LeafBatch(self.numbers(held), pa.record_batch(list(held.values()), [""] * len(held)))] if held else []
+    def columns(self, given: Iterable[tuple[Leaf, pa.Array]], rows: arrays.Ints | None = None) -> list[LeafBatch]:
+        if not (held := dict(given)):
+            return []
+        return [LeafBatch(self.numbers(held), pa.RecordBatch.from_arrays(list(held.values()), [""] * len(held)), rows)]
 
     def pending(self, parts: list[LeafBatch], rows: int) -> Pending:
         table = self._blank[:0]
+        listed: tuple[arrays.Ints, ...] = ()
         if parts and rows:
-            ranks = self._ranks[np.concatenate([part.numbers for part in parts])]
-            table = np.concatenate(list(map(self._described, parts)))[np.argsort(ranks, kind="stable")]
+            order = np.argsort(self._ranks[np.concatenate([part.numbers for part in parts])], kind="stable")
+            table = np.concatenate(list(map(self._described, parts)))[order]
+            if any(part.rows is not None for part in parts):
+                own = [part.rows for part in parts for _ in range(len(part.numbers))]
+                listed = sparse.cells_by_row([own[index] for index in order.tolist()], rows)
         lists = int(np.count_nonzero(table[:, encode.FORM] == Form.STEPS))
         fixed = arrays.address(table), len(table) - lists, lists if self._is_sequence else -1, int(self._marked)
-        return Pending(rows, lambda *range_: encode.encode_rows(*fixed, *range_), held=(self, table, parts))
+        write = partial(encode.encode_rows, *fixed, *(map(arrays.address, listed) if listed else (0, 0)))
+        return Pending(rows, write, held=(self, table, parts, listed))
 
     def _described(self, part: LeafBatch) -> arrays.Ints:
         table = self._blank[part.numbers]

@@ -60,7 +60,7 @@ _TABLE = (
         "jsonl",
         (".jsonl", ".ndjson", ".json"),
         "json:JsonReader",
-        "json:JsonWriter",
+        "json.writer:JsonWriter",
         is_text=True,
         options=(*_OF_LINES, "json_field"),
     ),

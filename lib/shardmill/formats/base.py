@@ -4,6 +4,7 @@ import pickle
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple, Protocol, Self
@@ -148,6 +149,13 @@ def merged_facts(first: Facts | None, second: Facts | None) -> Facts | None:
     return first if second is None else second if first is None else first.merged(second)
 
 
+class Compact(NamedTuple):
+    """The columns that a caller takes in other forms than the schema's."""
+
+    dictionaries: frozenset[str] = frozenset()
+    sparse: frozenset[str] = frozenset()  # run-end encoded
+
+
 class Batches(ABC):
     """Reads sections under a settled schema. Instances are pickled to workers."""
 
@@ -158,8 +166,8 @@ class Batches(ABC):
     def read(self, sections: list[Section], schema: Schema) -> Iterator[Chunk]:
         """Batches with each of the schema's source columns."""
 
-    def with_dictionaries(self, columns: frozenset[str]) -> "Batches":
-        """A reader that may give these columns as dictionaries, where its files hold them so."""
+    def compactly(self, forms: Compact) -> "Batches":
+        """A reader that may give some columns in other forms, where its files make that cheaper."""
         return self
 
     def passes_through(self, sections: list[Section], schema: Schema) -> bool:
@@ -189,10 +197,16 @@ class Reader(Batches):
 
     known: Known | None = None  # a job sets it before the survey
     named: Collection[str] | None = None  # the columns that the options name, where no others are read
+    compact = Compact()
 
     def __init__(self, settings: ReadSettings) -> None:
         self.options, self.section_bytes, self.most_bad_rows = settings
         self.sifts = self.most_bad_rows is not None
+
+    def compactly(self, forms: Compact) -> Batches:
+        reader = copy(self)
+        reader.compact = forms
+        return reader
 
     def expect(self, schema: Schema | None, stored: Collection[str]) -> None:
         """Hear of the given schema, and of the paths that manifests list, before any file is cut into sections."""
@@ -299,6 +313,7 @@ class Writer:
     header = b""  # what stands before a file's first block
     unended = 0  # how many bytes to take off the end of a whole output
     takes_exceptions = False  # whether its batches keep the columns of exceptions to JSON habits
+    sparse_columns: frozenset[str] = frozenset()  # that it takes run-end encoded
 
     def __init__(self, codec: Codec, path: str, style: LineStyle) -> None:
         """The codec has the output's schema, and the output's path may choose a variant of the format."""

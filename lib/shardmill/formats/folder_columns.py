@@ -9,13 +9,13 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill import arrays
-from shardmill.arrays.plain import from_plain
+from shardmill.arrays.plain import from_plain, to_plain
 from shardmill.cells import agreement, joining
 from shardmill.cells.agreement import Group, Groups
 from shardmill.cells.casting import parse_cells
 from shardmill.cells.inference import CellFacts, ColumnFacts
 from shardmill.errors import in_column
-from shardmill.formats.base import Batches, Reader, Section
+from shardmill.formats.base import Batches, Compact, Reader, Section
 from shardmill.formats.chunks import BadRow, Chunk, located
 from shardmill.schema import types
 from shardmill.schema.binding import Binding, narrowed, refuse_extra
@@ -113,10 +113,8 @@ class _WithFolders(Batches):
         self._inner, self._inner_schema, self._columns = inner, inner_schema, columns
         self._inferred = sorted(inferred)
 
-    def with_dictionaries(self, columns: frozenset[str]) -> Batches:
-        return _WithFolders(
-            self._inner.with_dictionaries(columns), self._inner_schema, self._columns, set(self._inferred)
-        )
+    def compactly(self, forms: Compact) -> Batches:
+        return _WithFolders(self._inner.compactly(forms), self._inner_schema, self._columns, set(self._inferred))
 
     def read(self, sections: list[Section], schema: Schema) -> Iterator[Chunk]:
         wanted = schema.sources()
@@ -136,6 +134,6 @@ class _WithFolders(Batches):
                 rows = chunk.data.num_rows
                 columns = dict(zip(chunk.data.schema.names, chunk.data.columns, strict=True))
                 for column, value in values.items():
-                    if column not in columns or columns[column].null_count == rows:  # a file's own values win
+                    if column not in columns or to_plain(columns[column]).null_count == rows:  # a file's own win
                         columns[column] = value.take(arrays.from_numbers(np.zeros(rows, np.int64)))
                 yield chunk._replace(data=pa.RecordBatch.from_pydict(columns))

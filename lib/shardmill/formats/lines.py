@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from shardmill import arrays
 from shardmill.arrays.plain import to_plain
+from shardmill.arrays.sparse import is_sparse
 from shardmill.arrays.text import after_last_line_feed, count_line_feeds, utf8_prefix
 from shardmill.codec import Codec
 from shardmill.codec.records import Block
@@ -298,10 +299,13 @@ class LineWriter(Writer, ABC):
 
     @abstractmethod
     def lines(self, columns: dict[str, pa.Array], rows: int) -> pa.Array:
-        """A line for each row of these plain columns, with its line end."""
+        """A line for each row of these plain or sparse columns, with its line end."""
 
     def blocks(self, batch: pa.RecordBatch, size: int) -> Iterator[Block]:
-        columns = dict(zip(batch.schema.names, map(to_plain, batch.columns), strict=True))
+        columns = {
+            name: column if name in self.sparse_columns and is_sparse(column.type) else to_plain(column)
+            for name, column in zip(batch.schema.names, batch.columns, strict=True)
+        }
         yield Block(arrays.content(self.lines(columns, batch.num_rows)), batch.num_rows)
 
 

@@ -6,7 +6,7 @@ from itertools import groupby
 from shardmill.dataset.ownership import file_checksum
 from shardmill.errors import DataError
 from shardmill.formats import Format
-from shardmill.formats.base import Batches, Section
+from shardmill.formats.base import Batches, Compact, Section
 from shardmill.formats.chunks import Chunk
 from shardmill.schema.model import Schema
 
@@ -24,8 +24,8 @@ class _Checked(Batches):
         self._batches, self._last_starts = batches, last_starts
         self.can_reread, self.derives = batches.can_reread, batches.derives
 
-    def with_dictionaries(self, columns: frozenset[str]) -> Batches:
-        return _Checked(self._batches.with_dictionaries(columns), self._last_starts)
+    def compactly(self, forms: Compact) -> Batches:
+        return _Checked(self._batches.compactly(forms), self._last_starts)
 
     def read(self, sections: list[Section], schema: Schema) -> Iterator[Chunk]:
         for path, group in groupby(sections, lambda section: section.file.path):

@@ -15,7 +15,7 @@ from shardmill.dataset import partitions
 from shardmill.dataset.manifest import Manifest
 from shardmill.dataset.shuffling import Keyed
 from shardmill.formats import FORMATS, Format, lookahead
-from shardmill.formats.base import Advance, Batches, LineStyle, Section, Writer
+from shardmill.formats.base import Advance, Batches, Compact, LineStyle, Section, Writer
 from shardmill.formats.chunks import BadRow, Chunk
 from shardmill.formats.sifting import sifted
 from shardmill.job.resume import Receipt, Receipts
@@ -107,7 +107,7 @@ class Converter:
 
     def chunks(self, sections: list[Section], columns: Collection[str] | None = None) -> Iterator[Chunk]:
         """A stage that looks only at some `columns` names them."""
-        reader = self._writing.reader
+        reader, codec = self._writing.reader, self._writing.codec
         if not sections:
             return iter(())
         if columns is not None and self._writing.most_bad_rows is None:  # or any column may make a row a bad one
@@ -115,7 +115,9 @@ class Converter:
         if self._writing.copies_records:
             return reader.read_blocks(sections, self._writing.output.schema)
         if self._writing.format.has_records and all(step.only_routes for step in self._chain.steps):
-            reader = reader.with_dictionaries(self._writing.codec.dictionary_columns)
+            reader = reader.compactly(Compact(codec.dictionary_columns, codec.sparse_columns))
+        elif not (self._chain.steps or reader.derives):
+            reader = reader.compactly(Compact(sparse=self._writing.writer.sparse_columns))
         return self._chain.slices(reader.read(sections, self._writing.source_schema))
 
     def _numbered(self, chunk: Chunk) -> Chunk:

@@ -15,6 +15,7 @@ from shardmill.dataset.shuffling import Keyed
 from shardmill.formats.base import Section
 from shardmill.job.converting import Converter, Mixed, Writing
 from shardmill.job.resume import Receipts
+from shardmill.job.source import weight_of
 from shardmill.options.writing import SizeRange
 
 _SAMPLE_BYTES = 1 << 20
@@ -47,10 +48,14 @@ class Estimate(NamedTuple):
     largest_share: float = 1.0  # of a split of the output
 
 
-def estimate(writing: Writing, sections: list[Section]) -> Estimate:
+def estimate(writing: Writing, sections: list[Section], sizes: SizeRange | None) -> Estimate:
+    """Sample the start and the middle. Given `sizes`, the start will do where it points to half a shard or less."""
+    little = sizes.least // 2 if sizes and not writing.chain.steps else 0
     weight = deflated = sampled = 0
     raw: Counter[str] = Counter()
     for index in sorted({0, len(sections) // 2}):
+        if weight and raw.total() * weight_of(sections) < little * weight:
+            break
         converter = Converter(writing, 0)
         enough_bytes = raw.total() + (1 if writing.chain.is_slow else _SAMPLE_BYTES)
         enough_weight = weight + _SAMPLE_WEIGHT
@@ -90,7 +95,7 @@ def write_tasks(
     weights = np.array([section.weight for section in sections], np.int64)
     if not sections or (len(sections) == 1 and weights.sum() < sizes.least // 16 and not is_dry):
         return [WriteTask(sections)]
-    rates = known or estimate(writing, sections)
+    rates = known or estimate(writing, sections, None if is_dry else sizes)
     expected = (weights * rates.stored * rates.largest_share).astype(np.int64)
     cuts = cut(expected, int(sizes.least * (1 + _MARGIN)), int(sizes.most * (1 - _MARGIN)))
     raw_bytes = int(weights.sum() * rates.raw)

@@ -38,12 +38,18 @@ FIELDS = (
     STEPS_BEFORE_ROW,
     WANTED,  # with NEEDS_ROOM: which room is short, and
     WANTED_SIZE,  # how much it must hold
-) = range(24)
+    OWNERS,  # 0, or a row of OWNER_FIELDS that a feature's leaves share, if their buffers skip the rows without it
+) = range(25)
 STRIDE = 8 * len(FIELDS)
+# The last row that had the feature, how many have, and an int64 for each, or 0 while they are only counted.
+OWNER_FIELDS = LAST_OWNER, OWNER_COUNT, OWNER_ROWS = range(3)
 
 # Bytes to spare after VALUES and DATA, for copies that overshoot.
 SLACK = 64
 _GROUP = SLACK // 8  # how many varints are decoded together
+
+# The ways to decode. Where leaves have OWNERS, one pass counts those and the next fills the buffers.
+DENSE, COUNTING, SPARSE = range(3)
 
 # What a record's byte in `traits` says.
 MARKED = 1  # Shardmill wrote it, so a double without a companion is its prediction
@@ -173,10 +179,11 @@ def _append_list(leaf: int, at: int, end: int, limit: int) -> int:
 
 
 @helper
-def _finish(leaves: int, count: int, rows: int) -> None:
+def _finish(leaves: int, count: int, all_rows: int) -> None:
     """Zero the scalars of absent rows, and turn sizes into offsets."""
     out_of_line()
     for leaf in range(leaves, leaves + count * STRIDE, STRIDE):
+        rows = load64(load64(leaf, OWNERS), OWNER_COUNT) if load64(leaf, OWNERS) else all_rows
         if load64(leaf, FORM) == SCALAR:
             store64(leaf, VALUES_USED, rows)
             values, present = load64(leaf, VALUES), load64(leaf, PRESENT)
@@ -352,6 +359,20 @@ def _read_usual_entries(
 
 
 @inline
+def _own_row(leaf: int, row: int) -> int:
+    """Where a row's value goes in the leaf's buffers."""
+    owners = load64(leaf, OWNERS)
+    if not owners:
+        return row
+    count = load64(owners, OWNER_COUNT) + (load64(owners, LAST_OWNER) != row)
+    store64(owners, LAST_OWNER, row)
+    store64(owners, OWNER_COUNT, count)
+    if load64(owners, OWNER_ROWS):
+        store64(load64(owners, OWNER_ROWS), count - 1, row)
+    return count - 1
+
+
+@inline
 def judge_key(key: int, stop: int, has_value: bool) -> int:
     """Return DONE if an Example could have this key, and otherwise the status that says why not."""
     # A message that holds Examples parses as one whose keys are whole entries, with no values.
@@ -362,7 +383,17 @@ def judge_key(key: int, stop: int, has_value: bool) -> int:
 
 @kernel
 def decode_rows(
-    leaves: int, count: int, slots: int, mask: int, traits: int, places: int, row: int, rows: int, at: int, limit: int
+    leaves: int,
+    count: int,
+    slots: int,
+    mask: int,
+    traits: int,
+    way: int,
+    places: int,
+    row: int,
+    rows: int,
+    at: int,
+    limit: int,
 ) -> tuple[int, int, int, int]:
     """Decode records that `count_records` has passed. Return (status, row, its position, the leaf concerned).
 
@@ -391,7 +422,7 @@ def decode_rows(
                 continue
             is_example = True
             while entry < cursor:
-                if map_tag == wire.FEATURES:
+                if map_tag == wire.FEATURES and way == DENSE:
                     entry = _read_usual_entries(leaves, leaves_end, slots, mask, row, entry, cursor, limit)
                     if entry == cursor:
                         break
@@ -408,8 +439,10 @@ def decode_rows(
                     code = judge_key(key, key_stop, value < entry)
                     if code:
                         return code, row, at, 0
-                else:
-                    code = _read_value(leaf, row, value, entry, limit)
+                    continue
+                own_row = _own_row(leaf, row)
+                if way != COUNTING:
+                    code = _read_value(leaf, own_row, value, entry, limit)
                     if code:
                         return code, row, at, leaf
                     faults |= load64(leaf, FAULT)
@@ -422,5 +455,6 @@ def decode_rows(
                     return load64(leaf, FAULT), row, at, leaf
         at = end + FOOTER
         row += 1
-    _finish(leaves, count, rows)
+    if way != COUNTING:
+        _finish(leaves, count, rows)
     return status.DONE, row, at, 0

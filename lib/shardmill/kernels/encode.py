@@ -7,6 +7,7 @@ from shardmill.kernels import memory, wire
 from shardmill.kernels.compiler import helper, inline, kernel
 from shardmill.kernels.framing import FOOTER, HEADER, seal
 from shardmill.kernels.memory import load8, load32, load64, out_of_line, prefetch, short_loop, store8, store32, store64
+from shardmill.kernels.sparse import cell_at, cells_of
 from shardmill.kernels.wire import BYTES, FLOAT, INT64, delimited_size, varint_size, write_header, write_varint
 
 # A cell is what one Feature holds: a row's values or, in a feature list, a step's.
@@ -269,15 +270,18 @@ def _close_map(field: int, tag: int, guess: int, stop: int, marked: int) -> tupl
 
 
 @inline
-def _write_features(leaves: int, leaves_end: int, row: int, at: int, end: int) -> int:
-    for leaf in range(leaves, leaves_end, STRIDE):
-        if _is_set(load64(leaf, PRESENT), row + load64(leaf, PRESENT_SHIFT)):
+def _write_features(leaves: int, count: int, offsets: int, cells: int, row: int, at: int, end: int) -> int:
+    first, stop = cells_of(row, count, offsets)
+    for cell in range(first, stop):
+        number, index = cell_at(cell, row, cells)
+        leaf = leaves + number * STRIDE
+        if _is_set(load64(leaf, PRESENT), index + load64(leaf, PRESENT_SHIFT)):
             if not load64(leaf, CELLS):
-                at = _write_scalar_entry(leaf, row, at, end)
+                at = _write_scalar_entry(leaf, index, at, end)
             elif load64(leaf, ROW_STEPS):
-                at = _write_feature_list(leaf, row, at, end)
+                at = _write_feature_list(leaf, index, at, end)
             else:
-                at = _write_entry(leaf, row, at, end)
+                at = _write_entry(leaf, index, at, end)
             if not at:
                 break
     return at
@@ -285,20 +289,32 @@ def _write_features(leaves: int, leaves_end: int, row: int, at: int, end: int) -
 
 @kernel
 def encode_rows(
-    leaves: int, features: int, feature_lists: int, marked: int, row: int, rows: int, at: int, end: int
+    leaves: int,
+    features: int,
+    feature_lists: int,
+    marked: int,
+    offsets: int,
+    cells: int,
+    row: int,
+    rows: int,
+    at: int,
+    end: int,
 ) -> tuple[int, int]:
-    """Write records until one does not fit. Return (next row, position). `feature_lists` is -1 for Examples."""
+    """Write records until one does not fit. Return (next row, position). `feature_lists` is -1 for Examples.
+
+    `offsets` and `cells` list each row's features, or are 0.
+    """
     end -= SLACK
     lists = leaves + features * STRIDE
     features_header = lists_header = 3  # guesses, from the record before
     unsealed = at
     while row < rows and at <= end:
-        stop = _write_features(leaves, lists, row, at + HEADER + features_header, end)
+        stop = _write_features(leaves, features, offsets, cells, row, at + HEADER + features_header, end)
         if not stop:
             break
         stop, features_header = _close_map(at + HEADER, wire.FEATURES, features_header, stop, marked)
         if feature_lists >= 0:
-            field, stop = stop, _write_features(lists, lists + feature_lists * STRIDE, row, stop + lists_header, end)
+            field, stop = stop, _write_features(lists, feature_lists, 0, 0, row, stop + lists_header, end)
             if not stop:
                 break
             stop, lists_header = _close_map(field, wire.FEATURE_LISTS, lists_header, stop, 0)

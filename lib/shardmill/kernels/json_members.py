@@ -3,6 +3,7 @@
 from shardmill.kernels.compiler import kernel
 from shardmill.kernels.keys import KEY, KEY_SIZE, KEY_STRIDE, MAP, find_slot, has_key
 from shardmill.kernels.memory import load32, load64, store32, store64
+from shardmill.kernels.wire import copy_value
 
 
 @kernel
@@ -15,6 +16,21 @@ def list_children(nodes: int, count: int, afters: int, offsets: int, children: i
             store64(children, used, child)
             used, child = used + 1, load32(afters, child)
         store64(offsets, index + 1, used)
+
+
+@kernel
+def gather_texts(text_offsets: int, text: int, picks: int, count: int, offsets: int, data: int) -> int:
+    """Give the picked texts int32 offsets, and copy them unless `data` is 0. The pick -1 is empty. Return the size."""
+    used = 0
+    for index in range(count):
+        pick = load64(picks, index)
+        start = load64(text_offsets, max(pick, 0))
+        size = load64(text_offsets, pick + 1) - start if pick >= 0 else 0
+        if data:
+            copy_value(data + used, text + start, size, text + start + size + 32)
+        used += size
+        store32(offsets, index + 1, used)
+    return used
 
 
 @kernel

@@ -5,6 +5,7 @@ import numpy as np
 from shardmill.kernels.compiler import helper, inline, kernel
 from shardmill.kernels.lines import NEWLINE, RETURN
 from shardmill.kernels.memory import at_least_mask, equal_mask, load8, load64, store8, store64, trailing_zeros
+from shardmill.kernels.sparse import cell_at, cells_of
 from shardmill.kernels.wire import copy_value
 
 # How a column's values are spelt: int64s, or strings as they are, as JSON has them, or in quotes where CSV needs that.
@@ -128,20 +129,28 @@ def _put_text(out: int, texts: int, which: int) -> int:
 
 
 @kernel
-def spell_rows(columns: int, count: int, rows: int, delimiter: int, texts: int, offsets: int, start: int) -> None:
-    """Write each row as a string. `texts` has the address and the size of each text."""
+def spell_rows(
+    columns: int, count: int, bounds: int, cells: int, rows: int, delimiter: int, texts: int, offsets: int, start: int
+) -> None:
+    """Write each row as a string. `bounds` and `cells` list each row's cells, or are 0.
+
+    `texts` has the address and the size of each text.
+    """
     out = start
     for row in range(rows):
         out, has_cells = _put_text(out, texts, OPENING), False
-        for column in range(columns, columns + count * _STRIDE, _STRIDE):
-            if load64(column, LEFT_OUT) and load8(load64(column, LEFT_OUT), row):
+        first, stop = cells_of(row, count, bounds)
+        for cell in range(first, stop):
+            number, index = cell_at(cell, row, cells)
+            column = columns + number * _STRIDE
+            if load64(column, LEFT_OUT) and load8(load64(column, LEFT_OUT), index):
                 continue
             store8(out, 0, delimiter)
             key, size = load64(column, KEY), load64(column, KEY_SIZE)
             out, has_cells = _put(out + has_cells, key, size, key + size + SLACK), True
-            if load64(column, VALID) and not load8(load64(column, VALID), row):
+            if load64(column, VALID) and not load8(load64(column, VALID), index):
                 out = _put_text(out, texts, NULL)
             else:
-                out = _put_value(out, column, row, delimiter)
+                out = _put_value(out, column, index, delimiter)
         out = _put_text(out, texts, CLOSING)
         store64(offsets, row + 1, out - start)

@@ -26,7 +26,11 @@ def keys_of(path: str) -> list[str]:
 
 def both(first: str, second: str) -> str:
     """The habit of some objects and later ones. It is empty where no value was null."""
-    return "+".join(dict.fromkeys(word for habit in (first, second) for word in habit.split("+") if word))
+    return (
+        first
+        if first == second
+        else "+".join(dict.fromkeys(word for habit in (first, second) for word in habit.split("+") if word))
+    )
 
 
 def omits(habit: str) -> bool:

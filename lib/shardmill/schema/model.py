@@ -147,7 +147,7 @@ class Feature(Model):
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
-        if self.model_fields_set <= {"type", "shape", "required"}:  # a short cut for the thousands in a wide table
+        if self.model_fields_set <= {"type", "shape", "required", "habits"}:  # a short cut for a wide table
             return self
         layouts = [name for name in ("pack", "derive", "encoding", "sparse") if getattr(self, name)]
         if len(layouts) > 1:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -76,7 +77,10 @@ def inspect(spec: ReadSpec, count: int | None) -> Inspection:
         schema = local.settle(source)
         is_sampled = False
     head, rows = [], 0
-    for batch in source.batches.tables(source.sections, schema, None) if count else ():
+    sections = source.sections
+    if source.format.has_records and not source.start:  # a whole batch of a wide table is slow to decode
+        sections = [replace(section, most_rows=count) for section in sections]
+    for batch in source.batches.tables(sections, schema, None) if count else ():
         head.append(batch.slice(0, count - rows))
         if (rows := rows + batch.num_rows) >= count:
             break

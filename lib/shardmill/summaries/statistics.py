@@ -13,9 +13,10 @@ from numpy.typing import NDArray
 
 from shardmill import arrays
 from shardmill.cells.spelling import to_text
+from shardmill.codec import Codec
 from shardmill.dataset.places import Place
 from shardmill.errors import DataError, UsageError
-from shardmill.formats.base import Advance
+from shardmill.formats.base import Advance, Compact
 from shardmill.job import Progress, driver, local
 from shardmill.job.engine import run_program
 from shardmill.job.source import ReadTask, Source, Tables, joined, open_source, read_tasks, resolved
@@ -48,7 +49,10 @@ def _work(state: _State) -> Work[ReadTask, BySplit]:
     most = max(_MOST_KEY_SUMMARIES // max(len(Summariser(source.settled).keys), 1), _FEWEST_TASKS)
     step = -(-len(tasks) // most) or 1
     tasks = [joined(tasks[first : first + step]) for first in range(0, len(tasks), step)]
-    return Work(partial(_summarise, Tables(source.batches, source.settled, None)), tasks, source.weight)
+    batches = source.batches
+    if not batches.derives:  # or its columns would be expanded again
+        batches = batches.compactly(Compact(sparse=Codec(source.settled).sparse_columns))
+    return Work(partial(_summarise, Tables(batches, source.settled, None)), tasks, source.weight)
 
 
 def _summarise(tables: Tables, task: ReadTask, advance: Advance) -> BySplit:

@@ -1,7 +1,7 @@
-"""Reads JSON Lines, arrays of objects and objects that span lines. Writes JSON Lines."""
+"""Reads JSON Lines, arrays of objects and objects that span lines."""
 
 from collections.abc import Iterator
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,23 +13,39 @@ from shardmill.arrays import Ints as Ints
 from shardmill.arrays.text import split_lines as split_lines
 from shardmill.cells.joining import joined_type
 from shardmill.cells.json_facts import JsonFacts
-from shardmill.cells.json_text import Omissions, json_objects, member
+from shardmill.cells.json_sparse import rare_members
+from shardmill.cells.json_text import Omissions as Omissions
+from shardmill.cells.json_text import json_objects as json_objects
+from shardmill.cells.json_text import member as member
 from shardmill.cells.json_values import Documents as Documents
 from shardmill.errors import DataError, in_column, listing
 from shardmill.formats import folder_columns, without_codec
-from shardmill.formats.base import Advance, LineStyle, Section, Surveying, Wanted, batch_of, counted, one_by_one
+from shardmill.formats.base import (
+    Advance,
+    LineStyle,
+    Section,
+    Surveying,
+    Wanted,
+    batch_bytes,
+    batch_of,
+    counted,
+    one_by_one,
+)
 from shardmill.formats.chunks import Chunk
 from shardmill.formats.chunks import located as located
 from shardmill.formats.compression import Stream
 from shardmill.formats.json.objects import JsonSurvey, Objects
 from shardmill.formats.json.wrapping import WHOLE, Unwrapped, Wrapping
 from shardmill.formats.line_rows import Lines, RowBounds
-from shardmill.formats.lines import InferringReader, LineWriter, Readings, with_readings
+from shardmill.formats.lines import InferringReader, Readings, with_readings
+from shardmill.formats.lines import LineWriter as LineWriter
 from shardmill.formats.sifting import by_column, converted
 from shardmill.schema import habits, types
 from shardmill.schema.binding import Binding, needs_types, no_columns
 from shardmill.schema.model import MOST_COLUMNS, Feature, Schema
 from shardmill.storage.files import File
+
+_MOST_BATCH_BYTES = 16 << 20  # a tape takes several times as much
 
 
 class JsonReader(InferringReader):
@@ -61,8 +77,9 @@ class JsonReader(InferringReader):
         known = {name: feature.value_type for name, feature in self.known_features.items()}
         return known | {column: feature.value_type for column, (_, feature) in _whole_columns(schema).items()}
 
-    def _objects(self, section: Section) -> Iterator[Chunk]:
-        return self.parsed(section, partial(Objects.of, is_checked=self.sifts))
+    def _objects(self, section: Section, columns: int = 1) -> Iterator[Chunk]:
+        size = min(batch_bytes(columns), _MOST_BATCH_BYTES)
+        return self.parsed(section, partial(Objects.of, is_checked=self.sifts), size)
 
     def open_survey(self, schema: Schema | None) -> JsonSurvey:
         return JsonSurvey(self._guides(schema), infers=needs_types(schema))
@@ -123,16 +140,22 @@ class JsonReader(InferringReader):
 
     def read(self, sections: list[Section], schema: Schema) -> Iterator[Chunk]:
         wanted, whole = list(schema.sources()), _whole_columns(schema)
+        exceptions = {
+            column: (key, path, (feature.habits or {})[path])
+            for key, (name, feature) in whole.items()
+            for path, column in habits.exceptions(name, feature)
+        }
+        sparse = self.compact.sparse.intersection(wanted).difference(key for key, _, _ in exceptions.values())
 
         def typed(readings: Readings, chunk: Chunk) -> pa.RecordBatch:
-            documents = chunk.data.documents
-            members = dict(zip(wanted, documents.members(chunk.data.nodes, wanted), strict=True))
-            columns = by_column(wanted, lambda key: documents.array(members[key], *readings[key]))
-            for key, (name, feature) in whole.items():
-                for path, column in habits.exceptions(name, feature):
-                    habit = (feature.habits or {})[path]
-                    columns[column] = documents.exceptions(members[key], readings[key][0], path, habit)
-            return batch_of(columns, list(columns), chunk.length)
+            documents, nodes = chunk.data.documents, chunk.data.nodes
+            columns = rare_members(documents, nodes, {key: readings[key] for key in sparse})
+            dense = [key for key in wanted if key not in columns]
+            members = dict(zip(dense, documents.members(nodes, dense), strict=True))
+            columns |= by_column(dense, lambda key: documents.array(members[key], *readings[key]))
+            for column, (key, path, habit) in exceptions.items():
+                columns[column] = documents.exceptions(members[key], readings[key][0], path, habit)
+            return batch_of(columns, [*wanted, *exceptions], chunk.length)
 
         for section, plain in with_readings(sections, schema):
             readings = dict(plain)
@@ -141,7 +164,7 @@ class JsonReader(InferringReader):
                     section.stored and section.stored.quotes_json
                 ):
                     readings[key] = feature.value_type, plain[key][1]
-            chunks = self._objects(section)
+            chunks = self._objects(section, len(sparse))
             chunks = section.survey.follow(section.file.path, chunks) if section.survey else chunks
             yield from converted(chunks, partial(typed, readings), sifts=self.sifts)
 
@@ -156,22 +179,3 @@ def _whole_columns(schema: Schema | None) -> dict[str, tuple[str, Feature]]:
         for column, (name, feature) in features.items()
         if not (feature.derive or feature.pack or isinstance(feature.sparse, tuple))
     }
-
-
-class JsonWriter(LineWriter):
-    takes_exceptions = True
-
-    def lines(self, columns: dict[str, pa.Array], rows: int) -> pa.Array:
-        schema, members, ends = self.codec.schema, {}, np.arange(rows + 1)
-        for column, (field, name) in self._givers.items():
-            feature, omissions = schema.features[name], None
-            if feature.habits:
-                exceptions = {path: columns[each] for path, each in habits.exceptions(name, feature) if each in columns}
-                omissions = Omissions(feature.habits, exceptions, ends)
-            with in_column(column):
-                members[column] = member(columns[column], self.formats[column], field.type, omissions)
-        return json_objects(members, rows, "\n")
-
-    @cached_property
-    def _givers(self) -> dict[str, tuple[pa.Field, str]]:
-        return self.codec.schema.givers()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import pyarrow as pa
 
@@ -46,7 +47,11 @@ class _Place:
         self._path, self._lines, self._row = path, lines, row
 
     def __call__(self, row: int) -> "_Place":
-        return _Place(self._path, self._lines._replace(data=None, as_read=int), self._lines.as_read(row))
+        return _Place(self._path, self._bare, self._lines.as_read(row))
+
+    @cached_property
+    def _bare(self) -> Lines:
+        return self._lines._replace(data=None, as_read=int)
 
     def __str__(self) -> str:
         return f"{self._path}, {self._lines.place(self._row)}"
@@ -67,6 +72,6 @@ class JsonSurvey:
                 with located(path, objects.lines.place):
                     place = _Place(path, objects.lines)
                     more = objects.documents.row_facts(objects.nodes, place, self._guides, infers=self._infers)
-                    self.facts = self.facts.merged(more)
+                    self.facts = self.facts.merged(more) if self.facts.objects else more
                     Schema.refuse_width(MOST_COLUMNS + bool(self.facts.pool))
             yield chunk

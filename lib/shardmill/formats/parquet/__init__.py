@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, lru_cache, partial
 from typing import Any
@@ -16,7 +15,9 @@ from shardmill.arrays.plain import to_plain
 from shardmill.arrays.text import first_not_utf8
 from shardmill.errors import DataError, in_column
 from shardmill.formats import base, sifting
-from shardmill.formats.base import Advance, Batches, Reader, Section, TableFile, Wanted, Writer
+from shardmill.formats.base import Advance, Reader, Section, TableFile, Wanted, Writer
+from shardmill.formats.base import Batches as Batches
+from shardmill.formats.base import Compact as Compact
 from shardmill.formats.chunks import Chunk
 from shardmill.formats.typed import Categories, merged_columns, opened
 from shardmill.schema import types
@@ -188,13 +189,6 @@ def _with_zones(batch: pa.RecordBatch, section: Section, instants: dict[str, pa.
 
 
 class ParquetReader(Reader):
-    _dictionaries: frozenset[str] = frozenset()
-
-    def with_dictionaries(self, columns: frozenset[str]) -> Batches:
-        reader = copy(self)
-        reader._dictionaries = columns
-        return reader
-
     def sections(self, file: File) -> list[Section]:
         with _opened(file) as handle:
             metadata, paths = handle.metadata, handle.reader.column_paths
@@ -257,7 +251,7 @@ class ParquetReader(Reader):
             unit = "us" if section.declared or _has_far_timestamps(section) else "ns"
             buffering = max(1 << 12, min(1 << 20, (32 << 20) // max(len(columns), 1)))
             groups = range(section.start, section.stop)
-            choose = partial(worth_keeping, section.detail.schema, self._dictionaries & present, groups)
+            choose = partial(worth_keeping, section.detail.schema, self.compact.dictionaries & present, groups)
             with _opened(section.file, choose, coerce_int96_timestamp_unit=unit, buffer_size=buffering) as handle:
                 first = sum(handle.metadata.row_group(index).num_rows for index in range(section.start))
                 end = None if section.most_rows is None else first + section.most_rows

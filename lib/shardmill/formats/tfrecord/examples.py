@@ -271,20 +271,21 @@ class TFRecordReader(Reader):
         if self._unnumbered:
             held = {name: each for name, each in schema.features.items() if name not in self._unnumbered}
             schema = Schema.of(held, record=schema.record)
-        decoders: dict[int, Callable[[records.Block], pa.RecordBatch]] = {}
-        width = max(len(schema.features), 1)
+        decoders: dict[int, tuple[Callable[[records.Block], pa.RecordBatch], int]] = {}
+        width, runs = max(len(schema.features), 1), self.compact.sparse
         for section in sections:
             stored = section.stored.schema if section.stored and schema.record != "bytes" else schema
             if id(stored) not in decoders:
-                same = stored is schema or stored == schema
-                decoders[id(stored)] = (
-                    partial(Codec(schema, columns).decode_block, with_exceptions=True)
-                    if same
-                    else decoder(stored, schema, columns)
-                )
-            most_rows = max(_MOST_CELLS // width, 1)
+                if stored is schema or stored == schema:
+                    codec = Codec(schema, columns, runs=runs)
+                    dense_columns = width - len(runs and runs & codec.sparse_columns)
+                    decoders[id(stored)] = partial(codec.decode_block, with_exceptions=True), dense_columns
+                else:
+                    decoders[id(stored)] = decoder(stored, schema, columns), width
+            decode, dense_columns = decoders[id(stored)]
+            most_rows = max(_MOST_CELLS // max(dense_columns, 1), 1)
             chunks = self._blocks(section, base.batch_bytes(width), most_rows, are_examples=schema.record != "bytes")
-            yield from sifting.converted(chunks, partial(_decoded, decoders[id(stored)]), sifts=self.sifts)
+            yield from sifting.converted(chunks, partial(_decoded, decode), sifts=self.sifts)
 
 
 def _intact(chunk: Chunk) -> Any:

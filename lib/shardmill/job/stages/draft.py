@@ -101,7 +101,7 @@ def _trial(job: Job, facts: Facts) -> Job | None:
 def _work(job: Job) -> Work[WriteTask, _Result] | None:
     with suppress(*_MISFITS):
         if _is_worth_trying(job) and (guessed := _guess(job.source)) and (trial := _trial(job, guessed[0].facts)):
-            estimate = sizing.estimate(trial.writing, trial.source.sections)
+            estimate = sizing.estimate(trial.writing, trial.source.sections, job.run.spec.sizes)
             tasks = write.tasks_of(trial, estimate)
             job.draft = Draft(trial.writing, write.formats_of(trial), estimate, [len(each.sections) for each in tasks])
             return Work(partial(_run, trial.writing, *guessed), tasks, job.source.weight)
