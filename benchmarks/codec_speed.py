@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 import workloads
-from measuring import Settings, at_least, heading, in_turns, row, seconds
+from measuring import Settings, at_least, heading, in_turns, row
 from shardmill import Schema
 from shardmill.codec import Codec, records
 from shardmill.codec.inference import Surveyor
@@ -72,13 +72,15 @@ def _measure(name: str, settings: Settings) -> tuple[list[object], list[object]]
     if codec.decode(buffers[0]).to_pylist() != batches[0].to_pylist():
         raise SystemExit(f"{name} did not come back")
 
-    encoders = [_each(lambda batch: deque(codec.encode_blocks(batch, _BLOCK), 0), batches)]  # as a job encodes
+    in_blocks = _each(lambda batch: deque(codec.encode_blocks(batch, _BLOCK), 0), batches)  # as a job encodes
+    encoders = [in_blocks, _each(codec.encode, batches)]
     if name not in _NESTED:
         encoders.append(_each(example_coder.RecordBatchToExamples, list(map(as_lists, batches))))
-    bare, encode, *peer = in_turns(
+    bare, reusing, encode, *peer = in_turns(
         _each(partial(_copy_and_checksum, target=np.empty(_BLOCK, np.uint8)), buffers), *encoders, repeats=_REPEATS
     )
-    encoded: list[object] = [name, round(megabytes / encode), "-", "-", round(megabytes / bare)]
+    encoded: list[object] = [name, round(megabytes / encode), "-", "-"]
+    encoded += [round(megabytes / reusing), round(megabytes / bare)]
     if peer:
         target = 12 if name in _MAIN else 5 if name == "blobs" else 6
         encoded[2:4] = round(megabytes / peer[0]), at_least(peer[0] / encode, target)
@@ -91,15 +93,16 @@ def _measure(name: str, settings: Settings) -> tuple[list[object], list[object]]
         spec, signature = parse_spec(Schema.from_arrow(schema)), [tf.TensorSpec([None], tf.string)]
         return _each(tf.function(lambda batch: tf.io.parse_example(batch, spec), signature), tensors)
 
-    as_bytes, decode, infer, frames, *parsed = in_turns(
+    as_bytes, decode, infer, frames, by_tfx, *parsed = in_turns(
         _each(Codec(pa.schema(unchecked)).decode, buffers),
         _each(codec.decode, buffers),
         _each(lambda buffer: Surveyor().add(records.whole_records(buffer)), buffers),
         _each(lambda buffer: records.check(records.whole_records(buffer)), buffers),
+        _each(example_coder.ExamplesToRecordBatchDecoder().DecodeBatch, payloads),
         *map(parsing, {table.schema, pa.schema(_fixed(field, table) for field in table.schema)}),
+        rounds=2,
         repeats=_REPEATS,
     )
-    by_tfx = seconds(_each(example_coder.ExamplesToRecordBatchDecoder().DecodeBatch, payloads), 2)
     speeds = [round(megabytes / each) for each in (as_bytes, decode, infer, frames, min(parsed), by_tfx)]
     fastest = min(*parsed, by_tfx)
     on_bytes = at_least(fastest / as_bytes, 5 if name in _MAIN else 1.5 if name == "blobs" else 4)
@@ -122,7 +125,8 @@ def _fixed(field: pa.Field, table: pa.Table) -> pa.Field:
 def run(settings: Settings) -> None:
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     results = [_measure(name, settings) for name in settings.chosen(workloads.WORKLOADS)]
-    heading("Encode, MB/s on one core", "workload", "Shardmill", "tfx-bsl", "ratio", "a bare copy and CRC")
+    others = "in a job's reused blocks", "a bare copy and CRC"
+    heading("Encode, MB/s on one core", "workload", "`Codec.encode`", "tfx-bsl", "ratio", *others)
     for encoded, _ in results:
         row(*encoded)
     peers = "parse_example", "tfx-bsl", "ratio as bytes", "ratio as typed"

@@ -31,7 +31,7 @@ def convert(source: Path | str, output: Path | str, **options: Any) -> shardmill
 
 
 def _read_and_write(source: Path, output: Path, size: int) -> None:
-    """The floor: pyarrow reads the input on all cores, and as many bytes go to disk."""
+    """The baseline: pyarrow reads the input on all cores, and as many bytes go to disk."""
     if source.suffix == ".parquet":
         pq.read_table(source)
     else:
@@ -54,7 +54,7 @@ def _copied_share(source: Path, output: Path) -> tuple[shardmill.Manifest, float
 
 
 def _there(settings: Settings, source: Path, manifest: shardmill.Manifest) -> list[float]:
-    """The floor and the job. A CSV has two jobs: with a schema, and inferred."""
+    """The baseline and the job. A CSV has two jobs: with a schema, and inferred."""
     out, ways = settings.output(), [{"schema": manifest.schema}, {}] if source.suffix == ".csv" else [{}]
     jobs = [partial(convert, source, out, **options) for options in ways]
     return in_turns(partial(_read_and_write, source, out, manifest.bytes), *jobs, before=settings.clear)
@@ -70,20 +70,25 @@ def _back(settings: Settings, shards: Path) -> list[float]:
 def local(settings: Settings) -> None:
     kept, kept_small, returns = settings.folder / "shards", settings.folder / "small-shards", []
     at_small = f"ratio at scale {_SMALL * settings.scale:g}"
-    columns = "MB out", "% written once", "job", "pyarrow's floor", "ratio", at_small
+    columns = "MB out", "% written once", "job", "pyarrow's baseline", "ratio", at_small
     heading(f"Local engine to TFRecord, scale {4 * settings.scale:g}, seconds", "input", *columns)
     for name in settings.chosen([*PARQUET, "blobs.parquet", "sessions.parquet", "clicks.csv", "wide.csv", "text.txt"]):
         source, small = settings.file(name, 4), settings.file(name, _SMALL)
         manifest, copied = _copied_share(source, kept)
-        floor, *jobs = _there(settings, source, manifest)
-        small_floor, *small_jobs = _there(settings, small, convert(small, kept_small))
+        baseline, *jobs = _there(settings, source, manifest)
+        small_baseline, *small_jobs = _there(settings, small, convert(small, kept_small))
         targets = {f"{name}, schema": 1.5, f"{name}, inferred": 2.5} if name.endswith(".csv") else {name: 1.5}
         for (label, target), job, small_job in zip(targets.items(), jobs, small_jobs, strict=True):
             written = manifest.bytes // 10**6, at_least(100 - 100 * copied, 80)
-            row(label, *written, job, floor, at_most(job / floor, target), small_job / small_floor)
+            row(label, *written, job, baseline, at_most(job / baseline, target), small_job / small_baseline)
         if not name.endswith(".csv"):
-            (job, floor, checked), (small_job, small_floor, _) = _back(settings, kept), _back(settings, kept_small)
-            returns.append((Path(name).stem, job, floor, checked, at_most(job / floor, 1.5), small_job / small_floor))
+            (job, baseline, checked), (small_job, small_baseline, _) = (
+                _back(settings, kept),
+                _back(settings, kept_small),
+            )
+            returns.append(
+                (Path(name).stem, job, baseline, checked, at_most(job / baseline, 1.5), small_job / small_baseline)
+            )
     for folder in kept, kept_small:
         shutil.rmtree(folder)
     columns = "job", "pyarrow from memory", "with page checksums, as the job has", "ratio to the first", at_small
@@ -108,7 +113,7 @@ def gzip(settings: Settings) -> None:
         convert(source := settings.file(name, 0.25), out)
         payloads = shardmill.read(out, record_type="bytes").read_all().column(0).to_pylist()
         ours = partial(convert, source, out, compression="gzip", workers=1)
-        job, peer = seconds(ours), seconds(partial(_tensorflows_gzip, payloads, theirs), 1)
+        job, peer = in_turns(ours, partial(_tensorflows_gzip, payloads, theirs), rounds=2)
         reading = seconds(partial(pq.read_table, source, use_threads=False)) if name in PARQUET else "-"
         row(name, job, reading, peer, at_least(peer / job, 5), at_most(ours().bytes / theirs.stat().st_size, 1.35))
 
@@ -135,8 +140,8 @@ def spark(settings: Settings) -> None:
         source = settings.file(name, 2)
         ours = partial(convert, source, settings.output(), engine="spark")
         theirs = partial(drain, session.read.parquet(str(source)))
-        job, floor = in_turns(ours, theirs, rounds=SPARK_ROUNDS, before=settings.clear)
-        row(name, job, floor, at_most(job / floor, 0.5))
+        job, baseline = in_turns(ours, theirs, rounds=SPARK_ROUNDS, before=settings.clear)
+        row(name, job, baseline, at_most(job / baseline, 0.5))
     session.stop()
 
 
@@ -163,8 +168,8 @@ def beam(settings: Settings) -> None:
     few, start, peer_start, results = settings.file("clicks.parquet", 0.002), inf, inf, {}
     for name in settings.chosen(PARQUET):
         source = settings.file(name, 4)
-        empty, job = in_turns(partial(ours, few), partial(ours, source), before=settings.clear)
-        peer_empty, peer = in_turns(partial(theirs, few), partial(theirs, source), rounds=1, before=settings.clear)
+        runs = (partial(side, each) for side in (ours, theirs) for each in (few, source))
+        empty, job, peer_empty, peer = in_turns(*runs, rounds=2, before=settings.clear)
         start, peer_start = min(start, empty), min(peer_start, peer_empty)
         # These wait as long before they write, as memory that has lain free is slower to fill in a virtual machine.
         works = partial(here, source), partial(write_plainly, settings.output(), here(source).bytes)

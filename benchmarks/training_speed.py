@@ -98,20 +98,20 @@ def _drain(dataset: Any) -> None:
 def load(settings: Settings) -> None:
     import tensorflow as tf
 
-    columns = "make_batched_features_dataset", "the same, autotuned", "load", "speed over the first"
+    def by_hand(pattern: str, spec: dict[str, Any], shuffle: bool, readers: int | None) -> Any:
+        records = tf.data.TFRecordDataset(tf.io.gfile.glob(pattern), num_parallel_reads=readers)
+        batches = (records.shuffle(10_000) if shuffle else records).batch(_BATCH)
+        return batches.map(lambda each: tf.io.parse_example(each, spec), tf.data.AUTOTUNE).prefetch(tf.data.AUTOTUNE)
+
+    columns = "by hand, one reader", "by hand, parallel reads", "load", "speed over the faster"
     heading(f"One pass in batches of {_BATCH}, scale {settings.scale / 2:g}, seconds", "input", "shuffle", *columns)
-    out, auto = settings.output(), tf.data.AUTOTUNE
+    out = settings.output()
     for name in settings.chosen(PARQUET):
         convert(settings.file(name, 0.5), out, num_shards=_SHARDS)
-        spec = shardmill.tensorflow.parse_spec(out)
-        theirs = partial(
-            tf.data.experimental.make_batched_features_dataset, str(out / "part-*"), _BATCH, spec, num_epochs=1
-        )
+        theirs = partial(by_hand, str(out / "part-*"), shardmill.tensorflow.parse_spec(out))
         for shuffle in (False, True):
-            datasets = [
-                theirs(shuffle=shuffle),
-                theirs(shuffle=shuffle, reader_num_threads=auto, parser_num_threads=auto),
-                shardmill.tensorflow.load(out, batch_size=_BATCH, shuffle=shuffle),
-            ]
-            times = in_turns(*(partial(_drain, dataset) for dataset in datasets))
-            row(name, "yes" if shuffle else "no", *times, at_least(times[0] / times[-1], 1))
+            ours = shardmill.tensorflow.load(out, batch_size=_BATCH, shuffle=shuffle)
+            times = in_turns(
+                *(partial(_drain, each) for each in (theirs(shuffle, None), theirs(shuffle, _SHARDS), ours))
+            )
+            row(name, "yes" if shuffle else "no", *times, at_least(min(times[:2]) / times[2], 1))

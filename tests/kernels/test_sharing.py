@@ -27,3 +27,16 @@ def test_after_compile_no_command_compiles(tmp_path, saved):
     ]
     assert b"kernels are compiled in" in done[0].stdout
     assert [(each.returncode, b"Compiling" in each.stderr) for each in done] == [(0, False)] * 4
+
+
+@pytest.mark.slow
+def test_a_first_conversion_has_its_encoder_compiled_by_a_second_process(tmp_path, saved):
+    saved("in.csv", "id,x\n1,a\n")
+    script = (
+        "from shardmill.cli import main; from shardmill.kernels import encode, splitting\n"
+        "try: main(['convert', 'in.csv', 'out', '--workers=2'])\n"
+        "finally: print([len(each.stats.cache_hits) for each in (splitting.find_cells, encode.encode_rows)])"
+    )
+    settings = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
+    printed = subprocess.check_output([sys.executable, "-c", script], env=settings, cwd=tmp_path, text=True)
+    assert printed.endswith("[0, 1]\n")

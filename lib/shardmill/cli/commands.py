@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+from contextlib import ExitStack
 from enum import StrEnum
 from typing import Annotated, Any, NamedTuple, TypeVar
 
@@ -13,6 +14,7 @@ from shardmill.cli.options import Grouped, with_options
 from shardmill.errors import UsageError
 from shardmill.job.spec import CompactSpec, JobSpec, ReadSpec, StatsSpec
 from shardmill.options.base import Options
+from shardmill.options.commands import cores
 from shardmill.summaries.wording import printable
 
 Spec = TypeVar("Spec", bound=Options)
@@ -69,12 +71,16 @@ def _common(
 
 
 def run_and_report(spec: JobSpec | CompactSpec, *, as_json: bool, name: str | None = None) -> None:
+    from shardmill.codec.compiling import writing_compiled_ahead
     from shardmill.dataset.places import Place
     from shardmill.job.engine import run_compaction, run_job
     from shardmill.storage import files
 
     start = time.perf_counter()
-    with rendering.shown_progress() as progress:
+    has_spare_core = spec.engine == "local" and (spec.workers or cores()) > 1
+    with rendering.shown_progress() as progress, ExitStack() as stack:
+        if has_spare_core and isinstance(spec, JobSpec) and spec.output_format.has_blocks:
+            stack.enter_context(writing_compiled_ahead(of_records=spec.output_format.has_records))
         outcome = run_job(spec, progress) if isinstance(spec, JobSpec) else run_compaction(spec, progress)
     if outcome is None:
         rendering.say("The job is staged as a template.")

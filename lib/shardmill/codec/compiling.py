@@ -1,11 +1,20 @@
-"""`shardmill compile`."""
+"""`shardmill compile`, and sharing out the compilation of a first job."""
+
+from contextlib import AbstractContextManager
 
 from shardmill.errors import StorageError
-from shardmill.kernels.building import compile_all
+from shardmill.kernels import ahead
+
+
+def writing_compiled_ahead(*, of_records: bool) -> AbstractContextManager[None]:
+    """If the kernels that read must be compiled, have another core compile those that write records, or else lines."""
+    return ahead.compiling("encode" if of_records else "rows")
 
 
 def compile_kernels(workers: int) -> tuple[int, str]:
     """Return the count of kernels, and the folder that keeps them."""
+    from shardmill.kernels.building import compile_all
+
     count, folder = compile_all(workers)
     if folder is None:
         raise StorageError("no folder for the kernel cache is writable", "Set NUMBA_CACHE_DIR to one that is.")

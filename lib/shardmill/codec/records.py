@@ -53,7 +53,7 @@ def fault(code: int, row: int) -> DataError:
 
 def whole_records(buffer: pa.Buffer, most: int = _UNLIMITED) -> Block:
     """Return the whole records at the start of a buffer, but no more than `most` of them."""
-    code, count, stop = framing.count_records(buffer.address, buffer.address + buffer.size, most)
+    code, count, stop = framing.count_records(buffer.address, buffer.address + buffer.size, most, 0)
     if code:
         raise fault(code, count)
     return Block(buffer.slice(0, stop - buffer.address), count)
@@ -66,7 +66,7 @@ def cut_short(row: int) -> DataError:
 def starts_with_record(head: bytes) -> bool:
     """Return whether the bytes begin with a length and its checksum."""
     buffer = pa.py_buffer(head)
-    code, _, _ = framing.count_records(buffer.address, buffer.address + buffer.size, 1)
+    code, _, _ = framing.count_records(buffer.address, buffer.address + buffer.size, 1, 0)
     return len(head) >= framing.HEADER and code != status.BAD_LENGTH_CRC
 
 
@@ -85,9 +85,12 @@ def payloads(block: Block) -> pa.Array:
 
 
 def offsets(block: Block) -> arrays.Ints:
-    found = np.zeros(block.rows + 1, np.int64)
-    framing.record_offsets(block.data.address, block.rows, arrays.address(found))
-    return found
+    """Where each whole record starts and the last ends, for up to the block's count of them."""
+    found, start = np.zeros(block.rows + 1, np.int64), block.data.address
+    code, count, _ = framing.count_records(start, start + block.data.size, block.rows, arrays.address(found))
+    if code:
+        raise fault(code, count)
+    return found[: count + 1]
 
 
 def grouped(blocks: list[Block], groups: arrays.Ints) -> Iterator[tuple[int, Block, Any]]:
@@ -198,7 +201,7 @@ class Salvager(Cutter):
 
     def __call__(self, buffer: pa.Buffer, is_last: bool) -> int:
         self.unread, start = buffer, buffer.address
-        code, whole, _ = framing.count_records(start, start + buffer.size, self._most_rows)
+        code, whole, _ = framing.count_records(start, start + buffer.size, self._most_rows, 0)
         if intact := framing.unframe(start, whole, 0, 0)[1]:
             self.taken, self._is_lost = whole_records(buffer, intact), False
             return int(self.taken.data.size)

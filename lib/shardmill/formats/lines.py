@@ -20,7 +20,7 @@ from shardmill.codec import Codec
 from shardmill.codec.records import Block
 from shardmill.errors import DataError
 from shardmill.formats import base, sifting, without_codec
-from shardmill.formats.base import LineStyle, Reader, ReadSettings, Section, Writer
+from shardmill.formats.base import Advance, LineStyle, Reader, ReadSettings, Section, Writer
 from shardmill.formats.chunks import Chunk, located
 from shardmill.formats.compression import Stream, decompressed, whole_rows
 from shardmill.formats.line_rows import CR, LF, LineRows, Lines, RowBounds
@@ -48,20 +48,35 @@ class LineReader(Reader):
     """A section is a range of bytes, and holds the lines that start in it.
 
     A compressed or transcoded file is one section, whose `start` counts decoded bytes. So is text with CR line ends.
+    Once a file has a copy, its sections are ranges of that.
     """
 
     def __init__(self, settings: ReadSettings) -> None:
         super().__init__(settings)
         self._lines_at: dict[File, dict[int, int]] = {}
+        self.copies: dict[str, File] = {}  # of files' text as plain UTF-8, by the files' paths
 
     def is_seekable(self, file: File) -> bool:
         is_packed = without_codec(file.path)[1] or files.is_packed(file)
-        return not is_packed and codecs.lookup(self.options.encoding).name == "utf-8"
+        return file.path in self.copies or (not is_packed and codecs.lookup(self.options.encoding).name == "utf-8")
+
+    def can_expand(self, section: Section) -> bool:
+        """Whether a copy of its file's text could be cut into sections, as the file cannot."""
+        return section.stop < 0 and not _has_cr_ends(section.detail)
+
+    def expanded(self, file: File, advance: Advance) -> Iterator[pa.Buffer]:
+        with self._decoded(file) as (stream, raw):
+            weighed = 0
+            while (text := stream.read_buffer(base.batch_bytes(1))).size:
+                yield text
+                advance(raw.tell() - weighed)
+                weighed = raw.tell()
 
     def ranges(self, file: File, start: int, detail: object) -> list[Section]:
         if not self.is_seekable(file) or _has_cr_ends(detail):
             return [Section(file, start, -1, file.size, detail=detail)]
-        cuts = [*range(start, max(file.size, start + 1), self.section_bytes), file.size]
+        size = self.copies.get(file.path, file).size
+        cuts = [*range(start, max(size, start + 1), self.section_bytes), size]
         return [Section(file, a, b, b - a, detail=detail) for a, b in pairwise(cuts)]
 
     @contextmanager
@@ -73,6 +88,10 @@ class LineReader(Reader):
     def _decoded(self, file: File) -> Iterator[tuple[pa.NativeFile, pa.NativeFile]]:
         """The file's text as UTF-8, and the file as it is stored."""
         encoding = self.options.encoding
+        if copy := self.copies.get(file.path):
+            with located(file.path), files.reporting(copy.path, "read"), files.open_read(copy.path) as raw:
+                yield raw, raw
+            return
         try:
             with self._unpacked(file) as (stream, raw):
                 yield pa.transcoding_input_stream(stream, encoding, "utf-8"), raw

@@ -160,6 +160,9 @@ class FileReader(TextReader):
         self.head(file, 16)  # which refuses what is not text
         return [Section(file, 0, file.size if self.is_seekable(file) else -1, max(file.size, 1), rows=1)]
 
+    def can_expand(self, section: Section) -> bool:
+        return False
+
     def whole_lines(self, buffer: pa.Buffer, is_last: bool) -> int:
         return int(buffer.size) * is_last
 

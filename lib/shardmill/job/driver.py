@@ -18,6 +18,7 @@ from shardmill.job.stages import (
     commit,
     dedup,
     draft,
+    expand,
     index,
     intake,
     outline,
@@ -40,8 +41,7 @@ Runner = Callable[[str, Work[Any, Any]], list[Any]]  # an engine: runs a named s
 Answer = TypeVar("Answer")
 
 SETTLING: Stages = (outline.STAGE, scan.STAGE, survey.STAGE)
-_OPENING: Stages = (intake.STAGE, outline.STAGE, scan.STAGE)
-PREPARING: Stages = (*_OPENING, survey.STAGE, prepare.STAGE)
+PREPARING: Stages = (intake.STAGE, *SETTLING, prepare.STAGE)
 _SHUFFLING: Stages = (collate.SPILLS, shuffle.SPREAD, collate.FINER_SPILLS, shuffle.SORT)
 _PACKING: Stages = (collate.PIECES, pack.ARRANGE, pack.STAGE, index.STAGE)
 
@@ -72,8 +72,9 @@ def conversion(run: Run, open_rows: Callable[[Run], Source] | None = None) -> Pr
     deduplicating: Stages = (dedup.KEYS, dedup.DUPLICATES) if run.spec.dedup or may_inherit(run.spec) else ()
     tallying: Stages = tally.STAGES if chain.may_learn(run.spec) or may_inherit(run.spec) else ()
     drafting: Stages = () if chain.needs_row_numbers(run.spec) or chain.may_learn(run.spec) else (draft.STAGE,)
-    preparing: Stages = (*_OPENING, *drafting, survey.STAGE, prepare.STAGE)
-    stages = [*preparing, *deduplicating, *tallying, write.STAGE, *after_write(run.spec)]
+    settling: Stages = (outline.STAGE, expand.STAGE, scan.STAGE, *drafting, survey.STAGE)
+    stages = [intake.STAGE, *settling, prepare.STAGE, *deduplicating, *tallying, write.STAGE]
+    stages += after_write(run.spec)
     return Program(run.spec, partial(plan, run, open_rows), stages, commit.commit, _outcome, run.staging)
 
 

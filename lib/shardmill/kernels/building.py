@@ -17,7 +17,7 @@ def _kernels(module: str) -> list[Any]:
     return [each for each in members if numba.extending.is_jitted(each) and each.stats.cache_path]
 
 
-def _compile(module: str) -> int:
+def compile_module(module: str) -> int:
     own = [each for each in _kernels(module) if each.__module__ == module]
     for each in own:
         each.compile((numba.int64,) * each.py_func.__code__.co_argcount)
@@ -34,4 +34,4 @@ def compile_all(workers: int) -> tuple[int, str | None]:
     if not (cached := _kernels(modules[0])):
         return 0, None
     with ProcessPoolExecutor(min(workers, len(modules)), multiprocessing.get_context("spawn")) as pool:
-        return sum(pool.map(_compile, modules)), cached[0].stats.cache_path
+        return sum(pool.map(compile_module, modules)), cached[0].stats.cache_path

@@ -19,6 +19,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 _LONGEST_WAIT = 60  # seconds
 
+on_first_compilation: list[Callable[[], None]] = []
+
 
 def inline(function: F) -> F:
     """Compile a function into each kernel that calls it."""
@@ -53,6 +55,8 @@ def _sources_digest() -> str:
 @cache
 def _announce() -> None:
     logging.getLogger("shardmill").info("Compiling kernels. Later runs load them from the cache.")
+    for call in on_first_compilation:
+        call()
 
 
 class _Cache(FunctionCache):  # type: ignore[misc]

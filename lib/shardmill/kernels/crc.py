@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from shardmill.kernels import optional
 from shardmill.kernels.compiler import helper, inline
-from shardmill.kernels.memory import AHEAD, load64, out_of_line, prefetch, short_loop
+from shardmill.kernels.memory import AHEAD, copy, fence, load64, out_of_line, prefetch, short_loop, stream64
 
 _POLYNOMIAL = 0x82F63B78
 _ALL_ONES = 0xFFFFFFFF
@@ -83,6 +83,24 @@ def length_crc(length: int) -> int:
 def payload_crc(start: int, stop: int) -> int:
     """Return a payload's masked CRC. It reads up to eight bytes before `start`, where a record has its header."""
     out_of_line()
+    return _crc(start, stop, 0, 0, 0)
+
+
+@helper
+def crc_while_copying(start: int, stop: int, target: int, source: int, size: int) -> int:
+    """Also copy 64 bytes or more of the payload, so that the waits for reading and for writing overlap."""
+    out_of_line()
+    head = -target & 63
+    lines = (size - head) & ~63
+    crc = _crc(start, stop, target + head, source + head, lines)
+    fence()
+    copy(target, source, head)
+    copy(target + head + lines, source + head + lines, size - head - lines)
+    return crc
+
+
+@inline
+def _crc(start: int, stop: int, target: int, source: int, size: int) -> int:
     # Zeros leave a zero state alone, so the odd bytes go first, padded to a step: no branch depends on their count.
     odd, crc = (stop - start) & (_STEP - 1), 0
     for word in range(_STEP // 8):
@@ -105,4 +123,7 @@ def payload_crc(start: int, stop: int) -> int:
         moved = _moved(crc, 4 * lane) ^ _moved(first, 3 * lane) ^ _moved(second, 2 * lane) ^ _moved(third, lane)
         crc = _add_word(0, moved) ^ fourth
         start += 4 * lane
+        while size and source + 64 <= start:
+            stream64(target, source)
+            target, source, size = target + 64, source + 64, size - 64
     return _masked(crc)

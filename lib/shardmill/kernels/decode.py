@@ -6,6 +6,7 @@ end of the buffer of records, which a kernel may read up to even where its own f
 
 from shardmill.kernels import memory, status, wire
 from shardmill.kernels.compiler import helper, inline, kernel
+from shardmill.kernels.crc import crc_while_copying
 from shardmill.kernels.framing import FOOTER, is_intact, payload
 from shardmill.kernels.keys import find_slot, has_key, is_ascii
 from shardmill.kernels.memory import load8, load32, load64, out_of_line, short_loop, store8, store32, store64
@@ -39,13 +40,15 @@ FIELDS = (
     WANTED,  # with NEEDS_ROOM: which room is short, and
     WANTED_SIZE,  # how much it must hold
     OWNERS,  # 0, or a row of OWNER_FIELDS that a feature's leaves share, if their buffers skip the rows without it
-) = range(25)
+    COPIED,  # the address in a record of a value that is already in DATA
+) = range(26)
 STRIDE = 8 * len(FIELDS)
 # The last row that had the feature, how many have, and an int64 for each, or 0 while they are only counted.
 OWNER_FIELDS = LAST_OWNER, OWNER_COUNT, OWNER_ROWS = range(3)
 
 # Bytes to spare after VALUES and DATA, for copies that overshoot.
 SLACK = 64
+_LARGE_VALUE = 1 << 14
 _GROUP = SLACK // 8  # how many varints are decoded together
 
 # The ways to decode. Where leaves have OWNERS, one pass counts those and the next fills the buffers.
@@ -348,7 +351,8 @@ def _read_usual_entries(
             used = load64(leaf, DATA_USED)
             if used + size > load64(leaf, DATA_ROOM):
                 break
-            wire.copy_value(load64(leaf, DATA) + used, value, size, limit)
+            if size < _LARGE_VALUE or load64(leaf, COPIED) != value:
+                wire.copy_value(load64(leaf, DATA) + used, value, size, limit)
             store64(leaf, DATA_BEFORE_ROW, used)
             store64(leaf, DATA_USED, used + size)
             store32(load64(leaf, VALUES), row + 1, size)
@@ -356,6 +360,29 @@ def _read_usual_entries(
         store64(leaf, ROW, row)
         at, following = stop, leaf + STRIDE
     return at
+
+
+@helper
+def _is_intact_once_copied(slots: int, mask: int, start: int, end: int) -> bool:
+    """Check a record and, in the same pass, copy its first large value to where `_read_usual_entries` would put it."""
+    out_of_line()
+    tag, at, last = wire.read_field(start, end)
+    while tag == wire.FEATURES and last - at > _LARGE_VALUE:
+        key, key_size, values, at, kind = wire.long_entry(at, last)
+        if not kind:
+            break
+        value_tag, value = wire.only_field(values, at)
+        if kind == BYTES and value_tag == wire.VALUE and at - value >= _LARGE_VALUE:
+            leaf = load64(find_slot(slots, mask, key, key_size, wire.FEATURES), 0)
+            if not leaf or load64(leaf, FORM) != SCALAR or load64(leaf, KIND) != BYTES:
+                break
+            has_room = load64(leaf, DATA_USED) + at - value <= load64(leaf, DATA_ROOM)
+            store64(leaf, COPIED, value * has_room)
+            if not has_room:
+                break
+            target = load64(leaf, DATA) + load64(leaf, DATA_USED)
+            return crc_while_copying(start, end, target, value, at - value) == load32(end, 0)
+    return is_intact(start, end)
 
 
 @inline
@@ -405,7 +432,9 @@ def decode_rows(
         if places:
             at, limit = load64(places, 2 * row), load64(places, 2 * row + 1)
         cursor, end = payload(at)
-        if not is_intact(cursor, end):
+        # Records that lie apart come from far beyond the CPU's cache, and make a batch that is too large for it.
+        is_large = places and end - cursor > _LARGE_VALUE
+        if not (_is_intact_once_copied(slots, mask, cursor, end) if is_large else is_intact(cursor, end)):
             return status.BAD_PAYLOAD_CRC, row, at, 0
         is_example = cursor == end
         faults = 0

@@ -34,9 +34,12 @@ def is_intact(start: int, stop: int) -> bool:
 
 
 @kernel
-def count_records(at: int, end: int, most: int) -> tuple[int, int, int]:
-    """Walk over whole records, checking each length before using it. Return (status, count, position)."""
-    count = previous = 0
+def count_records(start: int, end: int, most: int, offsets: int) -> tuple[int, int, int]:
+    """Walk over whole records, checking each length before using it. Return (status, count, position).
+
+    Unless `offsets` is 0, it takes where each record ends, from index 1.
+    """
+    at, count, previous = start, 0, 0
     while count < most and end - at >= HEADER:
         length = load64(at, 0)
         if length_crc(length) != load32(at + 8, 0):
@@ -55,6 +58,8 @@ def count_records(at: int, end: int, most: int) -> tuple[int, int, int]:
                 prefetch(at + AHEAD + line)
         at, previous = at + size, size
         count += 1
+        if offsets:
+            store64(offsets, count, at - start)
     return DONE, count, at
 
 
@@ -96,14 +101,6 @@ def frame(offsets: int, data: int, row: int, rows: int, at: int, end: int) -> tu
         at = seal(at, at + HEADER + size)
         row += 1
     return row, at
-
-
-@kernel
-def record_offsets(start: int, count: int, offsets: int) -> None:
-    at = start
-    for row in range(count):
-        at = payload(at)[1] + FOOTER
-        store64(offsets, row + 1, at - start)
 
 
 @kernel

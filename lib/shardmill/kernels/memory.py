@@ -102,6 +102,20 @@ def copy32(builder: Any, target: Any, source: Any) -> None:
     builder.store(builder.load(_pointer(builder, source, block), align=1), _pointer(builder, target, block), 1)
 
 
+@_instruction(types.none, _INT, _INT)
+def stream64(builder: Any, target: Any, source: Any) -> None:
+    """Copy 64 bytes to an aligned target past the CPU's cache, which spares reading the target first. Then `fence`."""
+    block = ir.VectorType(_I64, 8)
+    loaded = builder.load(_pointer(builder, source, block), align=1)
+    store = builder.store(loaded, _pointer(builder, target, block), 64)
+    store.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
+
+
+@_instruction(types.none)
+def fence(builder: Any) -> None:
+    builder.fence("seq_cst")
+
+
 @_instruction(types.none, _INT)
 def prefetch(builder: Any, address: Any) -> None:
     """Ask the CPU to load an address into its cache. Any address is safe, since a prefetch never faults."""

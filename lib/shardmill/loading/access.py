@@ -123,14 +123,13 @@ class RandomAccess:
         stretch = self._stretches[number]
         if self._is_known[number]:
             return
+        wanted = most if most is not None and most < stretch.records else stretch.records + 1  # one more is a fault
         with located(stretch.section.file.path, lambda row: f"record {stretch.first + row + 1}"):
-            is_part = most is not None and most < stretch.records
-            block = records.whole_records(data, most) if most and is_part else records.whole_records(data)
-            offsets = records.offsets(block)
-        if is_part and block.rows == most:
+            offsets = records.offsets(records.Block(data, wanted))
+        if len(offsets) - 1 == wanted < stretch.records:
             kept = offsets[: -1 : self._stride]
             self._offsets[self._slots[number] :][: len(kept)] = kept
-            self._reached[number] = max(block.rows, self._reached[number])
+            self._reached[number] = max(wanted, self._reached[number])
         else:
             self._keep(number, offsets)
 

@@ -128,7 +128,7 @@ class CsvReader(InferringReader):
             first, *others = own = list(group)
             if self.needs_scan(first):
                 dialect, starts = quotes.settled(first.detail, [next(results) for _ in own])
-                first, cuts = replace(first, detail=dialect), pairwise([*starts, first.file.size])
+                first, cuts = replace(first, detail=dialect), pairwise([*starts, own[-1].stop])
                 own = [replace(first, start=a, stop=b, weight=b - a) for a, b in cuts] if others else [first]
             aligned += own
         return aligned

@@ -55,6 +55,9 @@ class JsonReader(InferringReader):
             return [Section(file, 0, -1, file.size, detail=wrapping)]
         return self.ranges(file, 0, LineStyle(cr=self.has_only_cr(file, head)))
 
+    def can_expand(self, section: Section) -> bool:
+        return super().can_expand(section) and not isinstance(section.detail, Wrapping)
+
     def as_lines(self, stream: pa.NativeFile, section: Section) -> tuple[Stream, str]:
         if isinstance(section.detail, Wrapping):
             return Unwrapped(stream, section.detail), "row"
