@@ -2,13 +2,14 @@
 
 import sqlite3
 import threading
+import time
 
 import pytest
 
 import shardmill
 from shardmill import DataError, Schema
 from shardmill.formats.csv.reader import CsvReader
-from shardmill.formats.lookahead import one_ahead
+from shardmill.formats.lookahead import mapped, one_ahead, sharing
 
 SCHEMA = Schema.of({"id": "int8", "text": "string"})
 
@@ -78,3 +79,30 @@ def test_a_callers_iterator_stays_in_its_thread(tmp_path):
     rows = ({"id": id_, "text": text} for id_, text in database.execute("select 1, 'a' union select 2, 'b'"))
     assert shardmill.write(rows, tmp_path / "out", schema=SCHEMA, workers=2).records == 2
     database.close()
+
+
+def test_spare_cores_keep_the_order_of_results_and_of_errors():
+    def items():
+        yield from range(20)
+        raise DataError("after the last")
+
+    def slow_where_even(item):
+        time.sleep(0.002 * (item % 2 == 0))
+        return item, threading.current_thread()
+
+    taken = []
+    with sharing(3), pytest.raises(DataError, match="after the last"):
+        taken.extend(mapped(slow_where_even, items()))
+    assert [item for item, _ in taken] == list(range(20))
+    assert threading.current_thread() not in {thread for _, thread in taken}
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.jsonl"])
+def test_one_file_of_lines_is_written_once_on_all_cores(saved, tmp_path, monkeypatch, name):
+    monkeypatch.setattr("shardmill.dataset.pieces.MARK_BYTES", 5_000_000)
+    shardmill.convert(saved("in.csv", table_text()), tmp_path / "shards", schema=SCHEMA)
+    one = shardmill.convert(tmp_path / "shards", tmp_path / f"one-{name}", workers=1)
+    monkeypatch.delattr("shardmill.dataset.packing.assemble")
+    three = shardmill.convert(tmp_path / "shards", tmp_path / name, workers=3)
+    assert (tmp_path / name).read_bytes() == (tmp_path / f"one-{name}").read_bytes()
+    assert (three.records, three.rows_read) == (one.records, one.rows_read) == (20_000, 20_000)

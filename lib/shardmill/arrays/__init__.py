@@ -79,18 +79,25 @@ def data_address(array: pa.Array) -> int:
     return 0 if data is None else int(data.address)
 
 
-def string_buffers(strings: pa.Array) -> tuple[int, int, int, int]:
-    """For a kernel: a string array's offsets, whether those are int64, its data, and its bitmap or else 0."""
-    valid, offsets, data = strings.buffers()
-    is_wide = int(strings.type.id in _WIDE_OFFSETS)
-    return offsets.address, is_wide, 0 if data is None else data.address, valid.address if strings.null_count else 0
+def addresses(array: pa.Array) -> tuple[int, int, int, int]:
+    """For a kernel: a flat array's values or offsets, whether those are wide, its data, and its bitmap or 0."""
+    valid, values, data, *_ = (0 if each is None else each.address for each in (*array.buffers(), None))
+    return values, int(array.type.id in _WIDE_OFFSETS), data, valid if array.null_count else 0
+
+
+def span(array: pa.Array) -> tuple[int, int]:
+    """Return the first and the last offset of a string or binary array."""
+    if not len(array):
+        return 0, 0
+    dtype = np.int64 if array.type.id in _WIDE_OFFSETS else np.int32
+    stored = np.frombuffer(array.buffers()[1], dtype, array.offset + len(array) + 1)
+    return stored.item(array.offset), stored.item(-1)
 
 
 def content(array: pa.Array) -> pa.Buffer:
     """Return the bytes of a string or binary array's values, end to end."""
-    offsets = offsets_of(array)
-    size = int(offsets[-1] - offsets[0])
-    return array.buffers()[2].slice(int(offsets[0]), size) if size else pa.py_buffer(b"")
+    start, stop = span(array)
+    return array.buffers()[2].slice(start, stop - start) if stop > start else pa.py_buffer(b"")
 
 
 def make_strings(type_: pa.DataType, offsets: Ints, data: Any, valid: Mask | None = None) -> pa.Array:

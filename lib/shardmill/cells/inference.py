@@ -47,7 +47,7 @@ class CellFacts(NamedTuple):
         """A row of fields for the cells between each two bounds."""
         facts = np.array([cls()], np.int64).repeat(len(bounds) - 1, 0)
         if len(strings):
-            buffers, at = arrays.string_buffers(strings), arrays.address(facts)
+            buffers, at = arrays.addresses(strings), arrays.address(facts)
             for start, stop in pairwise(bounds):
                 cell_kernel.classify(*buffers, strings.offset + start, stop - start, at, int(are_numbers))
                 at += facts.strides[0]

@@ -25,7 +25,7 @@ from shardmill.schema.model import MOST_COLUMNS
 
 Found = TypeVar("Found")
 
-_MOST_CELLS, _KEY_NODES = 1 << 24, 16
+_MOST_CELLS, _KEY_NODES, _MANY_PARTS = 1 << 24, 16, 32
 _FAULTS = {
     json_tape.SYNTAX: "it is not valid JSON",
     json_tape.BAD_ESCAPE: "it has an escape that stands for no character",
@@ -136,23 +136,30 @@ class Documents:
         rows = np.flatnonzero(self.roots >= 0)
         return rows, self.roots[rows]
 
+    def _are_many(self, are_there: Mask) -> bool:
+        """Whether so many nodes may take room for the whole tape, which spares a pass to measure them."""
+        return _MANY_PARTS * int(np.count_nonzero(are_there)) > len(self._kinds)
+
     def _text(self, nodes: Ints, valid: Mask | None = None, *, of_key: bool = False) -> pa.Array:
-        picks, offsets = 2 * nodes + (not of_key), np.zeros(len(nodes) + 1, np.int32)
-        picks = picks if valid is None else np.where(valid, picks, -1)
-        source = self._texts.buffers()[1].address, arrays.data_address(self._texts), arrays.address(picks), len(picks)
-        size = json_members.gather_texts(*source, arrays.address(offsets), 0)
-        data = pa.allocate_buffer(size + json_tape.SLACK)
-        json_members.gather_texts(*source, arrays.address(offsets), data.address)
-        return pa.Array.from_buffers(
-            pa.string(), len(picks), [arrays.bitmap(valid), pa.py_buffer(offsets), data[:size]]
-        )
+        if valid is None or valid.all():
+            return self._gathered(2 * nodes + (not of_key))
+        return arrays.with_valid(self._gathered(np.where(valid, 2 * nodes + (not of_key), -1)), valid)
+
+    @_kept
+    def _gathered(self, picks: Ints) -> pa.Array:
+        offsets, (_, text_offsets, text) = np.zeros(len(picks) + 1, np.int32), self._texts.buffers()
+        source = text_offsets.address, text.address, arrays.address(picks), len(picks), arrays.address(offsets)
+        is_large = self._are_many(picks >= 0)
+        data = pa.allocate_buffer((text.size if is_large else json_members.gather_texts(*source, 0)) + json_tape.SLACK)
+        size = json_members.gather_texts(*source, data.address)
+        return pa.Array.from_buffers(pa.string(), len(picks), [None, pa.py_buffer(offsets), data[:size]])
 
     @_kept
     def _children(self, nodes: Ints) -> tuple[Ints, Ints]:
         nodes, offsets = np.ascontiguousarray(nodes, np.int64), np.zeros(len(nodes) + 1, np.int64)
-        most = (
-            int((self._afters.take(nodes, mode="clip") - nodes - 1).sum(where=nodes >= 0)) if len(self._afters) else 0
-        )
+        most = len(self._kinds)
+        if not self._are_many(is_there := nodes >= 0):
+            most = int((self._afters[nodes[is_there]] - nodes[is_there]).sum())
         children, at = arrays.allocate(most + 1, np.int64), arrays.address
         json_members.list_children(at(nodes), len(nodes), at(self._afters), at(offsets), at(children))
         return offsets, children[: offsets[-1]]

@@ -15,7 +15,7 @@ from shardmill.kernels.rows import BARE, CSV_STRINGS, INTEGERS, JSON_STRINGS
 __all__ = ["BARE", "CSV_STRINGS", "JSON_STRINGS", "Spelt", "as_integers", "spelt_rows"]
 
 _LONGEST_INTEGER = 20
-_GROWTH = {BARE: 1, JSON_STRINGS: 6, CSV_STRINGS: 2}
+_GROWTH = {INTEGERS: 0, BARE: 1, JSON_STRINGS: 6, CSV_STRINGS: 2}
 
 
 class Spelt(NamedTuple):
@@ -31,7 +31,7 @@ class Spelt(NamedTuple):
 def as_integers(array: pa.Array) -> Spelt | None:
     """Integers are spelt as they are joined, which spares making strings of them first."""
     fits = pa.types.is_integer(array.type) and array.type != pa.uint64()
-    return Spelt(array.cast(pa.int64()), INTEGERS) if fits else None
+    return Spelt(array if array.type == pa.int64() else array.cast(pa.int64()), INTEGERS) if fits else None
 
 
 def spelt_rows(
@@ -40,19 +40,15 @@ def spelt_rows(
     texts = [each.encode() for each in (opening, closing, null, *(column.key for column in columns))]
     joined, sizes = pa.py_buffer(b"".join(texts) + bytes(kernel.SLACK)), np.array(list(map(len, texts)))
     places = np.column_stack([joined.address + arrays.offsets_from(sizes)[:-1], sizes])
-    table, held = [], []
+    table = []
     room = kernel.SLACK + rows * (len(texts[kernel.OPENING]) + len(texts[kernel.CLOSING]))
     for (array, style, _, left_out, _), (key, key_size) in zip(columns, places[3:].tolist(), strict=True):
         present = len(array) if left_out is None else len(array) - int(np.count_nonzero(left_out))
         room += present * (key_size + 3 + len(texts[kernel.NULL]) + _LONGEST_INTEGER * (style == INTEGERS))
-        if style == INTEGERS:
-            values, data, end = arrays.numbers(array, np.int64), 0, 0
-        else:
-            values, data = arrays.offsets_of(array), arrays.data_address(array)
-            end, room = data + int(values[-1]), room + _GROWTH[style] * int(values[-1] - values[0])
-        held.append(own := (values, arrays.valid_mask(array), left_out))
-        first, *masks = (0 if each is None else arrays.address(each) for each in own)
-        table.append((style, first, data, end, *masks, key, key_size))
+        buffers, (first, end) = arrays.addresses(array), (0, 0) if style == INTEGERS else arrays.span(array)
+        room += _GROWTH[style] * (end - first)
+        omitted = 0 if left_out is None else arrays.address(left_out)
+        table.append((style, *buffers, array.offset, buffers[2] + end, omitted, key, key_size))
     described, offsets, out = np.array(table, np.int64), np.zeros(rows + 1, np.int64), arrays.allocate(room, np.uint8)
     owners = [column.rows for column in columns]
     listed = sparse.cells_by_row(owners, rows) if any(each is not None for each in owners) else None

@@ -234,7 +234,7 @@ def _parse(strings: pa.Array, type_: pa.DataType, format: str | None) -> pa.Arra
 def _plain_integers(strings: pa.Array) -> pa.Array | None:
     """Several times quicker than Arrow's cast, which takes the other spellings."""
     values = arrays.allocate(len(strings), np.int64)
-    if not integers.parse_plain(*arrays.string_buffers(strings), strings.offset, len(strings), arrays.address(values)):
+    if not integers.parse_plain(*arrays.addresses(strings), strings.offset, len(strings), arrays.address(values)):
         return None
     if strings.offset:
         return arrays.from_numbers(values, arrays.valid_mask(strings))

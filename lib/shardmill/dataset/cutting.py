@@ -11,7 +11,8 @@ def even_cuts(sizes: Ints, count: int) -> Ints:
     ideal = ends[-1] * (np.arange(1, count) / count)
     after = np.clip(np.searchsorted(ends, ideal), 1, len(sizes))
     nearest = after - (ideal - ends[after - 1] < ends[after] - ideal)
-    return np.unique(np.concatenate([[0], nearest, [len(sizes)]]))
+    cuts = np.sort(np.concatenate([[0], nearest, [len(sizes)]]))
+    return cuts[np.diff(cuts, prepend=-1) > 0]  # `np.unique` is slow to import
 
 
 def cuts_in_range(sizes: Ints, least: int, most: int) -> Ints | None:

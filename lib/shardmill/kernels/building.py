@@ -1,5 +1,6 @@
 """Compiles every kernel into the cache, ahead of its first use."""
 
+import gc
 import multiprocessing
 import pkgutil
 from concurrent.futures import ProcessPoolExecutor
@@ -18,6 +19,7 @@ def _kernels(module: str) -> list[Any]:
 
 
 def compile_module(module: str) -> int:
+    gc.disable()  # this process does nothing else, and collecting takes a tenth of its time
     own = [each for each in _kernels(module) if each.__module__ == module]
     for each in own:
         each.compile((numba.int64,) * each.py_func.__code__.co_argcount)

@@ -3,6 +3,7 @@
 import numpy as np
 
 from shardmill.kernels.compiler import helper, inline, kernel
+from shardmill.kernels.integers import offset_at
 from shardmill.kernels.lines import NEWLINE, RETURN
 from shardmill.kernels.memory import at_least_mask, equal_mask, load8, load64, store8, store64, trailing_zeros
 from shardmill.kernels.sparse import cell_at, cells_of
@@ -10,14 +11,15 @@ from shardmill.kernels.wire import copy_value
 
 # How a column's values are spelt: int64s, or strings as they are, as JSON has them, or in quotes where CSV needs that.
 INTEGERS, BARE, JSON_STRINGS, CSV_STRINGS = range(4)
-# VALUES has the integers, or the strings' int64 offsets. VALID and LEFT_OUT are 0, or have a byte for each row.
-FIELDS = STYLE, VALUES, DATA, DATA_END, VALID, LEFT_OUT, KEY, KEY_SIZE = range(8)
+# VALUES has the integers or the strings' offsets, and VALID is 0 or a bitmap. Both start SHIFT rows early, as in Arrow.
+# LEFT_OUT is 0, or has a byte for each row.
+FIELDS = STYLE, VALUES, WIDE_OFFSETS, DATA, VALID, SHIFT, DATA_END, LEFT_OUT, KEY, KEY_SIZE = range(10)
 # The texts that a row has besides its cells.
 OPENING, CLOSING, NULL = range(3)
 SLACK = 64  # after the output and the texts, for copies that overshoot
 _STRIDE = 8 * len(FIELDS)
 
-_QUOTE, _BACKSLASH, _MINUS = b'"\\-'
+_QUOTE, _BACKSLASH, _MINUS, _N = b'"\\-N'
 _EIGHT_DIGITS, _ZEROS = 10**8, 0x3030303030303030
 
 # Each byte's spelling in a JSON string, with its size in the top byte.
@@ -87,10 +89,16 @@ def _put_escaped(out: int, at: int, end: int) -> int:
     return out
 
 
+@inline
+def _could_be_null(at: int, end: int) -> bool:
+    """Whether a string is empty, or is what databases write for null."""
+    return at == end or (end - at == 2 and load8(at, 0) == _BACKSLASH and load8(at, 1) == _N)
+
+
 @helper
 def _put_cell(out: int, at: int, end: int, delimiter: int) -> int:
-    """Quote a string if it needs that. The empty one does."""
-    quoted = at == end
+    """Quote a string if it needs that."""
+    quoted = _could_be_null(at, end)
     for position in range(at, end):
         byte = load8(position, 0)
         quoted |= (byte == _QUOTE) | (byte == delimiter) | (byte == NEWLINE) | (byte == RETURN)
@@ -110,14 +118,15 @@ def _put_value(out: int, column: int, row: int, delimiter: int) -> int:
     if style == INTEGERS:
         return _put_integer(out, load64(values, row))
     data, limit = load64(column, DATA), load64(column, DATA_END)
-    at, end = data + load64(values, row), data + load64(values, row + 1)
+    are_wide = load64(column, WIDE_OFFSETS)
+    at, end = data + offset_at(values, are_wide, row), data + offset_at(values, are_wide, row + 1)
     if style == JSON_STRINGS:
         store8(out, 0, _QUOTE)
         is_plain = not _may_be_special(at, end, limit, _BACKSLASH)
         out = _put(out + 1, at, end - at, limit) if is_plain else _put_escaped(out + 1, at, end)
         store8(out, 0, _QUOTE)
         return out + 1
-    if style == CSV_STRINGS and (at == end or _may_be_special(at, end, limit, delimiter)):
+    if style == CSV_STRINGS and (_could_be_null(at, end) or _may_be_special(at, end, limit, delimiter)):
         return _put_cell(out, at, end, delimiter)
     return _put(out, at, end - at, limit)
 
@@ -148,7 +157,8 @@ def spell_rows(
             store8(out, 0, delimiter)
             key, size = load64(column, KEY), load64(column, KEY_SIZE)
             out, has_cells = _put(out + has_cells, key, size, key + size + SLACK), True
-            if load64(column, VALID) and not load8(load64(column, VALID), index):
+            index += load64(column, SHIFT)
+            if load64(column, VALID) and not load8(load64(column, VALID), index >> 3) >> (index & 7) & 1:
                 out = _put_text(out, texts, NULL)
             else:
                 out = _put_value(out, column, index, delimiter)

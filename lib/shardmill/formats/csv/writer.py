@@ -8,7 +8,7 @@ from shardmill.arrays.delimited import Syntax
 from shardmill.cells import spelling
 from shardmill.cells.casting import spell_cells
 from shardmill.cells.rows import CSV_STRINGS, Spelt, as_integers, spelt_rows
-from shardmill.cells.spelling import joined, literal
+from shardmill.cells.spelling import joined
 from shardmill.codec import Codec
 from shardmill.errors import SchemaError, in_column
 from shardmill.formats.base import LineStyle
@@ -75,7 +75,7 @@ class CsvWriter(LineWriter):
     def _cells(self, text: pa.Array, *, is_alone: bool) -> Spelt:
         # With one column, the header shows no delimiter, and a reader could take another for it.
         rivals = "".join(each for each in DELIMITERS if is_alone and spelling.holds_byte(text, each.encode()))
-        if self._is_usual and not rivals and not self._has_dump_null(text):
+        if self._is_usual and not rivals:
             return Spelt(text, CSV_STRINGS)
         return Spelt(self._in_dialect(text.cast(spelling.TEXT), rivals))
 
@@ -93,9 +93,6 @@ class CsvWriter(LineWriter):
         words = pa.array([*self._nulls, *[""] * (syntax.delimiter == WHITESPACE)], text.type)
         self._refuse(pc.is_in(text, words), "without quotes it would not come back as it is")
         return text
-
-    def _has_dump_null(self, text: pa.Array) -> bool:
-        return spelling.holds_byte(text, b"\\") and bool(pc.equal(text, literal(DUMP_NULL)).true_count)
 
     def _refuse(self, wrong: pa.Array, cause: str) -> None:
         arrays.refuse(wrong.fill_null(False).to_numpy(False), cause, _REMEDY)
