@@ -122,3 +122,35 @@ def run(settings: Settings) -> None:
         settings.clear()
         row(label, job, peer, at_most(job / peer, case.target), peak(*command)[1])
     shutil.rmtree(settings.folder / "shards", ignore_errors=True)
+
+
+def _spoilt(source: Path, path: Path, spoil: Callable[[list[str], int], object]) -> None:
+    """A copy in which one row in ten is bad."""
+    with source.open() as lines, path.open("w") as copy:
+        for index, line in enumerate(lines):
+            if index % 10 == 9:
+                spoil(cells := line.rstrip("\n").split(","), index)
+                line = ",".join(cells) + "\n"
+            copy.write(line)
+
+
+_FAULTS: dict[str, Callable[[list[str], int], object]] = {
+    "a word in one column of numbers": lambda cells, index: cells.__setitem__(0, f"bad{index}"),
+    "a word in any of 13 columns": lambda cells, index: cells.__setitem__(1 + index // 10 % 13, f"bad{index}"),
+    "a cell too many": lambda cells, _: cells.append("1"),
+}
+
+
+def bad_rows(settings: Settings) -> None:
+    heading(
+        f"One row in ten is bad, `clicks` as CSV, scale {settings.scale:g}, seconds", "fault", "job", "clean", "ratio"
+    )
+    clean, spoilt, schema = settings.file("clicks.csv"), settings.folder / "bad.csv", settings.folder / "clicks.yaml"
+    shardmill.convert(clean, settings.output()).schema.save(str(schema))
+    flags = f"--schema={schema}", "--on-bad-rows=quarantine", f"--max-bad-rows={10**9}"
+    for fault, spoil in _FAULTS.items():
+        _spoilt(clean, spoilt, spoil)
+        jobs = (partial(_command, "shardmill", "convert", each, settings.output(), *flags) for each in (spoilt, clean))
+        job, plain = in_turns(*jobs, before=settings.clear)
+        row(fault, job, plain, at_most(job / plain, 3))
+    spoilt.unlink()

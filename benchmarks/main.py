@@ -13,6 +13,7 @@ from measuring import Settings
 PARTS = {
     "codec": "codec_speed.run",
     "commands": "command_speed.run",
+    "bad-rows": "command_speed.bad_rows",
     "local": "job_speed.local",
     "spark": "job_speed.spark",
     "beam": "job_speed.beam",

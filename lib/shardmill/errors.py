@@ -4,7 +4,7 @@ import difflib
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, Self
 
 # Quoted text is matched first, so that an option's name inside a user's value is left alone.
@@ -128,6 +128,12 @@ class StorageFailedError(StorageError):
     def __init__(self, cause: str, remedy: str = "", *, is_passing: bool = False, **where: Any) -> None:
         super().__init__(cause, remedy, **where)
         self.is_passing = is_passing
+
+
+def refuse_any(errors: Iterator[DataError]) -> None:
+    """Raise the first of a batch's errors, with the rest as its others."""
+    with suppress(StopIteration):  # a local variable would make a cycle, and keep the batch until a collection
+        raise next(errors).with_others(lambda: errors)
 
 
 @contextmanager

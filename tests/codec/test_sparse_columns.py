@@ -35,8 +35,8 @@ def saved_lines(path, rows):
 def densely(monkeypatch):
     def call(function, *arguments, **options):
         with monkeypatch.context() as patch:
-            patch.setattr(sparse, "FEWEST_COLUMNS", 10**9)
-            patch.setattr("shardmill.cells.json_values.FEWEST_COLUMNS", 10**9)
+            patch.setattr("shardmill.codec.routing.FEWEST_COLUMNS", 10**9)
+            patch.setattr("shardmill.cells.json_finding.FEWEST_COLUMNS", 10**9)
             return function(*arguments, **options)
 
     return call

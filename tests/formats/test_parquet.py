@@ -114,7 +114,7 @@ def test_a_string_that_is_not_utf8_is_refused_unless_declared_binary(tmp_path, w
 def chunks_read(path):
     source = open_source(ReadSpec.of(input=path))
     schema = local.settle(source, Progress())
-    reader = source.batches.compactly(Compact(Codec(schema).dictionary_columns))
+    reader = source.batches.compactly(Compact(Codec(schema).router.dictionary_columns))
     return [chunk.data for chunk in reader.read(source.sections, schema)]
 
 

@@ -1,5 +1,6 @@
 """Bad rows are set aside many at a time, with the result that judging each row by itself would give."""
 
+import gc
 import json
 import pickle
 import random
@@ -128,3 +129,17 @@ def test_an_error_that_knows_of_others_can_leave_a_worker():
     with pytest.raises(DataError) as caught:
         arrays.refuse_nulls(pa.array([1, None, None]), "it is null", "Fill it.")
     assert str(pickle.loads(pickle.dumps(caught.value))) == "row 2: it is null. Fill it."
+
+
+@pytest.mark.parametrize(("name", "kinds"), [("in.csv", CSV_ROWS), ("in.jsonl", JSON_ROWS)])
+def test_no_batch_waits_for_the_garbage_collector(tmp_path, name, kinds):
+    rows = [kinds[number // 100 % len(kinds) if number % 100 == 99 else 0][0] % number for number in range(20_000)]
+    (tmp_path / name).write_bytes(b"id,small,score,day\n" * (name == "in.csv") + b"\n".join(rows))
+    gc.collect()
+    before = pa.total_allocated_bytes()
+    gc.disable()
+    try:
+        assert sift(tmp_path / name, tmp_path / "out").quarantined == 160
+        assert pa.total_allocated_bytes() - before < 100_000
+    finally:
+        gc.enable()

@@ -1,7 +1,7 @@
 """Takes Arrow arrays apart into NumPy offsets and masks, and puts them together again."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -38,6 +38,12 @@ def valid_mask(array: pa.Array) -> Mask | None:
         np.frombuffer(array.buffers()[0], np.uint8)[first:], count=shift + len(array), bitorder="little"
     )
     return bits[shift:].view(bool)
+
+
+def true_mask(flags: pa.Array) -> Mask:
+    """Return a mask of the booleans that are true, and so not null. Arrow's own way would import pandas."""
+    mask, valid = numbers(flags.cast(pa.int8()), bool), valid_mask(flags)
+    return mask.copy() if valid is None else mask & valid
 
 
 def bitmap(mask: Mask | None) -> pa.Buffer | None:
@@ -220,48 +226,3 @@ def inside_lists(offsets: Ints | None) -> Iterator[None]:
         if offsets is not None:
             error.move(lambda row: int(offsets.searchsorted(row, "right")) - 1)
         raise
-
-
-def checked(
-    convert: Callable[[pa.Array], pa.Array],
-    array: pa.Array,
-    target: pa.DataType,
-    remedy: str | Callable[[int], str],
-    surely_refused: Callable[[pa.Array], Mask | None] = lambda _: None,
-) -> pa.Array:
-    """Convert an array. Where that raises ValueError, find the first value that it refuses.
-
-    `surely_refused` spares trying values one by one, if all that it refuses are asked for.
-    """
-    with suppress(ValueError):
-        return convert(array)
-    spelt = types.spell(target)
-
-    def error(row: int) -> DataError:
-        cause = f"{shown(array, row)} is not a valid {spelt}"
-        return DataError(cause, remedy if isinstance(remedy, str) else remedy(row), row=row)
-
-    def others() -> Iterator[DataError]:
-        try:
-            encoded = array.dictionary_encode(null_encoding="encode")
-        except pa.ArrowNotImplementedError:
-            return
-        distinct = encoded.dictionary
-        wrong = np.zeros(len(distinct), bool) if (sure := surely_refused(distinct)) is None else sure
-        doubtful = np.flatnonzero(~wrong)
-        wrong[doubtful[list(_refused(convert, distinct.take(from_numbers(doubtful))))]] = True
-        yield from map(error, np.flatnonzero(wrong[numbers(encoded.indices, np.int32)])[1:].tolist())
-
-    raise error(next(_refused(convert, array), max(len(array) - 1, 0))).with_others(others)
-
-
-def _refused(convert: Callable[[pa.Array], pa.Array], array: pa.Array, first: int = 0) -> Iterator[int]:
-    """Halve the array down to the values that cannot be converted."""
-    with suppress(ValueError):
-        convert(array)
-        return
-    if (half := len(array) // 2) == 0:
-        yield from [first] * len(array)
-        return
-    yield from _refused(convert, array.slice(0, half), first)
-    yield from _refused(convert, array.slice(half), first + half)

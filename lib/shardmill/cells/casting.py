@@ -5,6 +5,7 @@ import pyarrow as pa
 
 from shardmill import arrays
 from shardmill.arrays.plain import to_plain
+from shardmill.arrays.refusals import checked
 from shardmill.cells import spelling
 from shardmill.cells.json_text import to_json
 from shardmill.cells.json_values import from_json
@@ -51,7 +52,7 @@ def cast(array: pa.Array, target: pa.DataType, format: str | None = None) -> pa.
     if array.null_count == len(array):
         return pa.nulls(len(array), target)
     if all(types.is_text(type_) or types.is_bytes(type_) for type_ in (source, target)):
-        return arrays.checked(lambda part: part.cast(target), array, target, "Declare it as binary.")
+        return checked(lambda part: part.cast(target), array, target, "Declare it as binary.")
     if types.is_text(source):
         return parse_cells(array, target, format)
     if types.is_text(target):
@@ -65,7 +66,7 @@ def cast(array: pa.Array, target: pa.DataType, format: str | None = None) -> pa.
     try:
         if types.is_nested(source) or types.is_nested(target) or _differ_in_zone(source, target):
             raise pa.ArrowNotImplementedError
-        return arrays.checked(lambda part: _cast_scalars(part, target), array, target, _REMEDY)
+        return checked(lambda part: _cast_scalars(part, target), array, target, _REMEDY)
     except pa.ArrowNotImplementedError:
         raise DataError(
             f"it holds {types.spell(source)}, which cannot become {types.spell(target)}",

@@ -1,6 +1,6 @@
 """Parses JSON text into plain arrays, without loss."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from typing import TypeVar, cast
@@ -11,17 +11,14 @@ from numpy.typing import NDArray
 
 from shardmill import arrays
 from shardmill.arrays import Ints, Mask
-from shardmill.arrays.sparse import FEWEST_COLUMNS
 from shardmill.cells import spelling
-from shardmill.cells.inference import CellFacts
 from shardmill.cells.json_entries import Entries
-from shardmill.cells.json_facts import KIND_NAMES, JsonFacts, is_map, named
+from shardmill.cells.json_facts import KIND_NAMES, named
 from shardmill.cells.spelling import TEXT
-from shardmill.errors import BatchTooLongError, DataError, in_column
+from shardmill.errors import BatchTooLongError, DataError, refuse_any
 from shardmill.kernels import json_members, json_rows, json_tape
 from shardmill.kernels.json_tape import ARRAY, BOOL, NULL, NUMBER, OBJECT, STRING
 from shardmill.schema import habits, types
-from shardmill.schema.model import MOST_COLUMNS
 
 Found = TypeVar("Found")
 
@@ -75,7 +72,7 @@ class Documents:
         self._strings = strings
         self.known: dict[object, tuple[Ints, object]] = {}
         self.roots: Ints = np.empty(len(strings), np.int64)
-        self._kinds, self._afters, self._texts = self._parse(0)
+        self.kinds, self._afters, self._texts = self._parse(0)
 
     def _parse(self, spans: int) -> tuple[NDArray[np.uint8], NDArray[np.int32], pa.Array]:
         strings = self._strings
@@ -92,7 +89,8 @@ class Documents:
         at = arrays.address
         buffers = offsets, tape, self.roots, kinds, afters, text_offsets, text  # `faults` keeps them alive
 
-        def faults(first: int = 0) -> Iterator[DataError]:
+        def faults() -> Iterator[DataError]:
+            first = 0
             addresses = arrays.data_address(strings), at(buffers[0]), at(buffers[1]), at(buffers[2])
             while True:
                 status, row, offset = json_tape.read_documents(*addresses, first, len(strings))
@@ -106,8 +104,7 @@ class Documents:
                 )
                 first = row + 1
 
-        if error := next(found := faults(), None):
-            raise error.with_others(lambda: found)
+        refuse_any(faults())
         count = int(tape[json_tape.COUNT])
         kinds[count] = NULL  # so that node -1, a missing value, reads as null
         return kinds[: count + 1], afters[:count], arrays.make_strings(TEXT, text_offsets[: 2 * count + 1], text)
@@ -115,7 +112,7 @@ class Documents:
     @cached_property
     def _spans(self) -> Ints:
         """Where each node starts and ends in the source. Few inputs need this, so it takes a second parse."""
-        spans = np.zeros((len(self._kinds), 2), np.int64)
+        spans = np.zeros((len(self.kinds), 2), np.int64)
         self._parse(arrays.address(spans))
         return spans - arrays.data_address(self._strings)
 
@@ -126,21 +123,21 @@ class Documents:
         with_gaps = arrays.make_strings(TEXT, self._spans[nodes[valid]].ravel(), self._strings.buffers()[2])
         return with_gaps.take(arrays.from_numbers(2 * np.cumsum(valid) - 2, valid))
 
-    def _row(self, node: int) -> int:
-        rows, roots = self._filled
+    def row(self, node: int) -> int:
+        rows, roots = self.filled
         return int(rows[np.searchsorted(roots, node, "right") - 1])
 
     @cached_property
-    def _filled(self) -> tuple[Ints, Ints]:
+    def filled(self) -> tuple[Ints, Ints]:
         """The rows that are not blank, and their roots."""
         rows = np.flatnonzero(self.roots >= 0)
         return rows, self.roots[rows]
 
     def _are_many(self, are_there: Mask) -> bool:
         """Whether so many nodes may take room for the whole tape, which spares a pass to measure them."""
-        return _MANY_PARTS * int(np.count_nonzero(are_there)) > len(self._kinds)
+        return _MANY_PARTS * int(np.count_nonzero(are_there)) > len(self.kinds)
 
-    def _text(self, nodes: Ints, valid: Mask | None = None, *, of_key: bool = False) -> pa.Array:
+    def text(self, nodes: Ints, valid: Mask | None = None, *, of_key: bool = False) -> pa.Array:
         if valid is None or valid.all():
             return self._gathered(2 * nodes + (not of_key))
         return arrays.with_valid(self._gathered(np.where(valid, 2 * nodes + (not of_key), -1)), valid)
@@ -155,9 +152,9 @@ class Documents:
         return pa.Array.from_buffers(pa.string(), len(picks), [None, pa.py_buffer(offsets), data[:size]])
 
     @_kept
-    def _children(self, nodes: Ints) -> tuple[Ints, Ints]:
+    def children(self, nodes: Ints) -> tuple[Ints, Ints]:
         nodes, offsets = np.ascontiguousarray(nodes, np.int64), np.zeros(len(nodes) + 1, np.int64)
-        most = len(self._kinds)
+        most = len(self.kinds)
         if not self._are_many(is_there := nodes >= 0):
             most = int((self._afters[nodes[is_there]] - nodes[is_there]).sum())
         children, at = arrays.allocate(most + 1, np.int64), arrays.address
@@ -166,7 +163,7 @@ class Documents:
 
     @_kept
     def entries(self, nodes: Ints) -> "Entries":
-        (offsets, children), at = self._children(nodes), arrays.address
+        (offsets, children), at = self.children(nodes), arrays.address
         objects, codes = (at(offsets), len(nodes), at(children)), np.empty(len(children), np.int32)
         texts = self._texts.buffers()[1].address, arrays.data_address(self._texts)
         count, size = -1, 1 << 6
@@ -176,7 +173,7 @@ class Documents:
         bounds, places = np.zeros((2, count + 1), np.int64)
         owners, by_key = arrays.allocate(2 * len(children), np.int64).reshape(2, len(children))
         repeat = json_members.sort_by_key(*objects, at(codes), count, at(bounds), at(places), at(owners), at(by_key))
-        keys, twice = self._text(by_key[bounds[:-1]], of_key=True), None
+        keys, twice = self.text(by_key[bounds[:-1]], of_key=True), None
         if repeat >= 0:
             twice = keys[codes[repeat]].as_py(), int(np.searchsorted(offsets, repeat, "right")) - 1
         return Entries(keys, children, bounds, owners, by_key, twice)
@@ -184,7 +181,7 @@ class Documents:
     def members(self, nodes: Ints, wanted: list[str]) -> list[Ints]:
         """Return, for each wanted key, the node of its value in each of the objects."""
         self._expect(nodes, (OBJECT,), "an object")
-        if len(nodes) * len(wanted) > max(_MOST_CELLS, 16 * len(self._kinds)):
+        if len(nodes) * len(wanted) > max(_MOST_CELLS, 16 * len(self.kinds)):
             raise BatchTooLongError("its objects leave too many of their fields out", "Declare it as a map.")
         entries = self.entries(nodes)
         entries.refuse_repeats()
@@ -200,7 +197,7 @@ class Documents:
         return list(map(values, wanted))
 
     def expect_objects(self, remedy: str) -> None:
-        kinds = self._kinds[self.roots]
+        kinds = self.kinds[self.roots]
         arrays.refuse(
             (kinds != OBJECT) & (self.roots >= 0),
             lambda row: f"it holds {KIND_NAMES[kinds[row]]}, not an object",
@@ -208,7 +205,7 @@ class Documents:
         )
 
     def _expect(self, nodes: Ints, allowed: tuple[int, ...], wanted: str) -> None:
-        kinds = self._kinds[nodes]
+        kinds = self.kinds[nodes]
         arrays.refuse(
             np.right_shift(sum(1 << kind for kind in (NULL, *allowed)), kinds, dtype=np.uint8) & 1 == 0,
             lambda row: f"it holds {KIND_NAMES[kinds[row]]} where {wanted} belongs",
@@ -217,7 +214,7 @@ class Documents:
 
     def array(self, nodes: Ints, declared: pa.DataType, format: str | None = None, inside: str = "") -> pa.Array:
         """Return the nodes' values as an array of the declared type's plain form. `inside` is their path."""
-        kinds, declared, type_ = self._kinds[nodes], types.outer(declared), types.plain(declared)
+        kinds, declared, type_ = self.kinds[nodes], types.outer(declared), types.plain(declared)
         valid = kinds != NULL
         if types.is_json(declared):
             return self._source(nodes, valid).cast(type_)
@@ -234,10 +231,10 @@ class Documents:
         is_object = isinstance(item, pa.StructType) and item.names == ["key", "value"] and (kinds == OBJECT).any()
         with _at(inside):
             self._expect(nodes, (OBJECT if is_object else ARRAY,), "an object" if is_object else "an array")
-        offsets, children = self._children(nodes)
+        offsets, children = self.children(nodes)
         with arrays.inside_lists(offsets):
             if is_object:
-                keys = spelling.from_text(self._text(children, of_key=True), item[0].type)
+                keys = spelling.from_text(self.text(children, of_key=True), item[0].type)
                 values = self.array(children, types.outer(own)[1].type, None, f"{inside}.*")
                 values = arrays.make_struct(item, [keys, values], len(keys), None)
             else:
@@ -246,14 +243,14 @@ class Documents:
             return arrays.make_list(type_, offsets, values, valid)
 
     def _scalars(self, nodes: Ints, type_: pa.DataType, format: str | None) -> pa.Array:
-        kinds = self._kinds[nodes]
+        kinds = self.kinds[nodes]
         valid = kinds != NULL
         self._expect(nodes, (STRING,) if types.is_bytes(type_) else (BOOL, NUMBER, STRING), types.spell(type_))
         if format is None or not types.is_number(type_):
-            return spelling.from_text(self._text(nodes, valid), type_, format)
+            return spelling.from_text(self.text(nodes, valid), type_, format)
         # JSON's own numbers have one spelling, so only strings follow the format.
-        quoted = spelling.from_text(self._text(nodes, kinds == STRING), type_, format)
-        bare = spelling.from_text(self._text(nodes, valid & (kinds != STRING)), type_)
+        quoted = spelling.from_text(self.text(nodes, kinds == STRING), type_, format)
+        bare = spelling.from_text(self.text(nodes, valid & (kinds != STRING)), type_)
         rows = np.arange(len(nodes)) + len(nodes) * (kinds == STRING)
         return pa.concat_arrays([bare, quoted]).take(arrays.from_numbers(rows))
 
@@ -262,116 +259,16 @@ class Documents:
         offsets, nodes, has_key = np.arange(len(values) + 1), values, np.ones(len(values), bool)
         for key in habits.keys_of(path):
             while (type_ := types.outer(type_)).num_fields and not isinstance(type_, pa.StructType):
-                inner, nodes = self._children(nodes)
+                inner, nodes = self.children(nodes)
                 offsets, type_ = inner[offsets], type_.item_type if isinstance(type_, pa.MapType) else type_.value_type
             if not isinstance(type_, pa.StructType) or key not in type_.names:  # the habit is from another type
                 return pa.nulls(len(values), pa.large_list(pa.int64()))
-            has_key, type_ = self._kinds[nodes] == OBJECT, type_.field(key).type
+            has_key, type_ = self.kinds[nodes] == OBJECT, type_.field(key).type
             (nodes,) = self.members(np.where(has_key, nodes, -1), [key])
-        found = np.flatnonzero(has_key & (self._kinds[nodes] == NULL) & ((nodes >= 0) == habits.omits(habit)))
+        found = np.flatnonzero(has_key & (self.kinds[nodes] == NULL) & ((nodes >= 0) == habits.omits(habit)))
         ends = np.searchsorted(found, offsets)
         indices = arrays.from_numbers(found - np.repeat(offsets[:-1], np.diff(ends)))
         return arrays.make_list(pa.large_list(pa.int64()), ends, indices, np.diff(ends) > 0)
-
-    def row_facts(
-        self, nodes: Ints, place: Callable[[int], object], guides: Mapping[str, pa.DataType], *, infers: bool = True
-    ) -> JsonFacts:
-        """Gather the facts of rows. Unless it `infers`, only the columns with a nested guide are looked into."""
-        facts = JsonFacts(objects=len(nodes))
-        self._add_members(facts, nodes, self.entries(nodes), place, guides, infers)
-        return facts
-
-    def facts(self, nodes: Ints, place: Callable[[int], object], guide: pa.DataType | None = None) -> JsonFacts:
-        """Gather the nodes' facts; `place` names a row. `guide` is the type that they are known to have."""
-        kinds, guide = self._kinds[nodes], pa.null() if guide is None else types.outer(guide)
-        facts = JsonFacts()
-        seen = 0 if types.is_json(guide) else int(np.bitwise_or.reduce(np.uint8(1) << kinds))
-        for kind in (kind for kind in range(len(KIND_NAMES)) if seen >> kind & 1):
-            chosen = nodes if seen == 1 << kind else nodes[kinds == kind]
-            if kind != NULL:
-                facts.kinds[kind] = place(self._row(chosen[0]))
-            if kind == NUMBER:
-                facts.numbers = CellFacts.of(self._text(chosen), are_numbers=True)
-            elif kind == ARRAY:
-                facts.item = self.facts(
-                    self._children(chosen)[1], place, guide.field(0).type if guide.num_fields else None
-                )
-            elif kind == OBJECT:
-                self._add_objects(facts, chosen, place, guide)
-        return facts
-
-    def _add_objects(self, facts: JsonFacts, nodes: Ints, place: Callable[[int], object], guide: pa.DataType) -> None:
-        entries, is_struct = self.entries(nodes), isinstance(guide, pa.StructType)
-        facts.objects, facts.entries = len(nodes), len(entries.nodes)
-        is_known_map = isinstance(guide, pa.MapType)
-        if is_known_map or (not is_struct and is_map(len(entries.keys), facts.objects, facts.entries)):
-            if not is_known_map:
-                with self._in_rows(nodes):
-                    entries.refuse_repeats()
-            facts.keys = CellFacts.of(entries.keys)
-            facts.pool = self.facts(entries.nodes, place, guide.item_type if is_known_map else None)
-        else:
-            guides = {each.name: each.type for each in guide} if is_struct else {}
-            self._add_members(facts, nodes, entries, place, guides, True)
-
-    def _add_members(
-        self,
-        facts: JsonFacts,
-        nodes: Ints,
-        entries: "Entries",
-        place: Callable[[int], object],
-        guides: Mapping[str, pa.DataType],
-        infers: bool,
-    ) -> None:
-        if len(entries.keys) > MOST_COLUMNS:
-            facts.pool = JsonFacts()  # whoever needs their types refuses so many
-            return
-        with self._in_rows(nodes):
-            entries.refuse_repeats()
-        plain = self._of_plain_members(entries, len(nodes), place) if len(entries.keys) >= FEWEST_COLUMNS else {}
-        for key, index in entries.places.items():
-            guide, (owners, children) = guides.get(key), entries.of(index)
-            descends = infers or (guide is not None and guide.num_fields)
-            if index in plain and (guide is None or not types.is_json(types.outer(guide))):
-                facts.members[key] = plain[index] if descends else JsonFacts(habit=plain[index].habit)
-                continue
-            with in_column(key):
-                member = facts.members[key] = self.facts(children, place, guide) if descends else JsonFacts()
-            firsts = {}
-            if len(owners) < len(nodes):
-                firsts[int(np.count_nonzero(owners == np.arange(len(owners))))] = habits.OMITTED
-            if (nulls := self._kinds[children] == NULL).any():
-                firsts[int(owners[nulls.argmax()])] = habits.EXPLICIT
-            member.habit = "+".join(firsts[at] for at in sorted(firsts))
-
-    def _of_plain_members(
-        self, entries: "Entries", objects: int, place: Callable[[int], object]
-    ) -> dict[int, JsonFacts]:
-        """The facts of the keys whose values are all of one scalar kind, found together since there are many."""
-        nodes, firsts = entries.sorted_nodes, entries.bounds[:-1]
-        kinds = self._kinds[nodes]
-        least, most = np.minimum.reduceat(kinds, firsts), np.maximum.reduceat(kinds, firsts)
-        chosen = np.flatnonzero((least == most) & (least > NULL) & (most < ARRAY))
-        texts = self._text(nodes, kinds == NUMBER)
-        numbers = CellFacts.of_parts(texts, entries.bounds.tolist(), are_numbers=True)[chosen].tolist()
-        rows, roots = self._filled
-        seen_in = rows[np.searchsorted(roots, nodes[firsts[chosen]], "right") - 1].tolist()
-        are_full = (np.diff(entries.bounds)[chosen] == objects).tolist()
-        found = zip(chosen.tolist(), least[chosen].tolist(), seen_in, numbers, are_full, strict=True)
-        return {
-            index: JsonFacts({kind: place(row)}, CellFacts(*own), habit="" if is_full else habits.OMITTED)
-            for index, kind, row, own, is_full in found
-        }
-
-    @contextmanager
-    def _in_rows(self, nodes: Ints) -> Iterator[None]:
-        """Change the row of a DataError from an index among the nodes to that of the document."""
-        try:
-            yield
-        except DataError as error:
-            error.row = error.row or 0
-            error.move(lambda index: self._row(int(nodes[index])))
-            raise
 
 
 @contextmanager

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill import arrays
+from shardmill.arrays.refusals import checked
 from shardmill.errors import DataError
 from shardmill.kernels import escapes, integers
 from shardmill.kernels.cells import NOT_FINITE, NULL_WORDS
@@ -87,7 +88,7 @@ def to_text(array: pa.Array, format: str | None = None) -> pa.Array:
     if not pa.types.is_time(type_):
         _refuse_far_dates(array)
     if format is not None:
-        return arrays.checked(
+        return checked(
             lambda part: _formatted(part, format), array, type_, f"Its format, {format!r}, cannot spell it whole."
         )
     if getattr(type_, "tz", None):  # in UTC, since text cuts old offsets to whole minutes
@@ -141,15 +142,15 @@ def from_text(strings: pa.Array, type_: pa.DataType, format: str | None = None) 
         return strings.cast(type_)
     if types.is_bytes(type_):
         decoded = respelt(escapes.from_base64, strings, 1, pa.large_binary())
-        return arrays.checked(lambda part: part.cast(type_), decoded, type_, "Declare it as binary.")
+        return checked(lambda part: part.cast(type_), decoded, type_, "Declare it as binary.")
     with suppress(ValueError):
         return _read(strings, type_, format)
-    return arrays.checked(
+    return checked(
         lambda part: _read(part, type_, format, is_untidy=True),
         strings,
         type_,
         lambda row: _remedy(strings[row].as_py(), type_, format),
-        lambda part: _shapeless(part, type_) if format is None else None,
+        lambda: _shapeless(strings, type_) if format is None else None,
     )
 
 
@@ -157,8 +158,8 @@ def _shapeless(strings: pa.Array, type_: pa.DataType) -> arrays.Mask | None:
     """The strings that do not even look like values of the type."""
     if (shape := next((shape for is_kind, shape in _SHAPES if is_kind(type_)), None)) is None:
         return None
-    fits = pc.match_substring_regex(without_null_words(strings), f"(?is)^(?:{shape})$").fill_null(True)
-    return ~np.asarray(fits, bool)
+    pattern = f"^ *(?:(?is:{shape})|{'|'.join(map(re.escape, NULL_WORDS))}) *$"
+    return arrays.true_mask(pc.invert(pc.match_substring_regex(strings, pattern)))
 
 
 def _read(strings: pa.Array, type_: pa.DataType, format: str | None, *, is_untidy: bool = False) -> pa.Array:

@@ -3,6 +3,7 @@
 import atexit
 import gc
 import os
+import signal
 import sys
 from importlib import import_module
 
@@ -36,9 +37,12 @@ def _start_process(*, does_work: bool) -> None:
     """Keep the garbage collector from walking the modules, at import and at exit: a third of a small job's time."""
     gc.disable()
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")  # or NumPy's threads spin on the other cores meanwhile
-    import_module("shardmill.cli.entry")
-    if does_work:
-        import_module("shardmill.job.engine")
+    try:
+        import_module("shardmill.cli.entry")
+        if does_work:
+            import_module("shardmill.job.engine")
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
     gc.freeze()
     gc.enable()
     atexit.register(gc.freeze)

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,34 +11,20 @@ import pyarrow as pa
 from shardmill import arrays
 from shardmill.arrays import sparse
 from shardmill.arrays.soundness import refuse_unsound
-from shardmill.arrays.sparse import Sparse, is_sparse
+from shardmill.arrays.sparse import Sparse
 from shardmill.cells.casting import cast
 from shardmill.codec import records
 from shardmill.codec.decoder import DECODED_TYPES, Decoder
 from shardmill.codec.encoder import Encoder, LeafBatch
 from shardmill.codec.features import Conversion, derived
-from shardmill.codec.flatten import WIRE_TYPES, Assembler, flatten, flatten_steps
+from shardmill.codec.flatten import Assembler, flatten, flatten_steps
+from shardmill.codec.routing import Router, Routing, is_wire_scalar
 from shardmill.errors import DataError, SchemaError, did_you_mean
-from shardmill.schema import types
 from shardmill.schema.binding import missing_column
-from shardmill.schema.layout import Kind, Leaf, Node, kind_of, lay_out
+from shardmill.schema.layout import Leaf, lay_out
 from shardmill.schema.model import Schema
 
 _Giver = tuple[str, str]  # a feature, and a column that it gives
-
-
-class _Routing(NamedTuple):
-    """Which columns of an Arrow schema go straight to the kernel, as most do, and which features need Python."""
-
-    schema: pa.Schema
-    ready: list[int]  # the columns that are leaves as they are
-    numbers: arrays.Ints  # the numbers of those leaves in the encoder's table
-    required: list[int]  # the ready columns that must have no nulls
-    dictionaries: list[int]  # the ready columns that are dictionaries
-    others: list[str]  # the features that are left
-    inputs: list[int]  # the columns that those features may read
-    sparse: dict[str, int]  # the features whose columns are run-end encoded, and those columns
-    exceptions: list[tuple[Leaf, int]]  # the columns of exceptions to JSON habits
 
 
 class Codec:
@@ -65,7 +51,7 @@ class Codec:
         self._written = [name for name in self._conversions if name not in absent]
         self._arguments = columns and list(columns), frozenset(self._conversions.keys() - self._written)
         self._runs = frozenset(runs)
-        self._routing: _Routing | None = None
+        self._routing: Routing | None = None
         givers = self.schema.givers()
         for column in columns or ():
             if column not in givers:
@@ -166,7 +152,7 @@ class Codec:
         Args:
             batch: A sample of rows to encode.
         """
-        if all(map(_is_wire_scalar, self._nodes.values())):
+        if all(map(is_wire_scalar, self._nodes.values())):
             return 0
         every = list(self._leaves(self._store(batch, 0, self._written)))
         plain = [(leaf, array) for leaf, array in every if not leaf.is_companion]
@@ -177,26 +163,9 @@ class Codec:
         return float(1 - bare / whole)
 
     @cached_property
-    def dictionary_columns(self) -> frozenset[str]:
-        """The text and binary columns that `encode` would not expand, if they came as dictionaries."""
-        taken: dict[str, bool] = {}
-        for name in self._written:
-            conversion, type_ = self._conversions[name], self._nodes[name].type
-            is_taken = conversion.is_only_cast and type_.id in WIRE_TYPES and kind_of(type_) == Kind.BYTES
-            taken |= {column: is_taken and taken.get(column, True) for column in conversion.columns}
-        return frozenset(column for column, is_taken in taken.items() if is_taken)
-
-    @cached_property
-    def sparse_columns(self) -> frozenset[str]:
-        """The columns that cost only their values if they are run-end encoded, since a null is a key left out."""
-        taken: dict[str, bool] = {}
-        is_wide = self.schema.record == "example" and len(self._conversions) >= sparse.FEWEST_COLUMNS
-        for name, conversion in self._conversions.items() if is_wide else ():
-            feature = conversion.feature
-            is_taken = conversion.is_only_cast and conversion.is_direct and not self._nodes[name].exceptions
-            is_taken &= not (feature.required or feature.derive)
-            taken |= {column: is_taken and column not in taken for column in conversion.columns}
-        return frozenset(column for column, is_taken in taken.items() if is_taken)
+    def router(self) -> Router:
+        """Says which forms of column it takes without expanding them."""
+        return Router(self.schema, self._nodes, {name: self._conversions[name] for name in self._written})
 
     @cached_property
     def _encoder(self) -> Encoder:
@@ -227,7 +196,7 @@ class Codec:
 
     @cached_property
     def _sparse_features(self) -> list[str]:
-        taken = self._runs and self._runs & self.sparse_columns
+        taken = self._runs and self._runs & self.router.sparse_columns
         return [name for name in self._read if self._conversions[name].columns[0] in taken]
 
     def _is_sparse(self, block: records.Block | records.Scattered) -> bool:
@@ -244,9 +213,9 @@ class Codec:
             return records.Pending.of_payloads(*self._store(batch, first_row, self._written).values())
         routing = self._routing
         if routing is None or routing.schema != batch.schema:
-            routing = self._routing = self._route(batch.schema)
+            routing = self._routing = self.router.route(batch.schema, self._encoder)
         if any(batch.column(place).dictionary.null_count for place in routing.dictionaries):
-            routing = self._route(batch.schema, takes_dictionaries=False)
+            routing = self.router.route(batch.schema, self._encoder, takes_dictionaries=False)
         if routing.required and batch.select(routing.required).drop_null().num_rows < batch.num_rows:
             self._store(batch, first_row, self._written)  # raises the error that names the null's row and column
         stored = self._store(batch.select(routing.inputs), first_row, routing.others)
@@ -267,41 +236,11 @@ class Codec:
             raise
         return self._encoder.columns(self._leaves({name: stored}), rows)
 
-    def _route(self, schema: pa.Schema, *, takes_dictionaries: bool = True) -> _Routing:
-        places, given = {name: place for place, name in enumerate(schema.names)}, schema.types
-        ready, others, in_runs = {}, [], {}
-        for name in self._written:
-            conversion, node = self._conversions[name], self._nodes[name]
-            place = places.get(conversion.columns[0]) if conversion.is_only_cast else None
-            if place is not None and is_sparse(given[place]) and conversion.columns[0] in self.sparse_columns:
-                in_runs[name] = place
-            elif (
-                place is not None
-                and _is_wire_scalar(node)
-                and (given[place] == node.type or (takes_dictionaries and _is_dictionary_of(given[place], node.type)))
-            ):
-                ready[name] = place
-            else:
-                others.append(name)
-        wanted = {column for name in others for column in self._conversions[name].columns}
-        return _Routing(
-            schema,
-            list(ready.values()),
-            self._encoder.numbers(next(self._nodes[name].leaves()) for name in ready),
-            [place for name, place in ready.items() if self.schema.features[name].required],
-            [place for place in ready.values() if isinstance(given[place], pa.DictionaryType)],
-            others,
-            # A feature that lacks its column may derive it from another, or name the nearest.
-            [place for name, place in places.items() if name in wanted or not wanted <= places.keys()],
-            in_runs,
-            [(leaf, places[column]) for column, leaf in self._exceptions(self._written) if column in places],
-        )
-
     def _leaves(self, stored: dict[str, pa.Array]) -> Iterator[tuple[Leaf, pa.Array]]:
         features = self.schema.features
         for name, array in stored.items():
             node = self._nodes[name]
-            if node.values and _is_wire_scalar(node):
+            if node.values and is_wire_scalar(node):
                 yield node.values, array
             elif features[name].sequence:
                 yield from flatten_steps(node, array)
@@ -355,15 +294,3 @@ class Codec:
         held = {giver: Sparse(values, owners[giver[0]]) for giver, values in restored.items() if giver[0] in owners}
         restored |= dict(zip(held, sparse.spread(list(held.values()), rows), strict=True))
         return pa.RecordBatch.from_arrays([restored[giver] for giver in self._givers], self.arrow_schema.names)
-
-
-def _is_wire_scalar(node: Node) -> bool:
-    return node.type.id in WIRE_TYPES
-
-
-def _is_dictionary_of(given: pa.DataType, stored: pa.DataType) -> bool:
-    """Return whether the kernel can look up this dictionary's values itself, so that they need no copying out."""
-    if not isinstance(given, pa.DictionaryType) or given.index_type != pa.int32():
-        return False
-    is_alike = any(is_kind(given.value_type) and is_kind(stored) for is_kind in (types.is_text, types.is_bytes))
-    return is_alike and given.value_type.id in WIRE_TYPES

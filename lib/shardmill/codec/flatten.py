@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from shardmill import arrays
 from shardmill.arrays import Ints, Mask
+from shardmill.arrays.refusals import checked
 from shardmill.arrays.text import first_not_utf8
 from shardmill.cells.casting import cast
 from shardmill.errors import DataError
@@ -276,7 +277,7 @@ class Assembler:
                 if rows and not is_double:  # a NaN among decimals is the placeholder of a null
                     theirs = pc.if_else(pc.is_nan(theirs), None, theirs)
                 array = pc.if_else(foreign, cast(theirs, type_), array)
-            return array if is_double else arrays.checked(_validated, array, type_, _MISFIT)
+            return array if is_double else checked(_validated, array, type_, _MISFIT)
 
 
 def _widest(parts: list[Slots]) -> Slots:
@@ -326,7 +327,7 @@ def _from_wire(values: pa.Array, node: Node) -> pa.Array:
         return values.view(type_)
     if pa.types.is_temporal(type_):
         stored = cast(values, pa.int64() if type_.bit_width == 64 else pa.int32()).view(type_)
-        return arrays.checked(_validated, stored, type_, _MISFIT) if pa.types.is_time(type_) else stored
+        return checked(_validated, stored, type_, _MISFIT) if pa.types.is_time(type_) else stored
     if type_ == pa.null():
         arrays.refuse(
             values.is_valid().to_numpy(False), "it holds a value, but its type is null", "Declare its real type."

@@ -68,13 +68,13 @@ class LineRows:
             raise NotImplementedError
         cuts = np.concatenate([[0], np.column_stack([gone.starts, gone.stops]).ravel(), [data.size]])
         rest = arrays.make_strings(pa.large_binary(), cuts, data).take(arrays.from_numbers(np.arange(0, len(cuts), 2)))
+        left = LineRows(self.lines._replace(data=arrays.content(rest)), self._find)
 
         def as_read(line: int) -> int:
-            row = rows.row_at(line)
-            return self.lines.as_read(self.bounds.lines.item(kept[row]) + line - rows.bounds.lines.item(row))
+            row = left.row_at(line)
+            return self.lines.as_read(self.bounds.lines.item(kept[row]) + line - left.bounds.lines.item(row))
 
-        rows = LineRows(self.lines._replace(data=arrays.content(rest), as_read=as_read), self._find)
-        return rows
+        return LineRows(left.lines._replace(as_read=as_read), self._find)
 
     def row_at(self, line: int) -> int:
         return max(int(self.bounds.lines.searchsorted(line, "right")) - 1, 0)

@@ -18,7 +18,7 @@ from shardmill.arrays.sparse import is_sparse
 from shardmill.arrays.text import after_last_line_feed, count_line_feeds, utf8_prefix
 from shardmill.codec import Codec
 from shardmill.codec.records import Block
-from shardmill.errors import DataError
+from shardmill.errors import DataError, refuse_any
 from shardmill.formats import base, sifting, without_codec
 from shardmill.formats.base import Advance, LineStyle, Reader, ReadSettings, Section, Writer
 from shardmill.formats.chunks import Chunk, located
@@ -204,8 +204,7 @@ class LineReader(Reader):
                     error.place, error.row = rows.lines.place(error.row), rows.row_at(error.row) if sifts else error.row
 
             try:
-                if error := next(undecodable := _not_utf8(rows.lines.data), None):
-                    raise error.with_others(lambda: undecodable)
+                refuse_any(_not_utf8(rows.lines.data))
                 return parse(rows.lines)
             except DataError as error:
                 error.amend(placed)

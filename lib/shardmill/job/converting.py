@@ -115,7 +115,7 @@ class Converter:
         if self._writing.copies_records:
             return reader.read_blocks(sections, self._writing.output.schema)
         if self._writing.format.has_records and all(step.only_routes for step in self._chain.steps):
-            reader = reader.compactly(Compact(codec.dictionary_columns, codec.sparse_columns))
+            reader = reader.compactly(Compact(codec.router.dictionary_columns, codec.router.sparse_columns))
         elif not (self._chain.steps or reader.derives):
             reader = reader.compactly(Compact(sparse=self._writing.writer.sparse_columns))
         return self._chain.slices(reader.read(sections, self._writing.source_schema))

@@ -51,7 +51,7 @@ def _work(state: _State) -> Work[ReadTask, BySplit]:
     tasks = [joined(tasks[first : first + step]) for first in range(0, len(tasks), step)]
     batches = source.batches
     if not batches.derives:  # or its columns would be expanded again
-        batches = batches.compactly(Compact(sparse=Codec(source.settled).sparse_columns))
+        batches = batches.compactly(Compact(sparse=Codec(source.settled).router.sparse_columns))
     return Work(partial(_summarise, Tables(batches, source.settled, None)), tasks, source.weight)
 
 

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from shardmill.arrays.cells import Cells
 from shardmill.cells.spelling import holds_byte
-from shardmill.errors import DataError
+from shardmill.errors import DataError, refuse_any
 from shardmill.formats.chunks import Chunk
 from shardmill.formats.csv import dialects
 from shardmill.formats.csv.rows import Row, rows
@@ -23,7 +23,7 @@ _MEND = (
 
 def cut(dialect: dialects.Dialect, lines: Lines) -> Cells:
     if (cells := Cells(lines.data, dialect.syntax, len(dialect.names))).misfits.size:
-        raise next(errors := _misshapen(dialect, lines, cells)).with_others(lambda: errors)
+        refuse_any(_misshapen(dialect, lines, cells))
     return cells
 
 

@@ -14,6 +14,7 @@ import pyarrow as pa
 from shardmill.cells.casting import parse_cells
 from shardmill.cells.inference import ColumnFacts
 from shardmill.cells.joining import check_documents
+from shardmill.cells.json_finding import FactFinder
 from shardmill.cells.json_values import Documents
 from shardmill.errors import DataError, SchemaError
 from shardmill.formats import base, sifting
@@ -302,9 +303,10 @@ class CsvReader(InferringReader):
                 if dialect.doubts_null and is_text(readings[name][0]):
                     parsing.refuse_dump_null(dialect, names[name], cells, chunk)
                 if name in self._checked:
-                    documents = Documents(cells.fill_null(""))
-                    facts = documents.facts(documents.roots, lambda _: chunk.path, schema.features[name].value_type)
-                    check_documents(schema.features[name].value_type, facts)
+                    documents, type_ = Documents(cells.fill_null("")), schema.features[name].value_type
+                    check_documents(
+                        type_, FactFinder(documents, lambda _: chunk.path).of_values(documents.roots, type_)
+                    )
                 return parsed
 
             return base.batch_of(sifting.by_column(names, column), wanted, chunk.length)

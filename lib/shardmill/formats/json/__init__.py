@@ -70,7 +70,8 @@ class JsonReader(InferringReader):
         """Find the rows, which are the lines that are not blank."""
         every = super().row_bounds(section, lines)
         texts = arrays.make_strings(pa.large_binary(), np.append(every.starts, lines.data.size), lines.data)
-        return every.taken(np.flatnonzero(pc.match_substring_regex(texts, r"^[ \t\r\n]*[^ \t\r\n]").to_numpy(False)))
+        is_filled = pc.match_substring_regex(texts, r"^[ \t\r\n]*[^ \t\r\n]")
+        return every.taken(np.flatnonzero(arrays.true_mask(is_filled)))
 
     def surveyor(self, schema: Schema | None) -> Surveying:
         return partial(one_by_one, partial(self.survey, schema=schema))

@@ -9,6 +9,7 @@ import pyarrow as pa
 from shardmill.arrays import Ints
 from shardmill.arrays.text import split_lines
 from shardmill.cells.json_facts import JsonFacts
+from shardmill.cells.json_finding import FactFinder
 from shardmill.cells.json_values import Documents
 from shardmill.formats.chunks import Chunk, located
 from shardmill.formats.line_rows import Lines
@@ -28,7 +29,7 @@ class Objects:
         documents.expect_objects(f"Make each {lines.unit} one JSON object.")
         nodes = documents.roots[documents.roots >= 0]
         if is_checked:
-            documents.row_facts(nodes, lambda row: row, {})
+            FactFinder(documents, int).of_rows(nodes, {})
         return cls(lines, documents, nodes)
 
     def __len__(self) -> int:
@@ -70,8 +71,8 @@ class JsonSurvey:
         for chunk in chunks:
             if isinstance(objects := chunk.data, Objects):
                 with located(path, objects.lines.place):
-                    place = _Place(path, objects.lines)
-                    more = objects.documents.row_facts(objects.nodes, place, self._guides, infers=self._infers)
+                    finder = FactFinder(objects.documents, _Place(path, objects.lines))
+                    more = finder.of_rows(objects.nodes, self._guides, infers=self._infers)
                     self.facts = self.facts.merged(more) if self.facts.objects else more
                     Schema.refuse_width(MOST_COLUMNS + bool(self.facts.pool))
             yield chunk

@@ -18,7 +18,7 @@ class JsonWriter(LineWriter):
     def __init__(self, codec: Codec, path: str, style: LineStyle) -> None:
         super().__init__(codec, path, style)
         self._givers, features = codec.schema.givers(), codec.schema.features
-        self.sparse_columns = codec.sparse_columns.intersection(
+        self.sparse_columns = codec.router.sparse_columns.intersection(
             column
             for column, (_, name) in self._givers.items()
             if (features[name].habits or {}).get(habits.OWN) == habits.OMITTED

@@ -12,6 +12,7 @@ from pyarrow import parquet
 
 from shardmill import arrays
 from shardmill.arrays.plain import to_plain
+from shardmill.arrays.refusals import checked
 from shardmill.arrays.text import first_not_utf8
 from shardmill.errors import DataError, in_column
 from shardmill.formats import base, sifting
@@ -149,7 +150,7 @@ def _with_checked_text(columns: list[str], chunk: Chunk) -> pa.RecordBatch:
         is_usual = text.type == pa.string() and len(text) and not text.offset
         if not is_usual or first_not_utf8(text) >= 0:
             with in_column(name):
-                arrays.checked(_validated, to_plain(array), pa.string(), "It is not UTF-8: declare it as binary.")
+                checked(_validated, to_plain(array), pa.string(), "It is not UTF-8: declare it as binary.")
     return chunk.data
 
 

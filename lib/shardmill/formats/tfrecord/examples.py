@@ -278,7 +278,7 @@ class TFRecordReader(Reader):
             if id(stored) not in decoders:
                 if stored is schema or stored == schema:
                     codec = Codec(schema, columns, runs=runs)
-                    dense_columns = width - len(runs and runs & codec.sparse_columns)
+                    dense_columns = width - len(runs and runs & codec.router.sparse_columns)
                     decoders[id(stored)] = partial(codec.decode_block, with_exceptions=True), dense_columns
                 else:
                     decoders[id(stored)] = decoder(stored, schema, columns), width

@@ -113,7 +113,7 @@ def _run(writing: Writing, guess: _Guess, expected: Schema, task: WriteTask, adv
     if survey is None or files.size(spoilt) is not None:
         return _Result()
     found = None
-    with suppress(*_MISFITS):
+    with suppress(*_MISFITS), files.aborting_uploads():
         sections = [replace(section, survey=survey) for section in task.sections]
         # Another attempt's receipt has come without the rows.
         if write.written(writing, task._replace(sections=sections), advance).was_resumed:
