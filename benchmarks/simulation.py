@@ -73,7 +73,7 @@ def _drive(name: str, folder: Path, files: int, seed: int) -> Figures:
     with ProcessPoolExecutor(1, _SPAWNING, worker.start, (str(model), seed)) as pool:
         worker.count_requests(requests)
         worker.read_footers_from(str(model))
-        patch.object(sizing, "_estimate", lambda *_: sizing.Estimate()).start()
+        patch.object(sizing, "estimate", lambda *_: sizing.Estimate()).start()
         engine = _Engine(run.staging, pool)
         job = program.start()
         for stage in program.stages:

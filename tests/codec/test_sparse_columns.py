@@ -45,14 +45,14 @@ def densely(monkeypatch):
 @given(st.lists(st.lists(st.sampled_from([None, None, 1, 2]), min_size=9, max_size=9), min_size=1), st.integers(0, 9))
 def test_runs_hold_the_same_values_and_give_them_back(columns, start):
     given = [
-        sparse.Sparse(pa.array(filter(None, own), pa.int8()), np.flatnonzero([bool(each) for each in own]))
+        sparse.SparseColumn(pa.array(filter(None, own), pa.int8()), np.flatnonzero([bool(each) for each in own]))
         for own in columns
     ]
     for own, made in zip(columns, sparse.spread(given, 9), strict=True):
         made.validate(full=True)
         assert made.to_pylist() == own
         for runs in (made, pc.run_end_encode(pa.array(own, pa.int8()))):
-            values, rows = sparse.Sparse.of(runs[start:8])
+            values, rows = sparse.SparseColumn.of(runs[start:8])
             found = list(zip(rows.tolist(), values.to_pylist(), strict=True))
             assert found == [(row, each) for row, each in enumerate(own[start:8]) if each]
 
@@ -79,7 +79,7 @@ def test_decoded_runs_equal_the_dense_columns_and_encode_to_the_same_records():
     rows = objects(1000)
     table = pa.Table.from_struct_array(pa.array(rows))
     dense = Codec(table.schema)
-    records, codec = dense.encode(table), Codec(table.schema, runs=table.schema.names)
+    records, codec = dense.encode(table), Codec(table.schema, sparse_columns=table.schema.names)
     runs = codec.decode(records)
     assert runs.get_total_buffer_size() < dense.decode(records).get_total_buffer_size() / 4
     assert [to_plain(each).to_pylist() for each in runs.columns] == [each.to_pylist() for each in table.columns]
@@ -98,9 +98,9 @@ def test_a_bad_value_among_rare_keys_names_its_line_and_its_record(tmp_path):
     table = pa.Table.from_struct_array(pa.array(rows))
     records = Codec(table.schema).encode(table)
     with pytest.raises(DataError, match=r"row 778, column 'k3'"):
-        Codec(narrow, runs=list(narrow.features)).decode(records)
+        Codec(narrow, sparse_columns=list(narrow.features)).decode(records)
     with pytest.raises(DataError, match=r"row 778, column 'k3'"):
-        Codec(narrow).encode(Codec(table.schema, runs=table.schema.names).decode(records))
+        Codec(narrow).encode(Codec(table.schema, sparse_columns=table.schema.names).decode(records))
 
 
 def test_no_batch_of_a_job_or_of_stats_has_a_place_for_each_null(tmp_path, monkeypatch):

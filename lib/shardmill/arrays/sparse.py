@@ -18,14 +18,14 @@ def is_sparse(type_: pa.DataType) -> bool:
     return isinstance(type_, pa.RunEndEncodedType) and type_.run_end_type == pa.int32()
 
 
-class Sparse(NamedTuple):
+class SparseColumn(NamedTuple):
     """A column's values, and the rising rows that have them."""
 
     values: pa.Array
     rows: Ints
 
     @classmethod
-    def of(cls, array: pa.Array) -> "Sparse":
+    def of(cls, array: pa.Array) -> "SparseColumn":
         """The values that are not null, of an array whose type `is_sparse`."""
         ends = arrays.numbers(array.run_ends, np.int32)
         cuts = np.zeros(len(ends) + 1, np.int64)
@@ -60,7 +60,7 @@ def columns(values: pa.Array, rows: Ints, bounds: Ints, length: int) -> list[pa.
     ]
 
 
-def spread(given: Sequence[Sparse], length: int) -> list[pa.Array]:
+def spread(given: Sequence[SparseColumn], length: int) -> list[pa.Array]:
     """As `columns` gives them. Those of one type are made together, since each call has a fixed cost."""
     alike: dict[pa.DataType, list[int]] = {}
     for index, each in enumerate(given):

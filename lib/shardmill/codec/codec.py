@@ -11,7 +11,7 @@ import pyarrow as pa
 from shardmill import arrays
 from shardmill.arrays import sparse
 from shardmill.arrays.soundness import refuse_unsound
-from shardmill.arrays.sparse import Sparse
+from shardmill.arrays.sparse import SparseColumn
 from shardmill.cells.casting import cast
 from shardmill.codec import records
 from shardmill.codec.decoder import DECODED_TYPES, Decoder
@@ -34,7 +34,7 @@ class Codec:
         schema: A `Schema`, or an Arrow schema whose columns are all to be stored as they are.
         columns: The columns that decoding gives, in order. By default it gives all of them.
         absent: The names of features that encoding leaves out of every record.
-        runs: The columns that decoding may give run-end encoded, where the records have few of many features.
+        sparse_columns: The columns that decoding may give run-end encoded, if records have few of many features.
     """
 
     def __init__(
@@ -43,14 +43,14 @@ class Codec:
         columns: Sequence[str] | None = None,
         *,
         absent: Container[str] = (),
-        runs: Collection[str] = (),
+        sparse_columns: Collection[str] = (),
     ) -> None:
         self.schema = schema if isinstance(schema, Schema) else Schema.from_arrow(schema)
         self._nodes = lay_out(self.schema)
         self._conversions = {name: Conversion(name, feature) for name, feature in self.schema.features.items()}
         self._written = [name for name in self._conversions if name not in absent]
         self._arguments = columns and list(columns), frozenset(self._conversions.keys() - self._written)
-        self._runs = frozenset(runs)
+        self._may_be_sparse = frozenset(sparse_columns)
         self._routing: Routing | None = None
         givers = self.schema.givers()
         for column in columns or ():
@@ -64,7 +64,7 @@ class Codec:
     def __reduce__(self) -> tuple[Any, ...]:
         # The kernels' tables hold addresses, which mean nothing in a copy.
         columns, absent = self._arguments
-        return partial(Codec, absent=absent, runs=self._runs), (self.schema, columns)
+        return partial(Codec, absent=absent, sparse_columns=self._may_be_sparse), (self.schema, columns)
 
     def encode(self, batch: pa.RecordBatch | pa.Table, first_row: int = 0) -> pa.Buffer:
         """Return one buffer with a framed record for each row. A value that does not fit raises `DataError`.
@@ -196,7 +196,7 @@ class Codec:
 
     @cached_property
     def _sparse_features(self) -> list[str]:
-        taken = self._runs and self._runs & self.router.sparse_columns
+        taken = self._may_be_sparse and self._may_be_sparse & self.router.sparse_columns
         return [name for name in self._read if self._conversions[name].columns[0] in taken]
 
     def _is_sparse(self, block: records.Block | records.Scattered) -> bool:
@@ -226,7 +226,7 @@ class Codec:
         return self._encoder.pending(parts, batch.num_rows)
 
     def _sparse_leaves(self, name: str, column: pa.Array) -> list[LeafBatch]:
-        values, rows = Sparse.of(column)
+        values, rows = SparseColumn.of(column)
         conversion = self._conversions[name]
         try:
             stored = conversion.store([values])
@@ -291,6 +291,8 @@ class Codec:
             raise
         if not owners:
             return arrays.make_batch([restored[giver] for giver in self._givers], self.arrow_schema, rows)
-        held = {giver: Sparse(values, owners[giver[0]]) for giver, values in restored.items() if giver[0] in owners}
+        held = {
+            giver: SparseColumn(values, owners[giver[0]]) for giver, values in restored.items() if giver[0] in owners
+        }
         restored |= dict(zip(held, sparse.spread(list(held.values()), rows), strict=True))
         return pa.RecordBatch.from_arrays([restored[giver] for giver in self._givers], self.arrow_schema.names)

@@ -58,12 +58,12 @@ class Router:
 
     def route(self, schema: pa.Schema, encoder: Encoder, *, takes_dictionaries: bool = True) -> Routing:
         places, given = {name: place for place, name in enumerate(schema.names)}, schema.types
-        ready, others, in_runs = {}, [], {}
+        ready, others, sparse = {}, [], {}
         for name in self._written:
             conversion, node = self._written[name], self._nodes[name]
             place = places.get(conversion.columns[0]) if conversion.is_only_cast else None
             if place is not None and is_sparse(given[place]) and conversion.columns[0] in self.sparse_columns:
-                in_runs[name] = place
+                sparse[name] = place
             elif (
                 place is not None
                 and is_wire_scalar(node)
@@ -82,7 +82,7 @@ class Router:
             others,
             # A feature that lacks its column may derive it from another, or name the nearest.
             [place for name, place in places.items() if name in wanted or not wanted <= places.keys()],
-            in_runs,
+            sparse,
             [
                 (leaf, places[column])
                 for name in self._written

@@ -229,6 +229,17 @@ class Reader(Batches):
         """The keys that the manifests and the first records show, each with whether it is a feature list."""
         return {}
 
+    def can_expand(self, section: Section) -> bool:
+        """Whether it is a whole file that cannot be cut, although an expanded copy of it could."""
+        return False
+
+    def expanded(self, file: File, advance: Advance) -> Iterator[pa.Buffer]:
+        raise NotImplementedError
+
+    def of_copy(self, section: Section, copy: File) -> list[Section]:
+        """Read a section's file from a copy of what `expanded` gave. Return the sections that take its place."""
+        raise NotImplementedError
+
     def needs_scan(self, section: Section) -> bool:
         """Whether the section's true start depends on the bytes before it."""
         return False

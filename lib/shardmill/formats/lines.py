@@ -5,6 +5,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from itertools import groupby, pairwise
 from typing import Any
@@ -54,14 +55,13 @@ class LineReader(Reader):
     def __init__(self, settings: ReadSettings) -> None:
         super().__init__(settings)
         self._lines_at: dict[File, dict[int, int]] = {}
-        self.copies: dict[str, File] = {}  # of files' text as plain UTF-8, by the files' paths
+        self._copies: dict[str, File] = {}  # of files' text as plain UTF-8, by the files' paths
 
     def is_seekable(self, file: File) -> bool:
         is_packed = without_codec(file.path)[1] or files.is_packed(file)
-        return file.path in self.copies or (not is_packed and codecs.lookup(self.options.encoding).name == "utf-8")
+        return file.path in self._copies or (not is_packed and codecs.lookup(self.options.encoding).name == "utf-8")
 
     def can_expand(self, section: Section) -> bool:
-        """Whether a copy of its file's text could be cut into sections, as the file cannot."""
         return section.stop < 0 and not _has_cr_ends(section.detail)
 
     def expanded(self, file: File, advance: Advance) -> Iterator[pa.Buffer]:
@@ -72,10 +72,15 @@ class LineReader(Reader):
                 advance(raw.tell() - weighed)
                 weighed = raw.tell()
 
+    def of_copy(self, section: Section, copy: File) -> list[Section]:
+        self._copies[section.file.path] = copy
+        parts = self.ranges(section.file, section.start, section.detail)
+        return [replace(section, start=each.start, stop=each.stop, weight=each.weight) for each in parts]
+
     def ranges(self, file: File, start: int, detail: object) -> list[Section]:
         if not self.is_seekable(file) or _has_cr_ends(detail):
             return [Section(file, start, -1, file.size, detail=detail)]
-        size = self.copies.get(file.path, file).size
+        size = self._copies.get(file.path, file).size
         cuts = [*range(start, max(size, start + 1), self.section_bytes), size]
         return [Section(file, a, b, b - a, detail=detail) for a, b in pairwise(cuts)]
 
@@ -88,7 +93,7 @@ class LineReader(Reader):
     def _decoded(self, file: File) -> Iterator[tuple[pa.NativeFile, pa.NativeFile]]:
         """The file's text as UTF-8, and the file as it is stored."""
         encoding = self.options.encoding
-        if copy := self.copies.get(file.path):
+        if copy := self._copies.get(file.path):
             with located(file.path), files.reporting(copy.path, "read"), files.open_read(copy.path) as raw:
                 yield raw, raw
             return

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from shardmill import arrays
 from shardmill.arrays import Ints
 from shardmill.arrays.plain import to_plain
-from shardmill.arrays.sparse import Sparse, is_sparse
+from shardmill.arrays.sparse import SparseColumn, is_sparse
 from shardmill.codec.features import Conversion
 from shardmill.codec.flatten import Slots, flatten, flatten_steps
 from shardmill.errors import in_column
@@ -243,7 +243,7 @@ class Summariser:
         for name, conversion in self._conversions.items():
             feature, given = conversion.feature, [columns[column] for column in conversion.columns]
             if is_sparse(given[0].type) and conversion.is_direct:  # a null adds to no figure
-                given = [Sparse.of(given[0]).values]
+                given = [SparseColumn.of(given[0]).values]
             with in_column(name):
                 stored = conversion.store(given)
             # The numbers in a raw tensor say more than its bytes do.

@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from shardmill.arrays.sparse import Sparse, is_sparse
+from shardmill.arrays.sparse import SparseColumn, is_sparse
 from shardmill.cells.json_text import Omissions, json_objects, member
 from shardmill.codec import Codec
 from shardmill.errors import DataError
@@ -28,7 +28,7 @@ class JsonWriter(LineWriter):
         schema, members, ends = self.codec.schema, {}, np.arange(rows + 1)
         for column, (field, name) in self._givers.items():
             feature, omissions = schema.features[name], None
-            values, owners = Sparse.of(own) if is_sparse((own := columns[column]).type) else (own, None)
+            values, owners = SparseColumn.of(own) if is_sparse((own := columns[column]).type) else (own, None)
             if feature.habits:
                 exceptions = {path: columns[each] for path, each in habits.exceptions(name, feature) if each in columns}
                 omissions = Omissions(feature.habits, exceptions, ends[: len(values) + 1])

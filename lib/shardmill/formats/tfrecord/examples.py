@@ -272,13 +272,13 @@ class TFRecordReader(Reader):
             held = {name: each for name, each in schema.features.items() if name not in self._unnumbered}
             schema = Schema.of(held, record=schema.record)
         decoders: dict[int, tuple[Callable[[records.Block], pa.RecordBatch], int]] = {}
-        width, runs = max(len(schema.features), 1), self.compact.sparse
+        width, sparse = max(len(schema.features), 1), self.compact.sparse
         for section in sections:
             stored = section.stored.schema if section.stored and schema.record != "bytes" else schema
             if id(stored) not in decoders:
                 if stored is schema or stored == schema:
-                    codec = Codec(schema, columns, runs=runs)
-                    dense_columns = width - len(runs and runs & codec.router.sparse_columns)
+                    codec = Codec(schema, columns, sparse_columns=sparse)
+                    dense_columns = width - len(sparse and sparse & codec.router.sparse_columns)
                     decoders[id(stored)] = partial(codec.decode_block, with_exceptions=True), dense_columns
                 else:
                     decoders[id(stored)] = decoder(stored, schema, columns), width

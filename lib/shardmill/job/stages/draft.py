@@ -76,10 +76,12 @@ def _is_worth_trying(job: Job) -> bool:
     source = job.source
     size = sum(each.weight * (_USUAL_EXPANSION if each.stop < 0 else 1) for each in source.sections)
     is_large = size >= _FEWEST_SECTIONS * source.reader.section_bytes
+    # Beside folders' columns, cells are parsed under types that the rounded schema does not show.
+    hides_types = job.run.spec.floats == "float32" and any(each.folders for each in source.sections)
     return bool(
         is_large
         and job.run.key
-        and not (source.start or source.counts_rows)
+        and not (source.start or source.counts_rows or hides_types)
         and source.reader.open_survey(source.files_schema)
         and source.reader.needs_survey(source.sections, source.files_schema)
     )

@@ -3,13 +3,10 @@
 Such a file has no place to start but its beginning. Expanding it takes one core a fraction of what converting would.
 """
 
-from dataclasses import replace
 from functools import partial
-from typing import cast
 
 from shardmill.dataset.pieces import StagedFile
-from shardmill.formats.base import Advance, Section
-from shardmill.formats.lines import LineReader
+from shardmill.formats.base import Advance, Reader, Section
 from shardmill.job.plan import Job
 from shardmill.job.source import unchanged, weight_of
 from shardmill.job.stages import Stage, Work
@@ -22,18 +19,18 @@ _MOST_FILES = 16  # where there are more as large, each is a task's fair share
 def _chosen(job: Job) -> list[Section]:
     spec, source = job.run.spec, job.source
     is_one_task = job.run.is_piped or (spec.is_single_file and not spec.output_format.has_blocks)
-    if not isinstance(reader := source.reader, LineReader) or source.start or spec.dry_run or is_one_task:
+    if source.start or spec.dry_run or is_one_task:
         return []
     least = max(_FEWEST_SHARDS * spec.sizes.most, source.weight // _MOST_FILES)
-    return [section for section in source.sections if section.weight > least and reader.can_expand(section)]
+    return [section for section in source.sections if section.weight > least and source.reader.can_expand(section)]
 
 
 def _work(job: Job) -> Work[Section, File]:
     sections = _chosen(job)
-    return Work(partial(_run, cast(LineReader, job.source.reader), job.run.staging), sections, weight_of(sections))
+    return Work(partial(_run, job.source.reader, job.run.staging), sections, weight_of(sections))
 
 
-def _run(reader: LineReader, staging: str, section: Section, advance: Advance) -> File:
+def _run(reader: Reader, staging: str, section: Section, advance: Advance) -> File:
     copy = StagedFile(staging)
     with unchanged([section]):
         for text in reader.expanded(section.file, advance):
@@ -42,15 +39,10 @@ def _run(reader: LineReader, staging: str, section: Section, advance: Advance) -
 
 
 def _merge(job: Job, copies: list[File]) -> None:
-    if not copies:
-        return
-    reader, sections = cast(LineReader, job.source.reader), []
-    reader.copies = {section.file.path: copy for section, copy in zip(_chosen(job), copies, strict=True)}
-    for section in job.source.sections:
-        is_copied = section.file.path in reader.copies
-        parts = reader.ranges(section.file, section.start, section.detail) if is_copied else [section]
-        sections += [replace(section, start=each.start, stop=each.stop, weight=each.weight) for each in parts]
-    job.source.sections = sections
+    source = job.source
+    if copies:
+        parts = {id(each): source.reader.of_copy(each, copy) for each, copy in zip(_chosen(job), copies, strict=True)}
+        source.sections = [part for each in source.sections for part in parts.get(id(each), [each])]
 
 
 STAGE = Stage("expand", _work, _merge)
