@@ -146,7 +146,7 @@ def bad_rows(settings: Settings) -> None:
         f"One row in ten is bad, `clicks` as CSV, scale {settings.scale:g}, seconds", "fault", "job", "clean", "ratio"
     )
     clean, spoilt, schema = settings.file("clicks.csv"), settings.folder / "bad.csv", settings.folder / "clicks.yaml"
-    shardmill.convert(clean, settings.output()).schema.save(str(schema))
+    schema.write_bytes(subprocess.check_output(["shardmill", "schema", "infer", clean]))
     flags = f"--schema={schema}", "--on-bad-rows=quarantine", f"--max-bad-rows={10**9}"
     for fault, spoil in _FAULTS.items():
         _spoilt(clean, spoilt, spoil)
