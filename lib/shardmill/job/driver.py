@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 from shardmill.dataset.manifest import Manifest
+from shardmill.formats import FORMATS, by_name
 from shardmill.job import compaction
 from shardmill.job.plan import Job, Outcome, Run, plan
 from shardmill.job.source import Source
@@ -55,6 +56,12 @@ def may_inherit(spec: JobSpec) -> bool:
     return spec.like is not None or spec.mode in ADDING_MODES
 
 
+def _may_read_text(spec: JobSpec) -> bool:
+    """Judged by names alone. On Beam even a stage without tasks takes time."""
+    named = [FORMATS[spec.input_format]] if spec.input_format else map(by_name, spec.input)
+    return any(format is None or format.is_text for format in named)
+
+
 @dataclass(frozen=True)
 class Program(Generic[S, Answer]):
     """All that an engine is given. It calls `start` once, takes the state through the stages, and calls `finish`."""
@@ -71,8 +78,9 @@ def conversion(run: Run, open_rows: Callable[[Run], Source] | None = None) -> Pr
     """A whole job, from its plan to its commit."""
     deduplicating: Stages = (dedup.KEYS, dedup.DUPLICATES) if run.spec.dedup or may_inherit(run.spec) else ()
     tallying: Stages = tally.STAGES if chain.may_learn(run.spec) or may_inherit(run.spec) else ()
-    drafting: Stages = () if chain.needs_row_numbers(run.spec) or chain.may_learn(run.spec) else (draft.STAGE,)
-    settling: Stages = (outline.STAGE, expand.STAGE, scan.STAGE, *drafting, survey.STAGE)
+    is_text = _may_read_text(run.spec)
+    may_draft = is_text and not (chain.needs_row_numbers(run.spec) or chain.may_learn(run.spec))
+    settling: Stages = (outline.STAGE, *[expand.STAGE] * is_text, scan.STAGE, *[draft.STAGE] * may_draft, survey.STAGE)
     stages = [intake.STAGE, *settling, prepare.STAGE, *deduplicating, *tallying, write.STAGE]
     stages += after_write(run.spec)
     return Program(run.spec, partial(plan, run, open_rows), stages, commit.commit, _outcome, run.staging)
