@@ -6,6 +6,7 @@ The caller passes a table with a row of FIELDS for each key, and `leaf` is the a
 from shardmill.kernels import memory, wire
 from shardmill.kernels.compiler import helper, inline, kernel
 from shardmill.kernels.framing import FOOTER, HEADER, seal
+from shardmill.kernels.integers import offset_at
 from shardmill.kernels.memory import load8, load32, load64, out_of_line, prefetch, short_loop, store8, store32, store64
 from shardmill.kernels.sparse import cell_at, cells_of
 from shardmill.kernels.wire import BYTES, FLOAT, INT64, delimited_size, varint_size, write_header, write_varint
@@ -69,8 +70,7 @@ def _child(type_: int, array: int, index: int) -> tuple[int, int]:
 
 @inline
 def _bytes_offset(leaf: int, index: int) -> int:
-    offsets = load64(leaf, VALUES)
-    return load64(offsets, index) if load64(leaf, WIDE_OFFSETS) else load32(offsets, index)
+    return offset_at(load64(leaf, VALUES), load64(leaf, WIDE_OFFSETS), index)
 
 
 @kernel
