@@ -1,6 +1,6 @@
 """Compiles every kernel into the cache, for a CPU that any worker matches.
 
-Numba keys its cache on the CPU's model and features, so by default a cache serves only machines like its builder's.
+The cache is keyed on the CPU's model and features, so by default it serves only machines like its builder's.
 """
 
 import os

@@ -6,13 +6,11 @@ ARG NUMBA_CPU_NAME
 ARG NUMBA_CPU_FEATURES
 USER root
 # The base has Python 3.10, so uv fetches a newer one. Spark brings its own pyspark.
-# Numba uses a cache only where it can write.
 RUN --mount=type=bind,target=/source \
     export UV_NO_CACHE=1 UV_PYTHON_INSTALL_DIR=/opt/python \
     && python3 -m pip install --no-cache-dir --constraint /source/constraints.txt uv \
     && uv venv --managed-python --python 3.11 /opt/shardmill \
-    && /source/docker/install /opt/shardmill/bin/python pandas \
-    && chown -R spark:spark /opt/shardmill/lib/python3.11/site-packages/shardmill/kernels/__pycache__
+    && /source/docker/install /opt/shardmill/bin/python pandas
 COPY jobs/spark_job.py /opt/shardmill/jobs/
 
 ENV PATH=/opt/shardmill/bin:$PATH \

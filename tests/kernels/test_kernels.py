@@ -1,5 +1,6 @@
 """Checksums, UTF-8 and the compile cache."""
 
+import ctypes
 import os
 import random
 import shutil
@@ -7,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pytest
 from llvmlite import binding, ir
@@ -22,7 +24,7 @@ from shardmill.kernels.utf8 import valid_prefix
 CHECKSUMS = """
 import random, re, pyarrow as pa, oracles
 from shardmill.codec import Codec, records
-from shardmill.kernels import crc
+from shardmill.kernels import encode, translation
 from shardmill import Schema
 payloads = [random.Random(size).randbytes(size) for size in [*range(1300), *range(2030, 2100), 9999]]
 data = Codec(Schema.of({"x": "binary"}, record="bytes")).encode(pa.table({"x": payloads}))
@@ -33,7 +35,7 @@ for lists in ([[value] for value in numbers], [numbers[:stop] for stop in range(
     data = Codec(batch.schema).encode(batch)
     assert data.to_pybytes() == oracles.framed(*(oracles.example({"x": each}) for each in lists))
     assert Codec(batch.schema).decode(data) == batch
-print(bool(re.search(r"llvm\\.\\w+\\.[\\w.]*crc32", "".join(crc.payload_crc.inspect_llvm().values()))))
+print(bool(re.search(r"llvm\\.\\w+\\.[\\w.]*crc32", str(translation.module_of(encode.encode_rows.function, "crc")))))
 """
 SMALL_KERNEL = """
 import logging, pyarrow as pa
@@ -114,11 +116,11 @@ def test_a_cold_cache_serves_several_processes_at_once_and_then_is_warm(tmp_path
     assert finish(start(SMALL_KERNEL, NUMBA_CACHE_DIR=tmp_path)) == ("2", False)
 
 
-@pytest.mark.parametrize("suffix", ["nbi", "nbc"])
-def test_a_truncated_cache_mends_itself(tmp_path, suffix):
+@pytest.mark.parametrize("spoil", [lambda code: code[:60], lambda code: code[:200] + b"damage" + code[206:]])
+def test_a_damaged_cache_mends_itself(tmp_path, spoil):
     finish(start(SMALL_KERNEL, NUMBA_CACHE_DIR=tmp_path))
-    (cached,) = tmp_path.rglob(f"*.{suffix}")
-    cached.write_bytes(cached.read_bytes()[:60])
+    (cached,) = tmp_path.rglob("*.code")
+    cached.write_bytes(spoil(cached.read_bytes()))
     assert finish(start(SMALL_KERNEL, NUMBA_CACHE_DIR=tmp_path)) == ("2", True)
     assert finish(start(SMALL_KERNEL, NUMBA_CACHE_DIR=tmp_path)) == ("2", False)
 
@@ -134,7 +136,7 @@ def copied_package(tmp_path):
 def test_editing_a_helper_in_another_file_recompiles(copied_package):
     assert finish(start(SMALL_KERNEL, copied_package)) == ("2", True)
     with (copied_package / "shardmill/kernels/memory.py").open("a") as source:
-        source.write("\nload8 = _instruction(_INT, _INT, _INT)(lambda builder, address, index: _I64(99))\n")
+        source.write("\nload8 = _instruction(int, int, int)(lambda builder, address, index: _I64(99))\n")
     assert finish(start(SMALL_KERNEL, copied_package)) == ("0", True)
 
 
@@ -143,4 +145,30 @@ def test_kernels_run_where_no_cache_can_be_written(copied_package):
     blocker = copied_package / "shardmill/kernels/__pycache__"
     blocker.touch()
     assert finish(start(SMALL_KERNEL, copied_package, HOME=blocker, XDG_CACHE_HOME=blocker))[0] == "2"
-    assert not list(copied_package.rglob("*.nbi"))
+    assert not list(copied_package.rglob("*.code"))
+
+
+def test_a_cache_that_cannot_be_written_is_still_read(copied_package):
+    assert finish(start(SMALL_KERNEL, copied_package)) == ("2", True)
+    as_another_user = "import os; os.access = lambda *_, **__: False\n"  # permissions do not stop root
+    assert finish(start(as_another_user + SMALL_KERNEL, copied_package)) == ("2", False)
+
+
+def test_each_cpu_has_its_own_code_in_a_shared_cache(tmp_path):
+    for compiles in (True, False):
+        assert finish(start(SMALL_KERNEL, NUMBA_CACHE_DIR=tmp_path)) == ("2", compiles)
+        assert finish(start(SMALL_KERNEL, NUMBA_CACHE_DIR=tmp_path, NUMBA_CPU_NAME="generic")) == ("2", compiles)
+
+
+def test_a_kernel_refuses_arguments_that_are_not_its_integers():
+    data = pa.py_buffer(b"abc")
+    assert valid_prefix(np.int64(data.address), np.uint8(3)) == 3
+    with pytest.raises(ctypes.ArgumentError):
+        valid_prefix(data.address, 3.0)
+    with pytest.raises(RuntimeError, match="3 arguments"):
+        valid_prefix(data.address, 3, 0)
+
+
+def test_a_users_own_numba_code_runs_beside_a_compilation(tmp_path):
+    own = "import numba, numpy; print(numba.njit(lambda n: numpy.arange(min(n, 9)).sum())(4))\n"
+    assert finish(start(own + SMALL_KERNEL + own, NUMBA_CACHE_DIR=tmp_path)) == ("6\n2\n6", True)

@@ -33,10 +33,27 @@ def test_after_compile_no_command_compiles(tmp_path, saved):
 def test_a_first_conversion_has_its_encoder_compiled_by_a_second_process(tmp_path, saved):
     saved("in.csv", "id,x\n1,a\n")
     script = (
-        "from shardmill.cli import main; from shardmill.kernels import encode, splitting\n"
-        "try: main(['convert', 'in.csv', 'out', '--workers=2'])\n"
-        "finally: print([len(each.stats.cache_hits) for each in (splitting.find_cells, encode.encode_rows)])"
+        "from shardmill.cli import main; from shardmill.kernels import translation\n"
+        "translate = translation.module_of\n"
+        "translation.module_of = lambda function, name: print(name) or translate(function, name)\n"
+        "main(['convert', 'in.csv', 'out', '--workers=2'])"
     )
     settings = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
     printed = subprocess.check_output([sys.executable, "-c", script], env=settings, cwd=tmp_path, text=True)
-    assert printed.endswith("[0, 1]\n")
+    assert ("splitting.find_cells" in printed, "encode.encode_rows" in printed) == (True, False)
+
+
+@pytest.mark.slow
+def test_every_cached_kernel_loads_without_numba():
+    subprocess.run([sys.executable, "-m", "shardmill", "compile"], check=True)
+    script = """if True:
+        import importlib, pkgutil, sys
+        from shardmill import kernels
+        from shardmill.kernels.compiler import Kernel
+        sys.modules["numba"] = None
+        names = [each.name for each in pkgutil.iter_modules(kernels.__path__) if each.name != "translation"]
+        modules = [importlib.import_module(f"shardmill.kernels.{name}") for name in names]
+        members = [each for module in modules for each in vars(module).values()]
+        print(len({each.loaded for each in members if isinstance(each, Kernel)}))
+    """
+    assert int(subprocess.check_output([sys.executable, "-c", script])) > 40

@@ -114,14 +114,14 @@ def test_the_install_script_leaves_nothing_to_compile(unpacked, source, tmp_path
     assert COMPILING not in done.stderr
     assert (tmp_path / "out/lines.txt").read_bytes() == (source / "schemas/samples/lines.txt").read_bytes()
     kernels = sum(path.read_text().count("\n@kernel") for path in (source / "lib/shardmill/kernels").glob("*.py"))
-    assert len(list(unpacked.glob(f"{KERNEL_CACHE}/*.nbi"))) == kernels > 0
+    assert len(list(unpacked.glob(f"{KERNEL_CACHE}/*/*.code"))) == kernels > 0
 
 
 def test_the_installed_kernels_suit_any_worker_and_have_the_crc_instruction(unpacked):
     script = """if True:
-        from numba.core.registry import cpu_target
+        from shardmill.kernels import machine
         from shardmill.kernels.optional import crc32c
-        triple, cpu, features = cpu_target.target_context.codegen().magic_tuple()  # the cache's key
+        triple, cpu, features = machine.cpu()  # the cache's key
         print(cpu, features, bool(crc32c(triple, cpu, features.split(","))))
     """
     expected = {"x86_64": "x86-64-v2 +sse4.2,+crc32 True", "aarch64": "generic +crc True"}

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from shardmill.errors import StorageError
-from shardmill.kernels import ahead
+from shardmill.kernels import ahead, caching
 
 
 def writing_compiled_ahead(*, of_records: bool) -> AbstractContextManager[None]:
@@ -19,7 +19,6 @@ def compile_kernels(workers: int) -> tuple[int, str]:
 
     # An editable install has no bytecode, and images often forbid Python to save it.
     compileall.compile_dir(Path(__file__).parents[1], quiet=2)
-    count, folder = compile_all(workers)
-    if folder is None:
+    if (folder := caching.writable_folder()) is None:
         raise StorageError("no folder for the kernel cache is writable", "Set NUMBA_CACHE_DIR to one that is.")
-    return count, folder
+    return compile_all(workers), str(folder)

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from llvmlite import ir
-from numba import types
 
-from shardmill.kernels.compiler import inline
-from shardmill.kernels.memory import Emit, as_intrinsic, call_llvm
+from shardmill.kernels import machine
+from shardmill.kernels.compiler import Callee, Emit, instruction, routine
+from shardmill.kernels.memory import call_llvm
 
 F = TypeVar("F", bound=Callable[..., int])
 Choose = Callable[[str, str, list[str]], Emit | None]  # for a target's triple, CPU and features
@@ -53,19 +53,10 @@ spread_septets, join_septets = _on_septets("llvm.x86.bmi.pdep.64"), _on_septets(
 def instead(choose: Choose) -> Callable[[F], F]:
     """Compile calls as the chosen instruction or, where the CPU has none, as the function itself."""
 
-    def define(portable: F) -> F:
-        signature = types.int64(*[types.int64] * portable.__code__.co_argcount)
-        compiled: Any = inline(portable)
+    def chosen(portable: Callable[..., int]) -> Callee:
+        triple, cpu, features = machine.cpu()
+        if emit := choose(triple, cpu, features.split(",")):
+            return instruction(emit, int, (int,) * portable.__code__.co_argcount)
+        return routine(portable, is_inlined=True)
 
-        def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-            triple, cpu, features = context.codegen().magic_tuple()
-            if emit := choose(triple, cpu, features.split(",")):
-                return emit(builder, *arguments)
-            compiled.compile(signature)
-            result = compiled.overloads[signature.args]
-            context.add_linking_libs([result.library])
-            return context.call_internal(builder, result.fndesc, signature, arguments)
-
-        return cast(F, as_intrinsic(signature, generate))
-
-    return define
+    return lambda portable: cast(F, Callee(lambda: chosen(portable).make_type()))
