@@ -33,9 +33,9 @@ class Cells:
     def columns(self, places: Sequence[int], nulls: Sequence[str], last_null: Sequence[bool]) -> list[pa.Array]:
         """The columns at these places, as strings. The last word for null counts only where `last_null` says."""
         rows, count, words = self.rows, len(places), [word.encode() for word in nulls]
-        totals = np.concatenate([[self.starts.sum(dtype=np.int64) - rows], self._ends.sum(0, np.uint32)]).astype(
-            np.int64
-        )
+        sums = np.zeros(self._ends.shape[1], np.uint32)
+        splitting.sum_ends(arrays.address(self._ends), rows, len(sums), arrays.address(sums))
+        totals = np.concatenate([[self.starts.sum(dtype=np.int64) - rows], sums]).astype(np.int64)
         # The sums may wrap around, which is quicker, and their differences are still right.
         bounds = arrays.offsets_from((np.diff(totals) - rows)[list(places)] % 2**32 + splitting.SLACK)
         data, valid = pa.allocate_buffer(int(bounds[-1])), arrays.allocate(count * rows, bool).reshape(count, rows)

@@ -58,7 +58,7 @@ def _kept(find: Callable[["Documents", Ints], Found]) -> Callable[["Documents", 
     def recalled(documents: "Documents", nodes: Ints) -> Found:
         key = find.__name__, len(nodes), nodes[:_KEY_NODES].tobytes()
         known = documents.known.get(key)
-        if known is None or not np.array_equal(known[0], nodes):
+        if known is None or not (known[0] is nodes or np.array_equal(known[0], nodes)):
             known = documents.known[key] = nodes, find(documents, nodes)
         return cast(Found, known[1])
 

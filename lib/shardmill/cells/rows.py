@@ -48,7 +48,7 @@ def spelt_rows(
         buffers, (first, end) = arrays.addresses(array), (0, 0) if style == INTEGERS else arrays.span(array)
         room += _GROWTH[style] * (end - first)
         omitted = 0 if left_out is None else arrays.address(left_out)
-        table.append((style, *buffers, array.offset, buffers[2] + end, omitted, key, key_size))
+        table.append((style, *buffers, array.offset, buffers[2] + end, omitted, key, key_size, 0))
     described, offsets, out = np.array(table, np.int64), np.zeros(rows + 1, np.int64), arrays.allocate(room, np.uint8)
     owners = [column.rows for column in columns]
     listed = sparse.cells_by_row(owners, rows) if any(each is not None for each in owners) else None

@@ -49,9 +49,6 @@ _LONGEST_NUMBER = 10  # a negative int64
 _LEAST_UNMARKABLE = 1 << 28
 _EMPTY_MARKED_MAP = 3
 
-# A table has more columns than a CPU prefetches by itself, so each is prefetched this many bytes ahead.
-_NEAR = 192
-
 
 @inline
 def _buffer(array: int, index: int) -> int:
@@ -205,7 +202,7 @@ def _write_scalar_entry(leaf: int, row: int, at: int, end: int) -> int:
     """Write an entry of one value, by a quicker way if it is short, as most entries of most tables are."""
     kind, values, indices = load64(leaf, KIND), load64(leaf, VALUES), load64(leaf, INDICES)
     if indices:
-        prefetch(indices + 4 * row + _NEAR)
+        prefetch(indices + 4 * row + memory.NEAR)
         row = load32(indices, row)
     most = _MOST_SHORT_LENGTH - _INNER_HEADERS - load64(leaf, KEY_SIZE)
     # With this much room, any short entry would pass the check in `_open_entry`, so it needs none of its own.
@@ -215,14 +212,14 @@ def _write_scalar_entry(leaf: int, row: int, at: int, end: int) -> int:
             store32(at, 0, load32(values, row))
             return at + 4
         if kind == INT64:
-            prefetch(values + 8 * row + _NEAR)
+            prefetch(values + 8 * row + memory.NEAR)
             value = load64(values, row)
             return write_varint(_open_short_entry(leaf, 2 + varint_size(value), at), value)
         start = _bytes_offset(leaf, row)
         size = _bytes_offset(leaf, row + 1) - start
         if not indices:
-            prefetch(values + 4 * row + _NEAR)
-            prefetch(load64(leaf, DATA) + start + _NEAR)
+            prefetch(values + 4 * row + memory.NEAR)
+            prefetch(load64(leaf, DATA) + start + memory.NEAR)
         if size <= most:
             return _copy_bytes(leaf, _open_short_entry(leaf, 2 + size, at), load64(leaf, DATA) + start, size)
     return _write_entry(leaf, row, at, end)

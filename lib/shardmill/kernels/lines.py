@@ -1,7 +1,7 @@
 """Finds where lines end."""
 
 from shardmill.kernels.compiler import inline, kernel
-from shardmill.kernels.memory import copy, equal_mask, load8, store64, trailing_zeros
+from shardmill.kernels.memory import copy, count_bits, equal_mask, load8, store64, trailing_zeros
 
 NEWLINE, RETURN = b"\n\r"
 
@@ -28,7 +28,9 @@ def find_byte(start: int, size: int, byte: int) -> int:
 def count_lines(start: int, size: int) -> int:
     """Count the line feeds."""
     count = 0
-    for index in range(size):
+    for index in range(0, size - 63, 64):
+        count += count_bits(equal_mask(start + index, NEWLINE))
+    for index in range(size & ~63, size):
         count += load8(start, index) == NEWLINE
     return count
 

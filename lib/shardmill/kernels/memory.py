@@ -17,6 +17,8 @@ _BYTES = _I8.as_pointer().intrinsic_name  # how an intrinsic's name spells a poi
 
 # How many bytes ahead to prefetch.
 AHEAD = 4096
+# A table has more columns than a CPU prefetches by itself, so each is prefetched this many bytes ahead.
+NEAR = 192
 
 
 def _instruction(returns: type | None, *takes: type) -> Callable[[Emit], Callable[..., int]]:

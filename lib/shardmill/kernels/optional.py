@@ -59,4 +59,7 @@ def instead(choose: Choose) -> Callable[[F], F]:
             return instruction(emit, int, (int,) * portable.__code__.co_argcount)
         return routine(portable, is_inlined=True)
 
-    return lambda portable: cast(F, Callee(lambda: chosen(portable).make_type()))
+    def decorate(portable: F) -> F:
+        return cast(F, Callee(lambda: chosen(portable).make_type()))
+
+    return decorate

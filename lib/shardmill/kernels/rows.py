@@ -5,15 +5,25 @@ import numpy as np
 from shardmill.kernels.compiler import helper, inline, kernel
 from shardmill.kernels.integers import offset_at
 from shardmill.kernels.lines import NEWLINE, RETURN
-from shardmill.kernels.memory import at_least_mask, equal_mask, load8, load64, store8, store64, trailing_zeros
+from shardmill.kernels.memory import (
+    NEAR,
+    at_least_mask,
+    equal_mask,
+    load8,
+    load64,
+    prefetch,
+    store8,
+    store64,
+    trailing_zeros,
+)
 from shardmill.kernels.sparse import cell_at, cells_of
 from shardmill.kernels.wire import copy_value
 
 # How a column's values are spelt: int64s, or strings as they are, as JSON has them, or in quotes where CSV needs that.
 INTEGERS, BARE, JSON_STRINGS, CSV_STRINGS = range(4)
 # VALUES has the integers or the strings' offsets, and VALID is 0 or a bitmap. Both start SHIFT rows early, as in Arrow.
-# LEFT_OUT is 0, or has a byte for each row.
-FIELDS = STYLE, VALUES, WIDE_OFFSETS, DATA, VALID, SHIFT, DATA_END, LEFT_OUT, KEY, KEY_SIZE = range(10)
+# LEFT_OUT is 0, or has a byte for each row. IS_PLAIN is filled in here: no string has a special byte.
+FIELDS = STYLE, VALUES, WIDE_OFFSETS, DATA, VALID, SHIFT, DATA_END, LEFT_OUT, KEY, KEY_SIZE, IS_PLAIN = range(11)
 # The texts that a row has besides its cells.
 OPENING, CLOSING, NULL = range(3)
 SLACK = 64  # after the output and the texts, for copies that overshoot
@@ -37,7 +47,8 @@ def _put(out: int, at: int, size: int, limit: int) -> int:
 @inline
 def _digits(value: int) -> int:
     """The eight digits of a value below 10^8, a byte each, with the first in the lowest."""
-    fours = value // 10_000 | (value % 10_000) << 32
+    upper = value * 109_951_163 >> 40  # divided by 10,000, without the care for a sign that `//` takes
+    fours = upper | (value - 10_000 * upper) << 32
     high = (fours * 10_486 >> 20) & 0x7F0000007F
     twos = (fours - 100 * high) << 16 | high
     tens = (twos * 103 >> 10) & 0x000F000F000F000F
@@ -113,20 +124,41 @@ def _put_cell(out: int, at: int, end: int, delimiter: int) -> int:
 
 
 @inline
+def _mark(column: int, delimiter: int) -> int:
+    return _BACKSLASH if load64(column, STYLE) == JSON_STRINGS else delimiter
+
+
+@inline
+def _note_if_plain(column: int, delimiter: int) -> None:
+    """One look at a column's text spares one at each of its strings."""
+    first, end = (
+        offset_at(load64(column, VALUES), load64(column, WIDE_OFFSETS), load64(column, SHIFT)),
+        load64(column, DATA_END),
+    )
+    at, mark = load64(column, DATA) + first, _mark(column, delimiter)
+    is_plain = end - at >= 64 and not _may_be_special(end - 64, end, end, mark)
+    store64(column, IS_PLAIN, is_plain and not _may_be_special(at, end - 63, end, mark))
+
+
+@inline
 def _put_value(out: int, column: int, row: int, delimiter: int) -> int:
     style, values = load64(column, STYLE), load64(column, VALUES)
     if style == INTEGERS:
+        prefetch(values + 8 * row + NEAR)
         return _put_integer(out, load64(values, row))
     data, limit = load64(column, DATA), load64(column, DATA_END)
     are_wide = load64(column, WIDE_OFFSETS)
     at, end = data + offset_at(values, are_wide, row), data + offset_at(values, are_wide, row + 1)
+    prefetch(at + NEAR)
+    is_plain = (
+        style == BARE or load64(column, IS_PLAIN) or not _may_be_special(at, end, limit, _mark(column, delimiter))
+    )
     if style == JSON_STRINGS:
         store8(out, 0, _QUOTE)
-        is_plain = not _may_be_special(at, end, limit, _BACKSLASH)
         out = _put(out + 1, at, end - at, limit) if is_plain else _put_escaped(out + 1, at, end)
         store8(out, 0, _QUOTE)
         return out + 1
-    if style == CSV_STRINGS and (_could_be_null(at, end) or _may_be_special(at, end, limit, delimiter)):
+    if style == CSV_STRINGS and (_could_be_null(at, end) or not is_plain):
         return _put_cell(out, at, end, delimiter)
     return _put(out, at, end - at, limit)
 
@@ -145,6 +177,9 @@ def spell_rows(
 
     `texts` has the address and the size of each text.
     """
+    for column in range(columns, columns + count * _STRIDE, _STRIDE):
+        if load64(column, STYLE) >= JSON_STRINGS and load64(column, DATA_END) > load64(column, DATA):
+            _note_if_plain(column, delimiter)
     out = start
     for row in range(rows):
         out, has_cells = _put_text(out, texts, OPENING), False
@@ -156,7 +191,9 @@ def spell_rows(
                 continue
             store8(out, 0, delimiter)
             key, size = load64(column, KEY), load64(column, KEY_SIZE)
-            out, has_cells = _put(out + has_cells, key, size, key + size + SLACK), True
+            out, has_cells = out + has_cells, True
+            if size:
+                out = _put(out, key, size, key + size + SLACK)
             index += load64(column, SHIFT)
             if load64(column, VALID) and not load8(load64(column, VALID), index >> 3) >> (index & 7) & 1:
                 out = _put_text(out, texts, NULL)

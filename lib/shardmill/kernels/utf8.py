@@ -59,6 +59,16 @@ def _walk(at: int, stop: int, end: int) -> int:
     return at
 
 
+@inline
+def _after_ascii(at: int, end: int) -> int:
+    """Return a position up to which all is ASCII. It is `end` if all of at least 64 bytes are."""
+    while end - at >= 64 and not at_least_mask(at, 0x80):
+        at += 64
+        if end - at < 64 and not at_least_mask(end - 64, 0x80):
+            return end
+    return at
+
+
 @helper
 def valid_until(start: int, end: int) -> int:
     """Return the position of the first byte that is not valid UTF-8, or `end`."""
@@ -89,14 +99,17 @@ def is_text(start: int, end: int, limit: int) -> bool:
 
 @kernel
 def valid_prefix(start: int, size: int) -> int:
-    return valid_until(start, start + size) - start
+    return valid_until(_after_ascii(start, start + size), start + size) - start
 
 
 @kernel
 def first_invalid_string(offsets: int, count: int, data: int) -> int:
     """Return the index of the first of `count` strings that is not UTF-8, or -1."""
     size = load32(offsets, count)
-    suspect = valid_until(data, data + size) != data + size
+    plain = _after_ascii(data, data + size)
+    if plain == data + size:
+        return -1
+    suspect = valid_until(plain, data + size) != data + size
     for index in range(count):  # valid as a whole is not enough: no character may span two strings
         start = load32(offsets, index)
         suspect |= start < size and _is_continuation(load8(data, start))
