@@ -17,7 +17,7 @@ import shardmill
 from oracles import example, framed
 from shardmill.codec.inference import Surveyor
 from shardmill.codec.records import whole_records
-from shardmill.kernels import optional
+from shardmill.kernels import machine, optional
 from shardmill.kernels.utf8 import valid_prefix
 
 # Frames payloads of every length, spells integers of every length, and prints whether it used a CRC instruction.
@@ -126,7 +126,8 @@ def test_a_damaged_cache_mends_itself(tmp_path, spoil):
 
 
 @pytest.fixture
-def copied_package(tmp_path):
+def copied_package(tmp_path, monkeypatch):
+    monkeypatch.delenv("NUMBA_CACHE_DIR", raising=False)
     shutil.copytree(
         Path(shardmill.__file__).parent, tmp_path / "shardmill", ignore=shutil.ignore_patterns("__pycache__")
     )
@@ -158,6 +159,13 @@ def test_each_cpu_has_its_own_code_in_a_shared_cache(tmp_path):
     for compiles in (True, False):
         assert finish(start(SMALL_KERNEL, NUMBA_CACHE_DIR=tmp_path)) == ("2", compiles)
         assert finish(start(SMALL_KERNEL, NUMBA_CACHE_DIR=tmp_path, NUMBA_CPU_NAME="generic")) == ("2", compiles)
+
+
+def test_a_cpu_that_llvm_cannot_name_keeps_its_features(monkeypatch):
+    monkeypatch.delenv("NUMBA_CPU_NAME", raising=False)
+    monkeypatch.delenv("NUMBA_CPU_FEATURES", raising=False)
+    monkeypatch.setattr(binding, "get_host_cpu_name", lambda: "generic")
+    assert machine.cpu.__wrapped__().features == binding.get_host_cpu_features().flatten()
 
 
 def test_a_kernel_refuses_arguments_that_are_not_its_integers():

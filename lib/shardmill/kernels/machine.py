@@ -18,11 +18,11 @@ class Cpu(NamedTuple):
 @cache
 def cpu() -> Cpu:
     """This machine's, unless Numba's variables name another."""
-    name = os.environ.get("NUMBA_CPU_NAME", binding.get_host_cpu_name())
-    features = os.environ.get("NUMBA_CPU_FEATURES")
+    name, features = os.environ.get("NUMBA_CPU_NAME", ""), os.environ.get("NUMBA_CPU_FEATURES")
     if features is None:
+        # LLVM also calls a CPU that is newer than itself generic, but still knows its features.
         features = "" if name.lower() == "generic" else binding.get_host_cpu_features().flatten()
-    return Cpu(binding.get_process_triple(), name, features)
+    return Cpu(binding.get_process_triple(), name or binding.get_host_cpu_name(), features)
 
 
 def _target() -> Any:
