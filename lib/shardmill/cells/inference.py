@@ -152,8 +152,8 @@ def _sample(strings: pa.Array) -> list[str]:
 def _first_non_number(strings: pa.Array, number: re.Pattern[str]) -> str | None:
     """Return the first cell that is not null and does not match `number`, if there is one."""
     tidy = spelling.without_null_words(strings)
-    row = pc.index(pc.match_substring_regex(tidy, f"^(?:{number.pattern})$"), False).as_py()
-    return None if row < 0 else str(tidy[row].as_py()[:_EXAMPLE_CHARACTERS])
+    rows = pc.indices_nonzero(pc.invert(pc.match_substring_regex(tidy, f"^(?:{number.pattern})$")))
+    return str(tidy[rows[0].as_py()].as_py()[:_EXAMPLE_CHARACTERS]) if len(rows) else None
 
 
 def _number_facts(strings: pa.Array, sample: list[str]) -> dict[str, CellFacts]:

@@ -143,6 +143,32 @@ def from_text(strings: pa.Array, type_: pa.DataType, format: str | None = None) 
     if types.is_bytes(type_):
         decoded = respelt(escapes.from_base64, strings, 1, pa.large_binary())
         return checked(lambda part: part.cast(type_), decoded, type_, "Declare it as binary.")
+    if type_ == pa.int64() and format is None:
+        return _integers(strings)
+    return _by_arrow(strings, type_, format)
+
+
+def _integers(strings: pa.Array) -> pa.Array:
+    """A kernel reads the plain spellings, several times quicker than Arrow's cast, which takes the others."""
+    values, rows = arrays.allocate(len(strings), np.int64), arrays.allocate(len(strings), np.int64)
+    source = *arrays.addresses(strings), strings.offset, len(strings)
+    rows = rows[: integers.parse_plain(*source, arrays.address(values), arrays.address(rows))]
+    if not len(rows) and not strings.offset:
+        buffers = [strings.buffers()[0], pa.py_buffer(values)]
+        return pa.Array.from_buffers(pa.int64(), len(values), buffers, strings.null_count)
+    try:
+        others = _by_arrow(strings.take(arrays.from_numbers(rows)), pa.int64(), None)
+    except DataError as error:
+        error.move(rows.item)
+        raise
+    values[rows], valid = arrays.numbers(others, np.int64), arrays.valid_mask(strings)
+    if others.null_count:
+        valid = np.ones(len(values), bool) if valid is None else valid
+        valid[rows] = arrays.valid_mask(others)
+    return arrays.from_numbers(values, valid)
+
+
+def _by_arrow(strings: pa.Array, type_: pa.DataType, format: str | None) -> pa.Array:
     with suppress(ValueError):
         return _read(strings, type_, format)
     return checked(
@@ -213,8 +239,6 @@ def _parse(strings: pa.Array, type_: pa.DataType, format: str | None) -> pa.Arra
         return joined("1970-01-01 ", strings.cast(TEXT)).cast(pa.timestamp(type_.unit)).cast(type_)
     if pa.types.is_duration(type_):
         return _parse(strings, pa.int64(), None).view(type_)
-    if type_ == pa.int64() and (plain := _plain_integers(strings)) is not None:
-        return plain
     # Arrow would read 0xFF as the int8 -1.
     if type_ == pa.null() or (pa.types.is_integer(type_) and _has_hexadecimal(strings)):
         raise ValueError
@@ -230,18 +254,6 @@ def _parse(strings: pa.Array, type_: pa.DataType, format: str | None) -> pa.Arra
         if not np.allclose(nearly, exactly, rtol=1e-9, atol=0):
             raise ValueError
     return parsed
-
-
-def _plain_integers(strings: pa.Array) -> pa.Array | None:
-    """Several times quicker than Arrow's cast, which takes the other spellings."""
-    values = arrays.allocate(len(strings), np.int64)
-    if not integers.parse_plain(*arrays.addresses(strings), strings.offset, len(strings), arrays.address(values)):
-        return None
-    if strings.offset:
-        return arrays.from_numbers(values, arrays.valid_mask(strings))
-    return pa.Array.from_buffers(
-        pa.int64(), len(values), [strings.buffers()[0], pa.py_buffer(values)], strings.null_count
-    )
 
 
 def _has_hexadecimal(strings: pa.Array) -> bool:

@@ -1,5 +1,6 @@
 """A buffer of lines, and the rows in it: where each lies, and how to do without some."""
 
+from bisect import bisect_right
 from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple
@@ -77,7 +78,8 @@ class LineRows:
         return LineRows(left.lines._replace(as_read=as_read), self._find)
 
     def row_at(self, line: int) -> int:
-        return max(int(self.bounds.lines.searchsorted(line, "right")) - 1, 0)
+        # NumPy's search would give up the GIL for each bad row, and wait to have it back.
+        return max(bisect_right(self.bounds.lines.data, line) - 1, 0)
 
     def place(self, row: int) -> str:
         return self.lines.place(self.bounds.lines.item(row))

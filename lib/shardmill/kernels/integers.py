@@ -35,7 +35,7 @@ def _of_bytes(at: int, count: int) -> tuple[int, int]:
 
 @helper
 def read_plain(offsets: int, are_wide: int, data: int, valid: int, first: int, count: int, values: int) -> int:
-    """Return the most digits that a string has, or -1 if one is not plain. `values` is 0, or takes the integers."""
+    """Return the most digits that a string has, or ~index of one that is not plain. `values` may take the integers."""
     out_of_line()
     most, limit = 0, data + offset_at(offsets, are_wide, first + count)
     for index in range(first, first + count):
@@ -51,7 +51,7 @@ def read_plain(offsets: int, are_wide: int, data: int, valid: int, first: int, c
             negative = int(size > 0 and load8(at, 0) == _MINUS)
             (value, wrong), lead = _of_bytes(at + negative, size - negative), load8(at, negative) if size > 1 else 0
         if wrong | (size - negative < is_valid) | ((lead == _ZERO) & (size > 1)):
-            return -1
+            return ~index
         most = max(most, size - negative)
         if values:
             store64(values, index - first, (value ^ -negative) + negative)
@@ -59,5 +59,16 @@ def read_plain(offsets: int, are_wide: int, data: int, valid: int, first: int, c
 
 
 @kernel
-def parse_plain(offsets: int, are_wide: int, data: int, valid: int, first: int, count: int, values: int) -> bool:
-    return read_plain(offsets, are_wide, data, valid, first, count, values) >= 0
+def parse_plain(
+    offsets: int, are_wide: int, data: int, valid: int, first: int, count: int, values: int, others: int
+) -> int:
+    """List the rows that are not plain in `others`, and return how many there are."""
+    found, done = 0, 0
+    while done < count:
+        result = read_plain(offsets, are_wide, data, valid, first + done, count - done, values + 8 * done)
+        if result >= 0:
+            break
+        done = ~result - first + 1
+        store64(others, found, done - 1)
+        found += 1
+    return found
