@@ -81,7 +81,7 @@ def test_a_type_that_pyarrow_lacks_is_refused_with_a_remedy(monkeypatch):
     ("private", "users"),
     [
         (r"\b(pa|pc|pq|pyarrow)\.(lib\b|_[a-z])", []),
-        (r"numba\.(core|np|cpython)\b", ["compiler.py"]),
+        (r"numba\.(core|np|cpython)\b", ["translation.py"]),
         (r"pyspark\.sql\.(pandas|connect|classic)\b|\._j(vm|sc|df|sparkSession)\b", ["columns.py"]),
     ],
     ids=["arrow", "kernels", "frames"],

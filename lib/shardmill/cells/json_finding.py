@@ -31,9 +31,10 @@ class FactFinder:
 
     def of_values(self, nodes: Ints, guide: pa.DataType | None = None) -> JsonFacts:
         """Gather the nodes' facts. `guide` is the type that they are known to have."""
-        kinds, guide = self._documents.kinds[nodes], pa.null() if guide is None else types.outer(guide)
-        facts = JsonFacts()
-        seen = 0 if types.is_json(guide) else int(np.bitwise_or.reduce(np.uint8(1) << kinds))
+        facts, guide = JsonFacts(), pa.null() if guide is None else types.outer(guide)
+        if types.is_json(guide):
+            return facts
+        kinds, seen = self._documents.kinds_of(nodes)
         for kind in (kind for kind in range(len(KIND_NAMES)) if seen >> kind & 1):
             chosen = nodes if seen == 1 << kind else nodes[kinds == kind]
             if kind != NULL:
@@ -87,8 +88,9 @@ class FactFinder:
             firsts = {}
             if len(owners) < len(nodes):
                 firsts[int(np.count_nonzero(owners == np.arange(len(owners))))] = habits.OMITTED
-            if (nulls := self._documents.kinds[children] == NULL).any():
-                firsts[int(owners[nulls.argmax()])] = habits.EXPLICIT
+            kinds, seen = self._documents.kinds_of(children)
+            if seen >> NULL & 1:
+                firsts[int(owners[(kinds == NULL).argmax()])] = habits.EXPLICIT
             member.habit = "+".join(firsts[at] for at in sorted(firsts))
 
     def _of_plain_members(self, entries: Entries, objects: int) -> dict[int, JsonFacts]:

@@ -137,19 +137,28 @@ class Documents:
         """Whether so many nodes may take room for the whole tape, which spares a pass to measure them."""
         return _MANY_PARTS * int(np.count_nonzero(are_there)) > len(self.kinds)
 
+    def kinds_of(self, nodes: Ints) -> tuple[NDArray[np.uint8], int]:
+        """Each node's kind, and a bit for each kind that is among them."""
+        nodes, kinds, at = np.ascontiguousarray(nodes, np.int64), np.empty(len(nodes), np.uint8), arrays.address
+        return kinds, json_members.gather_kinds(at(self.kinds), at(nodes), len(nodes), at(kinds))
+
     def text(self, nodes: Ints, valid: Mask | None = None, *, of_key: bool = False) -> pa.Array:
-        if valid is None or valid.all():
-            return self._gathered(2 * nodes + (not of_key))
-        return arrays.with_valid(self._gathered(np.where(valid, 2 * nodes + (not of_key), -1)), valid)
+        if valid is not None and not valid.all():
+            return arrays.with_valid(self.text(np.where(valid, nodes, -1), of_key=of_key), valid)
+        return self._gathered(nodes, of_key=True) if of_key else self._values(nodes)
 
     @_kept
-    def _gathered(self, picks: Ints) -> pa.Array:
-        offsets, (_, text_offsets, text) = np.zeros(len(picks) + 1, np.int32), self._texts.buffers()
-        source = text_offsets.address, text.address, arrays.address(picks), len(picks), arrays.address(offsets)
-        is_large = self._are_many(picks >= 0)
+    def _values(self, nodes: Ints) -> pa.Array:
+        return self._gathered(nodes, of_key=False)
+
+    def _gathered(self, nodes: Ints, *, of_key: bool) -> pa.Array:
+        nodes, (_, text_offsets, text) = np.ascontiguousarray(nodes, np.int64), self._texts.buffers()
+        offsets, at = np.zeros(len(nodes) + 1, np.int32), arrays.address
+        source = text_offsets.address, text.address, int(of_key), at(nodes), len(nodes), at(offsets)
+        is_large = self._are_many(nodes >= 0)
         data = pa.allocate_buffer((text.size if is_large else json_members.gather_texts(*source, 0)) + json_tape.SLACK)
         size = json_members.gather_texts(*source, data.address)
-        return pa.Array.from_buffers(pa.string(), len(picks), [None, pa.py_buffer(offsets), data[:size]])
+        return pa.Array.from_buffers(pa.string(), len(nodes), [None, pa.py_buffer(offsets), data[:size]])
 
     @_kept
     def children(self, nodes: Ints) -> tuple[Ints, Ints]:
@@ -204,17 +213,24 @@ class Documents:
             remedy,
         )
 
-    def _expect(self, nodes: Ints, allowed: tuple[int, ...], wanted: str) -> None:
-        kinds = self.kinds[nodes]
-        arrays.refuse(
-            np.right_shift(sum(1 << kind for kind in (NULL, *allowed)), kinds, dtype=np.uint8) & 1 == 0,
-            lambda row: f"it holds {KIND_NAMES[kinds[row]]} where {wanted} belongs",
-            "Mend the value, or the feature's type and shape.",
-        )
+    def _expect(self, nodes: Ints, allowed: tuple[int, ...], wanted: str) -> NDArray[np.uint8]:
+        """Return the nodes' kinds, if each is null or allowed."""
+        kinds, seen = self.kinds_of(nodes)
+        if seen & ~sum(1 << kind for kind in (NULL, *allowed)):
+            arrays.refuse(
+                ~np.isin(kinds, (NULL, *allowed)),
+                lambda row: f"it holds {KIND_NAMES[kinds[row]]} where {wanted} belongs",
+                "Mend the value, or the feature's type and shape.",
+            )
+        return kinds
 
     def array(self, nodes: Ints, declared: pa.DataType, format: str | None = None, inside: str = "") -> pa.Array:
         """Return the nodes' values as an array of the declared type's plain form. `inside` is their path."""
-        kinds, declared, type_ = self.kinds[nodes], types.outer(declared), types.plain(declared)
+        declared, type_ = types.outer(declared), types.plain(declared)
+        if not (types.is_json(declared) or isinstance(type_, pa.StructType) or types.is_list(type_)):
+            with _at(inside):
+                return self._scalars(nodes, type_, format)
+        kinds, seen = self.kinds_of(nodes)
         valid = kinds != NULL
         if types.is_json(declared):
             return self._source(nodes, valid).cast(type_)
@@ -224,11 +240,8 @@ class Documents:
             pairs = zip(members, declared, strict=True)
             fields = [self.array(values, each.type, None, f"{inside}.{each.name}") for values, each in pairs]
             return arrays.make_struct(type_, fields, len(nodes), valid)
-        if not types.is_list(type_):
-            with _at(inside):
-                return self._scalars(nodes, type_, format)
         item, own = type_.value_type, declared.field(0).type
-        is_object = isinstance(item, pa.StructType) and item.names == ["key", "value"] and (kinds == OBJECT).any()
+        is_object = isinstance(item, pa.StructType) and item.names == ["key", "value"] and seen >> OBJECT & 1
         with _at(inside):
             self._expect(nodes, (OBJECT if is_object else ARRAY,), "an object" if is_object else "an array")
         offsets, children = self.children(nodes)
@@ -243,9 +256,8 @@ class Documents:
             return arrays.make_list(type_, offsets, values, valid)
 
     def _scalars(self, nodes: Ints, type_: pa.DataType, format: str | None) -> pa.Array:
-        kinds = self.kinds[nodes]
+        kinds = self._expect(nodes, (STRING,) if types.is_bytes(type_) else (BOOL, NUMBER, STRING), types.spell(type_))
         valid = kinds != NULL
-        self._expect(nodes, (STRING,) if types.is_bytes(type_) else (BOOL, NUMBER, STRING), types.spell(type_))
         if format is None or not types.is_number(type_):
             return spelling.from_text(self.text(nodes, valid), type_, format)
         # JSON's own numbers have one spelling, so only strings follow the format.

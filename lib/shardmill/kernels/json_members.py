@@ -1,8 +1,9 @@
 """Finds on a JSON tape what arrays and objects hold. A node is an index into the tape, or -1 for a missing value."""
 
 from shardmill.kernels.compiler import kernel
+from shardmill.kernels.json_tape import NULL
 from shardmill.kernels.keys import KEY, KEY_SIZE, KEY_STRIDE, MAP, find_slot, has_key
-from shardmill.kernels.memory import load32, load64, store32, store64
+from shardmill.kernels.memory import load8, load32, load64, store8, store32, store64
 from shardmill.kernels.wire import copy_value
 
 
@@ -19,11 +20,23 @@ def list_children(nodes: int, count: int, afters: int, offsets: int, children: i
 
 
 @kernel
-def gather_texts(text_offsets: int, text: int, picks: int, count: int, offsets: int, data: int) -> int:
-    """Give the picked texts int32 offsets, and copy them unless `data` is 0. The pick -1 is empty. Return the size."""
+def gather_kinds(kinds: int, nodes: int, count: int, found: int) -> int:
+    """Give each node's kind, where a missing value is null. Return a bit for each kind that was met."""
+    seen = 0
+    for index in range(count):
+        node = load64(nodes, index)
+        kind = load8(kinds, node) if node >= 0 else NULL
+        store8(found, index, kind)
+        seen |= 1 << kind
+    return seen
+
+
+@kernel
+def gather_texts(text_offsets: int, text: int, of_key: int, nodes: int, count: int, offsets: int, data: int) -> int:
+    """Give the nodes' texts or keys int32 offsets, and copy them unless `data` is 0. Return their size."""
     used = 0
     for index in range(count):
-        pick = load64(picks, index)
+        pick = 2 * load64(nodes, index) + 1 - of_key
         start = load64(text_offsets, max(pick, 0))
         size = load64(text_offsets, pick + 1) - start if pick >= 0 else 0
         if data:
