@@ -184,9 +184,21 @@ def test_a_damaged_dictionary_is_refused(tmp_path, type_, old, new, message):
 
 @pytest.mark.parametrize("after", [0, 300_000])
 def test_large_rows_after_many_small_ones_come_in_small_batches(tmp_path, monkeypatch, after):
-    monkeypatch.setattr("shardmill.formats.parquet._LARGE_BYTES", 1 << 20)
+    monkeypatch.setattr("shardmill.formats.parquet.batches._LARGE_BYTES", 1 << 20)
     values = [None] * 100_000 + [index.to_bytes(20_000) for index in range(2000)] + [None] * after
     pq.write_table(pa.table({"data": values}), tmp_path / "in.parquet", len(values))
     batches = list(shardmill.read(tmp_path / "in.parquet"))
     assert sum(map(len, batches)) == len(values)
     assert max(batch.nbytes for batch in batches) < 10e6
+
+
+@pytest.mark.parametrize("small", [None, b"", b"zz"])
+@pytest.mark.parametrize("wrap", [lambda value: value, lambda value: [value], lambda value: {"inner": value}])
+@pytest.mark.parametrize("group_rows", [12_000, 5000])
+def test_a_large_value_that_repeats_comes_in_small_batches(tmp_path, monkeypatch, small, wrap, group_rows):
+    monkeypatch.setattr("shardmill.formats.parquet.batches._LARGE_BYTES", 1 << 20)
+    table = pa.table({"data": [wrap(small)] * 9000 + [wrap(b"x" * 20_000)] * 1000})
+    pq.write_table(table, tmp_path / "in.parquet", group_rows)
+    batches = list(shardmill.read(tmp_path / "in.parquet"))
+    assert pa.Table.from_batches(batches)["data"].to_pylist() == table["data"].to_pylist()
+    assert max(batch.nbytes for batch in batches) < 2e6

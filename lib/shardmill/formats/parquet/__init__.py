@@ -1,6 +1,6 @@
 """Reads and writes Parquet files. A section is a range of row groups."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, lru_cache, partial
@@ -10,7 +10,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import parquet
 
-from shardmill import arrays
 from shardmill.arrays.plain import to_plain
 from shardmill.arrays.refusals import checked
 from shardmill.arrays.text import first_not_utf8
@@ -20,7 +19,8 @@ from shardmill.formats.base import Advance, Reader, Section, TableFile, Wanted, 
 from shardmill.formats.base import Batches as Batches
 from shardmill.formats.base import Compact as Compact
 from shardmill.formats.chunks import Chunk
-from shardmill.formats.typed import Categories, merged_columns, opened
+from shardmill.formats.parquet.batches import batches_of, miscounted, open_parquet, worth_keeping
+from shardmill.formats.typed import Categories, merged_columns
 from shardmill.schema import types
 from shardmill.schema.binding import needs_types
 from shardmill.schema.model import Schema
@@ -28,10 +28,6 @@ from shardmill.storage.files import File
 
 _SPARKS_KEY = b"org.apache.spark.sql.parquet.row.metadata"
 _MOST_NANOSECOND_MS = 2**63 // 10**6
-_STRINGS = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
-_MOST_BYTES_FOR_A_VALUE = 3  # a string that is written out takes at least four
-_LARGE_BYTES, _CAUTIOUS_ROWS = 128 << 20, 64
-_MOST_BYTES = 4 << 20  # of a dictionary that is kept, since each batch copies it
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,63 +61,10 @@ class ParquetFacts:
         return ParquetFacts(self.categories.merged(other.categories), self.far_timestamps or other.far_timestamps)
 
 
-@contextmanager
-def _opened(
-    file: File, dictionaries: Callable[[Any], list[int]] | None = None, **options: Any
-) -> Iterator[parquet.ParquetFile]:
-    with opened(file, "Parquet") as stream:
-        try:
-            open_ = partial(parquet.ParquetFile, stream, pre_buffer=False, page_checksum_verification=True, **options)
-            plain = open_()
-            chosen = dictionaries and dictionaries(plain.metadata)
-            yield open_(metadata=plain.metadata, read_dictionary=chosen) if chosen else plain
-        except (pa.ArrowException, OSError) as error:
-            if "too deeply nested" in str(error):
-                raise DataError("it nests deeper than Arrow's limit for Parquet", "Flatten it.") from error
-            raise
-
-
 @lru_cache(maxsize=16)
 def _footer(schema: bytes, int96: tuple[str, ...], is_sparks: bool) -> Footer:
     """Return one Footer for all files with the same columns, so that it is pickled and merged once."""
     return Footer(pa.ipc.read_schema(pa.py_buffer(schema)), int96, is_sparks)
-
-
-def _batches(handle: parquet.ParquetFile, section: Section, columns: list[str]) -> Iterator[pa.RecordBatch]:
-    """Read a section's batches. A footer does not say how large rows are in memory, so each batch sizes the next."""
-    target, size, chosen = base.batch_bytes(len(columns)), 64, set(columns)
-    leaves = [index for index, path in enumerate(handle.reader.column_paths) if path[0] in chosen]
-    encoded = None
-    for group in range(section.start, section.stop):  # one at a time, as Arrow cannot join nested dictionaries
-        rows, stated, unread = 0, handle.metadata.row_group(group).num_rows, _size_if_large(handle, group, leaves)
-        size = min(size, _CAUTIOUS_ROWS) if unread else size
-        for batch in handle.reader.iter_batches(size, [group], leaves, use_threads=False):
-            rows += batch.num_rows
-            if encoded is None:
-                encoded = [index for index, column in enumerate(batch.columns) if list(_arrays(column))]
-            shared, expanded = checked_sizes(map(batch.column, encoded))
-            yield batch
-            if batch.num_rows == size:
-                taken = max(batch.get_total_buffer_size() - shared + expanded, 1)
-                fitting, unread = max(target, shared) * size // taken, unread - taken
-                if unread > _LARGE_BYTES + 4 * taken * (stated - rows) // size:  # far larger rows lie somewhere ahead
-                    fitting = min(fitting, _CAUTIOUS_ROWS)
-                handle.reader.set_batch_size(size := max(1, min(fitting, 16 * size, 1 << 18)))
-        if leaves and rows != stated:
-            raise _miscounted(f"row group {group + 1} holds", rows, stated, section.file)
-
-
-def _size_if_large(handle: parquet.ParquetFile, group: int, leaves: list[int]) -> int:
-    """The uncompressed bytes of these columns in a row group, or 0 if even all of them would make a small batch."""
-    described = handle.metadata.row_group(group)
-    if described.total_byte_size <= _LARGE_BYTES:
-        return 0
-    return int(sum(described.column(leaf).total_uncompressed_size for leaf in leaves))
-
-
-def _miscounted(subject: str, rows: int, stated: int, file: File) -> DataError:
-    cause = f"it is damaged: {subject} {rows:,} rows, but its footer says {stated:,}"
-    return DataError(cause, "Restore it from its source.", path=file.path)
 
 
 def _is_far(milliseconds: pa.Array) -> bool:
@@ -137,8 +80,8 @@ def _has_far_timestamps(section: Section) -> bool:
     """Arrow reads INT96 as nanoseconds, and lets a year such as 9999 wrap around."""
     if not section.detail.int96:
         return False
-    with _opened(section.file, coerce_int96_timestamp_unit="ms", buffer_size=1 << 20) as handle:
-        batches = _batches(handle, section, list(section.detail.int96))
+    with open_parquet(section.file, coerce_int96_timestamp_unit="ms", buffer_size=1 << 20) as handle:
+        batches = batches_of(handle, section, list(section.detail.int96))
         return any(_is_far(column) for batch in batches for column in batch.columns)
 
 
@@ -191,7 +134,7 @@ def _with_zones(batch: pa.RecordBatch, section: Section, instants: dict[str, pa.
 
 class ParquetReader(Reader):
     def sections(self, file: File) -> list[Section]:
-        with _opened(file) as handle:
+        with open_parquet(file) as handle:
             metadata, paths = handle.metadata, handle.reader.column_paths
             schema = handle.schema_arrow.remove_metadata()
             Schema.refuse_repeats(schema.names)
@@ -204,7 +147,7 @@ class ParquetReader(Reader):
         footer = _footer(schema.serialize().to_pybytes(), tuple(int96), is_sparks)
         groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
         if (rows := sum(group.num_rows for group in groups)) < metadata.num_rows:  # some writers leave the total at 0
-            raise _miscounted("its row groups hold", rows, metadata.num_rows, file)
+            raise miscounted("its row groups hold", rows, metadata.num_rows, file)
         sections = [
             Section(file, index, index + 1, max(group.total_byte_size, group.num_rows), group.num_rows, footer)
             for index, group in enumerate(groups)
@@ -221,8 +164,8 @@ class ParquetReader(Reader):
             return section.rows or 0, ParquetFacts()
         facts = ParquetFacts(far_timestamps=_has_far_timestamps(section))
         if columns := Categories.columns(section.detail.schema):
-            with _opened(section.file, buffer_size=1 << 20) as handle:
-                for batch in _batches(handle, section, columns):
+            with open_parquet(section.file, buffer_size=1 << 20) as handle:
+                for batch in batches_of(handle, section, columns):
                     facts.categories.add(batch)
         advance(section.weight)
         return section.rows or 0, facts
@@ -253,10 +196,10 @@ class ParquetReader(Reader):
             buffering = max(1 << 12, min(1 << 20, (32 << 20) // max(len(columns), 1)))
             groups = range(section.start, section.stop)
             choose = partial(worth_keeping, section.detail.schema, self.compact.dictionaries & present, groups)
-            with _opened(section.file, choose, coerce_int96_timestamp_unit=unit, buffer_size=buffering) as handle:
+            with open_parquet(section.file, choose, coerce_int96_timestamp_unit=unit, buffer_size=buffering) as handle:
                 first = sum(handle.metadata.row_group(index).num_rows for index in range(section.start))
                 end = None if section.most_rows is None else first + section.most_rows
-                for batch in _batches(handle, section, columns or section.detail.schema.names[:1]):
+                for batch in batches_of(handle, section, columns or section.detail.schema.names[:1]):
                     batch = batch if end is None else batch[: end - first]
                     batch = _with_zones(batch, section, instants(section.detail))
                     rows, batch = batch.num_rows, base.with_columns(batch, wanted)
@@ -266,45 +209,6 @@ class ParquetReader(Reader):
                     yield from sifting.sifted(chunk, partial(_with_checked_text, texts), sifts=self.sifts)
                     if (first := first + rows) == end:
                         break
-
-
-def worth_keeping(
-    schema: pa.Schema, columns: Iterable[str], groups: range, metadata: parquet.FileMetaData
-) -> list[int]:
-    """The strings that are mostly indices into a short dictionary, which Arrow reads twice as quickly as such."""
-    names = {name for name in columns if schema.field(name).type in _STRINGS}
-    leaves = map(metadata.schema.column, range(metadata.num_columns if names else 0))
-    chosen = [index for index, leaf in enumerate(leaves) if leaf.name == leaf.path and leaf.name in names]
-    for group in map(metadata.row_group, groups):
-        most = min(_MOST_BYTES_FOR_A_VALUE * group.num_rows, _MOST_BYTES)
-        chunks = zip(chosen, map(group.column, chosen), strict=True)
-        chosen = [index for index, own in chunks if own.has_dictionary_page and own.total_uncompressed_size <= most]
-    return chosen
-
-
-def checked_sizes(columns: Iterable[pa.Array]) -> tuple[int, int]:
-    """Check the indices of dictionary columns, and return their dictionaries' bytes and their rows' expanded bytes."""
-    shared = expanded = 0
-    for array in (each for column in columns for each in _arrays(column)):
-        values, indices = array.dictionary, array.indices
-        # Arrow takes a damaged file's word for them. The quick test also sees what nulls have in their place.
-        if len(indices) and arrays.numbers(indices, f"u{indices.type.byte_width}").max() >= len(values):
-            pa.DictionaryArray.from_arrays(indices, values, safe=True)
-        size = values.get_total_buffer_size()
-        shared, expanded = shared + size, expanded + size * len(array) // max(len(values), 1)
-    return shared, expanded
-
-
-def _arrays(array: pa.Array) -> Iterator[pa.Array]:
-    if isinstance(array, pa.DictionaryArray):
-        yield array
-    elif isinstance(array, pa.ExtensionArray):
-        yield from _arrays(array.storage)
-    elif isinstance(array, pa.StructArray):
-        for index in range(array.type.num_fields):
-            yield from _arrays(array.field(index))
-    elif array.type.num_fields:
-        yield from _arrays(array.values)
 
 
 _ROW_GROUP_BYTES = 64 << 20
