@@ -22,6 +22,7 @@ from measuring import Settings, at_least, at_most, heading, row, seconds
 _TARGETS = {"clicks": 4, "embeddings": 4, "tokens": 3, "windows": 2, "blobs": 2}
 _SCALE, _WINDOW, _WINDOWS = 0.25, 2048, 80_000
 _LARGE_BYTES = 10e9
+_TURNS = 2
 
 
 def _apart(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -50,9 +51,9 @@ def _drain(epoch: Callable[[], Any], rows: int) -> None:
 
 
 def _fastest(name: str, folder: Path, schema: pa.Schema, rows: int) -> tuple[float, str]:
-    """The best of three epochs in each way."""
+    """The best of two epochs in each way."""
     multiprocessing.set_start_method("fork", force=True)  # the default, which this spawned process has lost
-    return min((seconds(partial(_drain, epoch, rows)), way) for way, epoch in LOADERS[name].ways(folder, schema))
+    return min((seconds(partial(_drain, epoch, rows), 2), way) for way, epoch in LOADERS[name].ways(folder, schema))
 
 
 def run(settings: Settings) -> None:
@@ -68,7 +69,9 @@ def run(settings: Settings) -> None:
         for write, folder in folders.items():
             _apart(write, source, folder)
         os.sync()
-        found = [_apart(_fastest, own, folders[each.write], table.schema, len(table)) for own, each in LOADERS.items()]
+        trials = [(own, folders[each.write], table.schema, len(table)) for own, each in LOADERS.items()]
+        turns = [[_apart(_fastest, *each) for each in trials] for _ in range(_TURNS)]
+        found = list(map(min, zip(*turns, strict=True)))
         cells = [f"{len(table) / taken / 1000:,.1f} ({way})" for taken, way in found]
         row(name, *cells, at_least(min(found[1:])[0] / found[0][0], _TARGETS[name]))
 
