@@ -20,7 +20,7 @@ JOBS = {
     "csv": ("in.csv", {}, "5af86c7bca9fb3d5"),
     "json": ("in.jsonl", {}, "89592cc5ad1dfa66"),
     "parquet": ("in.parquet", {}, "459c7fcd68c0afa6"),
-    "gzip": ("in.csv", {"compression": "gzip"}, "910604cd6cfb113d"),
+    "gzip": ("in.csv", {"compression": "gzip"}, "525cfd9f9af9bfc7"),
     "shuffled": ("in.csv", {"shuffle": True, "seed": 7, "split": {"train": 0.8, "test": 0.2}}, "fb21dfcc69f754bf"),
     "prepared": ("in.parquet", {"vocabulary": {"word": None}, "sample": 0.5, "where": "id > 10"}, "a3cd022ca9e86ce9"),
 }

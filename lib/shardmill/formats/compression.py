@@ -66,8 +66,14 @@ HEADERS: dict[Compression, bytes] = {"none": b"", "gzip": b"\x1f\x8b\x08" + byte
 
 
 def deflate(data: pa.Buffer) -> bytes:
-    compressor = isal_zlib.compressobj(_LEVEL, wbits=_RAW)
-    return compressor.compress(data) + compressor.flush(isal_zlib.Z_SYNC_FLUSH)
+    """The first byte is stored as it is, and is the history for the rest.
+
+    Without any history, about one of ISA-L's compressors in 3,000 gives other bytes, so engines' shards would differ.
+    """
+    first, rest = bytes(memoryview(data)[:1]), memoryview(data)[1:]
+    compressor = isal_zlib.compressobj(_LEVEL, wbits=_RAW, zdict=first)
+    stored = struct.pack("<BHH", 0, len(first), len(first) ^ 0xFFFF) + first
+    return b"".join([stored, compressor.compress(rest), compressor.flush(isal_zlib.Z_SYNC_FLUSH)])
 
 
 def inflate(block: pa.Buffer) -> bytes:
