@@ -1,9 +1,10 @@
 # A Dataflow worker that is also a Flex Template launcher. From the project's folder:
 #   docker build --file docker/dataflow.Dockerfile --tag shardmill-dataflow .
+# Only the launcher's program is taken from this image, and not its Python.
 FROM gcr.io/dataflow-templates-base/python311-template-launcher-base:20261026-rc00 AS launcher
 
 # Its entry point starts a worker, and its user is root. Dataflow names the launcher's entry point itself.
-FROM apache/beam_python3.11_sdk:2.79.0
+FROM apache/beam_python3.14_sdk:2.79.0
 
 ARG NUMBA_CPU_NAME
 ARG NUMBA_CPU_FEATURES

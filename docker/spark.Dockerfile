@@ -9,7 +9,7 @@ USER root
 RUN --mount=type=bind,target=/source \
     export UV_NO_CACHE=1 UV_PYTHON_INSTALL_DIR=/opt/python \
     && python3 -m pip install --no-cache-dir --constraint /source/constraints.txt uv \
-    && uv venv --managed-python --python 3.11 /opt/shardmill \
+    && uv venv --managed-python --python 3.14 /opt/shardmill \
     && /source/docker/install /opt/shardmill/bin/python pandas
 COPY jobs/spark_job.py /opt/shardmill/jobs/
 

@@ -54,6 +54,7 @@ def pytest_make_parametrize_id(val, argname):
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="only the core: no engine, no server and nothing slow")
+    parser.addoption("--no-tensorflow", action="store_true", help="with --quick, for a Python that TensorFlow lacks")
     parser.addoption("--real-stores", action="store_true", help="only the tests of stores, on MinIO and Azurite")
 
 
@@ -87,10 +88,19 @@ def pytest_collection_modifyitems(config, items):
     items[:] = filter(is_wanted, items)
     if config.getoption("quick"):
         items[:] = filter(is_core, items)
+    if config.getoption("no_tensorflow"):
+        items[:] = [item for item in items if "tf" not in item.fixturenames]
     # One JVM serves all the Spark tests.
     for item in items:
         if "spark" in item.fixturenames or "spark" in item.name:
             item.add_marker(pytest.mark.xdist_group("spark"))
+
+
+@pytest.fixture(scope="session")
+def tf():
+    import tensorflow
+
+    return tensorflow
 
 
 @pytest.fixture(scope="session")

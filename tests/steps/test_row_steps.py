@@ -9,7 +9,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
-import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -199,7 +198,7 @@ def test_rebalancing_and_sampling_do_not_guess(out, options, message):
 WORDS = {"word": ["b", "a", "b", "c\nd", None, "", "unseen"], "set": ["train"] * 6 + ["test"]}
 
 
-def test_a_vocabulary_is_learnt_from_the_training_split_and_keras_agrees(out):
+def test_a_vocabulary_is_learnt_from_the_training_split_and_keras_agrees(tf, out):
     manifest = shardmill.write(iter(pa.table(WORDS).to_batches(2)), out, split_column="set", vocabulary="word")
     words = json.loads((out / "_vocabulary-word.json").read_text())
     assert words == ["b", "", "a", "c\nd"]
@@ -235,7 +234,7 @@ def test_an_append_keeps_the_ids(out, saved):
     assert {path.name for path in out.glob("_*")} == {"_SUCCESS", "_manifest.json"}
 
 
-def test_hash_buckets_are_tensorflows(out):
+def test_hash_buckets_are_tensorflows(tf, out):
     texts = ["", "a", "héllo wörld " * 9, "007"]
     shardmill.write(
         {"s": [*texts, None], "lists": [texts] * 5, "n": range(-2, 3)}, out, hash_buckets="s=1000,lists=7,n=1000000007"

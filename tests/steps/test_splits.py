@@ -4,7 +4,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-import tensorflow as tf
 
 import shardmill
 from oracles import payloads_in, shards
@@ -23,12 +22,12 @@ def in_splits(path, name="id"):
     return {split: column(path / split, name) for split in splits if (path / split).exists()}
 
 
-def is_training(keys):
+def is_training(tf, keys):
     """The hash as the docs give it."""
     return (tf.strings.to_hash_bucket_fast(keys, 1_000_000).numpy() < 800_000).tolist()
 
 
-def test_the_fingerprint_is_tensorflows_at_every_length():
+def test_the_fingerprint_is_tensorflows_at_every_length(tf):
     rng = np.random.default_rng(0)
     strings = [rng.bytes(size) for size in [*range(300), 1023, 1024, 1025, 70_000] for _ in range(3)]
     expected = tf.fingerprint(tf.constant(strings)).numpy().view("<u8").ravel()
@@ -36,11 +35,11 @@ def test_the_fingerprint_is_tensorflows_at_every_length():
 
 
 @pytest.mark.parametrize("other_steps", [{}, {"sample": 1}], ids=["after encoding", "before"])
-def test_without_a_key_the_record_is_hashed(tmp_path, other_steps):
+def test_without_a_key_the_record_is_hashed(tf, tmp_path, other_steps):
     table = pa.table({"id": range(20_000), "x": np.arange(20_000) / 7})
     shardmill.write(table, tmp_path / "whole")
     shardmill.write(table, out := tmp_path / "out", split=SHARES, shard_size="100kB-200kB", **other_steps)
-    training = is_training(payloads_in(tmp_path / "whole"))
+    training = is_training(tf, payloads_in(tmp_path / "whole"))
     assert in_splits(out) == {
         "train": np.flatnonzero(training).tolist(),
         "test": np.flatnonzero(np.logical_not(training)).tolist(),
@@ -55,18 +54,18 @@ def test_without_a_key_the_record_is_hashed(tmp_path, other_steps):
     [pa.int16(), pa.uint64(), pa.float64(), pa.string(), pa.large_string(), pa.dictionary(pa.int32(), pa.string())],
     ids=str,
 )
-def test_a_key_has_one_split_whatever_its_type(tmp_path, type_):
+def test_a_key_has_one_split_whatever_its_type(tf, tmp_path, type_):
     users = np.random.default_rng(0).integers(0, 500, 3000)
     keys = pa.array(users).cast(pa.string() if pa.types.is_dictionary(type_) else type_).cast(type_)
     shardmill.write({"id": users, "user": keys}, tmp_path, split=SHARES, split_by="user")
-    training = np.array(is_training(list(map(str, users))))
+    training = np.array(is_training(tf, list(map(str, users))))
     assert in_splits(tmp_path) == {"train": users[training].tolist(), "test": users[~training].tolist()}
 
 
-def test_a_key_of_several_columns_with_nulls(tmp_path):
+def test_a_key_of_several_columns_with_nulls(tf, tmp_path):
     rows = [{"id": n, "a": n % 40 or None, "b": "xyz"[n % 3]} for n in range(1000)]
     shardmill.write(rows, tmp_path, split=SHARES, split_by="a,b")
-    training = is_training([f"{row['a'] or chr(0)}\x1f{row['b']}" for row in rows])
+    training = is_training(tf, [f"{row['a'] or chr(0)}\x1f{row['b']}" for row in rows])
     assert in_splits(tmp_path)["train"] == np.flatnonzero(training).tolist()
 
 

@@ -2,6 +2,7 @@
 
 import gzip
 import struct
+import sys
 import zlib
 from pathlib import Path
 
@@ -53,7 +54,10 @@ def payloads_in(path):
 
 
 def protos():
-    from tensorflow.core.example import example_pb2
+    if sys.version_info < (3, 15):
+        from tensorflow.core.example import example_pb2
+    else:  # TensorFlow has no build for it
+        from tfrecord import example_pb2
 
     return example_pb2
 
