@@ -52,7 +52,7 @@ def _drain(epoch: Callable[[], Any], rows: int) -> None:
 
 def _fastest(name: str, folder: Path, schema: pa.Schema, rows: int) -> tuple[float, str]:
     """The best of two epochs in each way."""
-    multiprocessing.set_start_method("fork", force=True)  # the default, which this spawned process has lost
+    multiprocessing.set_start_method("fork", force=True)  # so that no peer's workers import anything anew
     return min((seconds(partial(_drain, epoch, rows), 2), way) for way, epoch in LOADERS[name].ways(folder, schema))
 
 

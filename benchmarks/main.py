@@ -55,6 +55,7 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, help="keeps the inputs between runs; default: a temporary one")
     options = parser.parse_args()
     os.environ.update(SPARK_LOCAL_IP="127.0.0.1", PYSPARK_PYTHON=sys.executable, TF_CPP_MIN_LOG_LEVEL="3")
+    os.environ["HF_HUB_ETAG_TIMEOUT"] = "300"  # the years that some mirrors ask for overflow httpcore2's clock
     with tempfile.TemporaryDirectory() as temporary:
         folder = (options.folder or Path(temporary)).absolute()
         folder.mkdir(parents=True, exist_ok=True)

@@ -35,11 +35,14 @@ os.environ.update(
     PYSPARK_PYTHON=sys.executable,
     PYSPARK_DRIVER_PYTHON=sys.executable,
     TF_CPP_MIN_LOG_LEVEL="3",
+    HF_HUB_ETAG_TIMEOUT="300",  # the years that some mirrors ask for overflow httpcore2's clock
     AWS_EC2_METADATA_DISABLED="true",
     NO_GCE_CHECK="true",  # google-auth reads its settings on import, which may come before any fixture
     PATH=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
 )
 runpy.run_path(str(LOOPBACK / "sitecustomize.py"))
+# So that workers start quickly. A process has one fork server, which all its tests share.
+multiprocessing.set_forkserver_preload(["shardmill.api", "shardmill.job.engine", "torchdata.stateful_dataloader"])
 
 _COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", derandomize=True, max_examples=150, **_COMMON)

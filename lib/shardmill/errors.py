@@ -58,7 +58,8 @@ class ShardmillError(Exception):
         """Beam rebuilds an exception's message from this."""
         return (str(self),)
 
-    def message(self, spell: Callable[[str], str] = str) -> str:
+    # Not named `message`: PyTorch would then rebuild a worker's error with a keyword of that name.
+    def describe(self, spell: Callable[[str], str] = str) -> str:
         """The whole message, by default as the command line shows it."""
         place = self.place or (None if self.row is None else f"row {self.row + 1}")
         column = None if self.column is None else f"column {self.column!r}"
@@ -67,7 +68,7 @@ class ShardmillError(Exception):
         return f"{where}: {text}" if where else text
 
     def __str__(self) -> str:
-        return self.message(in_python)
+        return self.describe(in_python)
 
 
 class UsageError(ShardmillError):

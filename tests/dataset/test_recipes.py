@@ -89,8 +89,8 @@ def test_filters_are_never_assumed(first, second, out, options):
     before = columns(out)["id"]
     with pytest.raises(StorageError) as caught:
         shardmill.convert(second, out, mode="append")
-    assert "--like" in caught.value.message()
-    assert "--no-filters" in caught.value.message()
+    assert "--like" in caught.value.describe()
+    assert "--no-filters" in caught.value.describe()
     shardmill.convert(second, out, mode="append", no_filters=True)
     assert columns(out)["id"] == sorted([*before, 4, 5, 6])
 

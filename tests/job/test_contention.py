@@ -54,7 +54,6 @@ def test_four_appends_at_once_all_succeed(store, request, tmp_path):
 def start():
     """Starts a function in a process, and returns that and a pipe to it."""
     context, started = multiprocessing.get_context("forkserver"), []
-    context.set_forkserver_preload(["shardmill.api", "shardmill.job.engine"])
 
     def start_one(target, out):
         ours, theirs = context.Pipe()

@@ -12,7 +12,8 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import shardmill
 from loading import batches_of, ids_of, numbered, together
-from shardmill import UsageError
+from oracles import shards
+from shardmill import DataError, UsageError
 from shardmill.torch import load
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -61,10 +62,22 @@ def test_workers_that_stay_learn_of_a_new_epoch(tmp_path, start):
     assert epochs[0] != epochs[1] == ids_of(loader)
 
 
-def test_forked_workers_read_a_store(s3):
+# Not a fork server, which keeps the environment that it started in, and so would not know the store's address.
+@pytest.mark.parametrize("start", ["fork", "spawn"])
+def test_workers_read_a_store(s3, start):
     loader = load(numbered(f"{s3.uri}/a", 100, num_shards=4), batch_size=8, shuffle=True)
     next(iter(loader))
-    assert sorted(ids_of(DataLoader(loader, None, num_workers=2, timeout=120))) == list(range(100))
+    batches = DataLoader(loader, None, num_workers=2, timeout=120, multiprocessing_context=start)
+    assert sorted(ids_of(batches)) == list(range(100))
+
+
+def test_a_workers_error_keeps_its_type_and_names_the_shard(tmp_path):
+    (shard,) = shards(numbered(tmp_path / "a", 100))
+    content = bytearray(shard.read_bytes())
+    content[-6] ^= 1
+    shard.write_bytes(content)
+    with pytest.raises(DataError, match=shard.name):
+        list(DataLoader(load(tmp_path / "a", batch_size=8), None, num_workers=1))
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -252,10 +252,10 @@ def verify(
     with rendering.shown_progress() as progress:
         verdict = verify(inputs, input_manifest, workers, progress)
     if as_json:
-        print(json.dumps(verdict._asdict() | {"faults": [each.message() for each in verdict.faults]}))
+        print(json.dumps(verdict._asdict() | {"faults": [each.describe() for each in verdict.faults]}))
     else:
         for fault in verdict.faults:
-            rendering.say(f"error: {printable(fault.message())}")
+            rendering.say(f"error: {printable(fault.describe())}")
         print(rendering.verdict_text(verdict))
     raise typer.Exit(1 if verdict.faults else 0)
 

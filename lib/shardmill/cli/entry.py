@@ -94,7 +94,7 @@ def _reporting(is_verbose: bool, failed: int = 1) -> Iterator[None]:
                 raise
             traceback.print_exc()
             sys.exit(failed)
-        rendering.say("error: " + "\n".join(map(printable, error.message().split("\n"))))
+        rendering.say("error: " + "\n".join(map(printable, error.describe().split("\n"))))
         sys.exit(2 if isinstance(error, UsageError) else failed)
     finally:
         signal.signal(signal.SIGTERM, usual)

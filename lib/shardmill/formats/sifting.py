@@ -117,7 +117,7 @@ def within_limit(chunks: Iterable[Chunk], most: int | None) -> Iterator[Chunk]:
         if bad := chunk.bad_rows:
             if most is None:
                 raise bad[0].error
-            count, first = count + sum(each.rows for each in bad), first or bad[0].error.message()
+            count, first = count + sum(each.rows for each in bad), first or bad[0].error.describe()
             if count > most:
                 raise too_many(most, first)
         yield chunk

@@ -27,7 +27,7 @@ class Quarantine:
 
     def add(self, bad: list[BadRow]) -> None:
         rows = sum(each.rows for each in bad)
-        self._rows, self.first = self._rows + rows, self.first or bad[0].error.message()
+        self._rows, self.first = self._rows + rows, self.first or bad[0].error.describe()
         if self._rows > self._most:
             raise too_many(self._most, self.first)
         self._file = self._file or PieceFile(self._staging, "none", b"")
