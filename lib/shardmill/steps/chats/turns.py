@@ -5,11 +5,12 @@ treat the last turn differently. So the chat is rendered again with a stand-in f
 """
 
 import json
+import operator
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cached_property
-from os.path import commonprefix
+from itertools import takewhile
 from typing import Any
 
 from shardmill.errors import DataError, excerpt, listing
@@ -174,7 +175,7 @@ class Renderer:
 
     def _shared(self, other: str, text: str) -> int:
         """How far two texts agree, short of any token in which they part."""
-        size = len(commonprefix([other, text]))  # noqa: RUF071  # these are no paths
+        size = sum(takewhile(bool, map(operator.eq, other, text)))
         return (self._token_around(text, size) or (size,))[0]
 
     def _token_around(self, text: str, at: int) -> Span | None:
