@@ -32,6 +32,7 @@ TOKEN_SERVICES = (
 
 os.environ.update(
     SPARK_LOCAL_IP="127.0.0.1",
+    SPARK_SUBMIT_OPTS="-XX:TieredStopAtLevel=1 -XX:+UseSerialGC",  # small jobs never repay the JVM's optimiser
     PYSPARK_PYTHON=sys.executable,
     PYSPARK_DRIVER_PYTHON=sys.executable,
     TF_CPP_MIN_LOG_LEVEL="3",
